@@ -16,9 +16,9 @@ from jaxlm.model import ModelConfig
 from jaxlm.run.config import RunConfig
 from jaxlm.run.logs import Logs
 from jaxlm.storage import atomic, read_record, write_record, write_text
+from jaxlm.storage.places import place_at
 from jaxlm.tokenizers import Tokenizer, load_tokenizer
 from jaxlm.train.hosts import from_first_host
-from jaxlm.train.places import place_at
 
 if TYPE_CHECKING:
     from jaxlm.train.checkpoints import Checkpoints

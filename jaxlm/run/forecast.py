@@ -19,10 +19,10 @@ from jaxlm.run.folder import Base
 from jaxlm.run.loading import find_run, require_trust
 from jaxlm.run.plan import resolve
 from jaxlm.storage import read_record
+from jaxlm.storage.places import place_at
 from jaxlm.tokenizers import load_tokenizer
 from jaxlm.train import Trainer
 from jaxlm.train.adapt import without
-from jaxlm.train.places import place_at
 from jaxlm.train.throughput import flops_per_token
 
 BYTES_PER_TOKEN = 4

@@ -10,8 +10,8 @@ from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, ModelConfig, Params, init_params
 from jaxlm.model.sharding import MeshConfig, make_mesh, parameter_shardings
 from jaxlm.run.folder import RunFolder
+from jaxlm.storage.places import is_url
 from jaxlm.train.adapt import add_adapters, merge_adapters
-from jaxlm.train.places import is_url
 
 
 def load(

@@ -8,8 +8,8 @@ from typing import Any
 
 from jaxlm.errors import UserError
 from jaxlm.storage import write_text
+from jaxlm.storage.places import Place
 from jaxlm.train.hosts import is_first_host
-from jaxlm.train.places import Place
 
 METRICS, EVENTS = "metrics.jsonl", "tensorboard"
 

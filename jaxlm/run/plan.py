@@ -20,9 +20,9 @@ from jaxlm.run.identity import CORPUS, require_same, settings_identity, weights_
 from jaxlm.run.loading import load
 from jaxlm.run.staging import local_store
 from jaxlm.storage import fingerprint
+from jaxlm.storage.places import place_at
 from jaxlm.tokenizers import Tokenizer, build_tokenizer, load_tokenizer, new_token_pieces
 from jaxlm.train.adapt import grow_vocabulary
-from jaxlm.train.places import place_at
 
 ADJUSTABLE = {"vocab_size", "context", "dropout", "dtype", "kernel", "remat", "attention", "block"}
 ADJUSTABLE |= {"window", "rope_theta", "rope_scaling"}

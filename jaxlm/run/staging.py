@@ -9,7 +9,7 @@ import filelock
 from jaxlm.errors import UserError
 from jaxlm.prepare.store import MANIFEST, STORE_FILES
 from jaxlm.storage import cache_folder, fingerprint, write_text
-from jaxlm.train.places import Bucket, is_url, place_at
+from jaxlm.storage.places import Bucket, is_url, place_at
 
 
 def local_store(location: str, make: Callable[[Path], object] | None = None) -> Path:

@@ -20,7 +20,7 @@ from jaxlm.run.config_files import Settings, merge, nest, parse_overrides, read_
 from jaxlm.run.folder import PREPARED
 from jaxlm.run.pipeline import Result, run_config
 from jaxlm.storage import fingerprint, write_record
-from jaxlm.train.places import place_at
+from jaxlm.storage.places import place_at
 
 MARKER, VERSION = "sweep.json", 1
 MAX_CELLS = 10_000

@@ -12,8 +12,8 @@ import orbax.checkpoint as ocp
 from jaxlm.errors import UserError
 from jaxlm.model import Params
 from jaxlm.storage import read_record, write_record
+from jaxlm.storage.places import Bucket, Place, place_at
 from jaxlm.train.hosts import barrier, from_first_host, is_first_host
-from jaxlm.train.places import Bucket, Place, place_at
 from jaxlm.train.step import TrainState
 
 FOLDER, RECORD, VERSION = "checkpoints", "checkpoint.json", 1

@@ -12,8 +12,8 @@ import jaxlm
 from jaxlm.data.mixture import Mixture
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.staging import local_store
-from jaxlm.train import lease
-from jaxlm.train.places import Bucket
+from jaxlm.storage import lease
+from jaxlm.storage.places import Bucket
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_a_run_in_a_bucket_stops_and_resumes_to_the_bits_of_one_on_a_disk(
 
 
 def test_a_store_is_copied_once_and_again_when_it_changes(store, bucket, object_storage, monkeypatch):
-    monkeypatch.setattr("jaxlm.train.places.LARGE_BYTES", 1000)
+    monkeypatch.setattr("jaxlm.storage.places.LARGE_BYTES", 1000)
     with pytest.raises(jaxlm.UserError, match="no finished preparation"):
         local_store(f"{bucket}/tokens")
     object_storage.put(f"{store}/", f"{bucket}/tokens", recursive=True)

@@ -31,7 +31,7 @@ from jaxlm.run.study.config import StudyConfig
 from jaxlm.run.study.timing import seconds_per_sentence
 from jaxlm.run.sweep import Cell, claim_folder, run_cell, run_cells
 from jaxlm.storage import write_record
-from jaxlm.train.places import place_at
+from jaxlm.storage.places import place_at
 
 SET_BY_STUDY = {
     "tokenizer": "from study.tokenizers",

@@ -11,7 +11,7 @@ import fsspec
 
 from jaxlm.errors import UserError
 from jaxlm.progress import progress_bar
-from jaxlm.train.lease import Lease
+from jaxlm.storage.lease import Lease
 
 LARGE_BYTES = 1 << 28
 
