@@ -21,16 +21,16 @@ _NAMES = {
     "evaluate": ["bits_per_byte", "score"],
     "train.heads": ["Classifier", "embed_texts", "train_classifier"],
     "run": ["load"],
-    "run.compare": ["compare_runs"],
-    "run.study": ["run_study"],
-    "run.sweep": ["run_sweep"],
+    "studies.compare": ["compare_runs"],
+    "studies.study": ["run_study"],
+    "studies.sweep": ["run_sweep"],
     "run.config_files": ["read_config"],
     "run.pipeline": ["run_config"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 _PACKAGES = (
     *("corpus", "data", "evaluate", "fertility", "generate", "hub", "inspect", "model", "prepare"),
-    *("report", "run", "tokenizers", "train"),
+    *("report", "run", "studies", "tokenizers", "train"),
 )
 
 __all__ = sorted(_MODULES)

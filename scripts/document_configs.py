@@ -6,7 +6,7 @@ from typing import Literal, get_args, get_origin
 
 from jaxlm.config import Config
 from jaxlm.run.config import RunConfig
-from jaxlm.run.study import StudyConfig
+from jaxlm.studies.study import StudyConfig
 
 PAGE = Path(__file__).parents[1] / "docs" / "configs.md"
 INTRODUCTION = """<!-- Written by scripts/document_configs.py. Change the config classes first. -->

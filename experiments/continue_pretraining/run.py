@@ -11,8 +11,8 @@ import jaxlm
 from jaxlm.corpus import ParallelCorpus
 from jaxlm.hub import read_model_config
 from jaxlm.report.figures import COLORS, MUTED, paper_figure, save_figure
-from jaxlm.run.study.timing import seconds_per_sentence
 from jaxlm.storage import write_text
+from jaxlm.studies.study.timing import seconds_per_sentence
 from jaxlm.train.throughput import flops_per_token
 
 HERE = Path(__file__).parent

@@ -17,7 +17,7 @@ def command(
 ) -> None:
     """Show what differs between runs, their curves, and means with their spread over seeds."""
     from jaxlm.report.comparison import write_comparison
-    from jaxlm.run.compare import compare_runs
+    from jaxlm.studies.compare import compare_runs
 
     comparison = compare_runs(runs)
     if out is not None:

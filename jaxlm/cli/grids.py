@@ -7,8 +7,8 @@ from jaxlm.errors import UserError
 
 
 def list_cells(config: str, overrides: Sequence[str], is_study: bool, json: bool) -> None:
-    from jaxlm.run.study.pipeline import cell_names, read_study
-    from jaxlm.run.sweep import sweep_cells
+    from jaxlm.studies.study.pipeline import cell_names, read_study
+    from jaxlm.studies.sweep import sweep_cells
 
     if is_study:
         names = cell_names(read_study(config, overrides)[0])
@@ -28,8 +28,8 @@ def run_grid(
     trust_code: bool,
     json: bool,
 ) -> None:
-    from jaxlm.run.study import run_study
-    from jaxlm.run.sweep import run_sweep
+    from jaxlm.studies.study import run_study
+    from jaxlm.studies.sweep import run_sweep
 
     if is_study:
         result = run_study(config, out, overrides, cell=cell)

@@ -3,8 +3,8 @@ import pytest
 from jaxlm.corpus import language_code, load_parallel
 from jaxlm.errors import UserError
 from jaxlm.run.config_files import SHIPPED, read_config, read_settings
-from jaxlm.run.study.pipeline import read_study
-from jaxlm.run.sweep import sweep_cells
+from jaxlm.studies.study.pipeline import read_study
+from jaxlm.studies.sweep import sweep_cells
 
 
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.toml")), ids=lambda path: path.stem)

@@ -9,8 +9,8 @@ from scipy import stats
 
 import jaxlm
 from jaxlm.report.seeds import Spread
-from jaxlm.run.study.arms import learns_from_test_text, plan_arm
-from jaxlm.run.study.pipeline import read_study
+from jaxlm.studies.study.arms import learns_from_test_text, plan_arm
+from jaxlm.studies.study.pipeline import read_study
 
 COMMITTED = Path(__file__).parents[2] / "experiments" / "tokenizer_study"
 SMALL = [

@@ -7,7 +7,7 @@ import pytest
 
 import jaxlm
 from jaxlm.errors import UserError
-from jaxlm.run.sweep import sweep_cells
+from jaxlm.studies.sweep import sweep_cells
 
 GRID = """extends = "tiny.toml"
 [sweep]

@@ -14,8 +14,8 @@ from jaxlm.report.seeds import Spread
 from jaxlm.run.config_files import read_config
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.identity import CORPUS, settings_identity
-from jaxlm.run.sweep import MARKER, VERSION
 from jaxlm.storage import fingerprint, read_record
+from jaxlm.studies.sweep import MARKER, VERSION
 
 VALIDATION_KEYS = ("data.length", "data.layout", "data.isolate", "model.context", "train.loss")
 OTHER_SECTIONS = {"model", "train", "mesh", "evaluate", "generate"}

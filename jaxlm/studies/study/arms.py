@@ -14,8 +14,8 @@ from jaxlm.run.config_files import Settings, merge
 from jaxlm.run.folder import PREPARED, RunFolder
 from jaxlm.run.identity import text_identity
 from jaxlm.run.plan import Plan, make_plan
-from jaxlm.run.study.config import StudyConfig
-from jaxlm.run.sweep import Cell, label
+from jaxlm.studies.study.config import StudyConfig
+from jaxlm.studies.sweep import Cell, label
 from jaxlm.train.throughput import flops_per_token
 
 

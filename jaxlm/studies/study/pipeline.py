@@ -18,7 +18,9 @@ from jaxlm.run.config_files import read_settings
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.loading import load
 from jaxlm.run.pipeline import Result
-from jaxlm.run.study.arms import (
+from jaxlm.storage import write_record
+from jaxlm.storage.places import place_at
+from jaxlm.studies.study.arms import (
     Arm,
     arm_settings,
     cell_name,
@@ -27,11 +29,9 @@ from jaxlm.run.study.arms import (
     plan_arm,
     read_parallel,
 )
-from jaxlm.run.study.config import StudyConfig
-from jaxlm.run.study.timing import seconds_per_sentence
-from jaxlm.run.sweep import Cell, claim_folder, run_cell, run_cells
-from jaxlm.storage import write_record
-from jaxlm.storage.places import place_at
+from jaxlm.studies.study.config import StudyConfig
+from jaxlm.studies.study.timing import seconds_per_sentence
+from jaxlm.studies.sweep import Cell, claim_folder, run_cell, run_cells
 
 SET_BY_STUDY = {
     "tokenizer": "from study.tokenizers",
