@@ -20,8 +20,9 @@ import numpy as np
 
 from jaxlm.data import shift
 from jaxlm.generate import GenerationConfig, Sampler, decode, first_token, prefill
+from jaxlm.kernels.check import NATIVE, TOLERANCE, kernel_error
 from jaxlm.model import KVCache, ModelConfig, choose_kernel, cross_entropy, init_params
-from jaxlm.model.kernel_check import NATIVE, TOLERANCE, kernel_error
+from jaxlm.model.kernel_choice import attention_shapes
 from jaxlm.train import OptimizerConfig, init_state, make_optimizer, train_step
 from jaxlm.train.allocator import reuse_step_memory
 from jaxlm.train.throughput import flops_per_token, peak_tflops
@@ -100,7 +101,10 @@ def has_peer():
 
 def kernels(configs, seconds):
     name = NATIVE.get(jax.default_backend(), "splash")
-    errors = {case: kernel_error(name, config, config.context) for case, config in configs.items()}
+    errors = {
+        case: kernel_error(name, *attention_shapes(config), config.context)
+        for case, config in configs.items()
+    }
     return {"kernel": name, "errors": errors, "match": all(error <= TOLERANCE for error in errors.values())}
 
 

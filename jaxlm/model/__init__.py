@@ -1,13 +1,14 @@
 """Tokens to logits: masks, attention, the decoder, its loss and its cache."""
 
-from jaxlm.model.attention import Attention, attention_weights, weighted_values
+from jaxlm.kernels.attention import attention_weights, weighted_values
+from jaxlm.kernels.masks import Mask, causal_mask, document_mask
+from jaxlm.model.attention import Attention
 from jaxlm.model.cache import KVCache, LayerCache
 from jaxlm.model.config import ModelConfig, RopeScaling
 from jaxlm.model.decoder import Block, Decoder, Params, forward, hidden_states, init_params, logits
-from jaxlm.model.kernel_check import choose_kernel
+from jaxlm.model.kernel_choice import choose_kernel
 from jaxlm.model.language_model import LanguageModel
 from jaxlm.model.loss import cross_entropy, token_losses
-from jaxlm.model.masks import Mask, causal_mask, document_mask
 
 __all__ = [
     "Attention",

@@ -11,12 +11,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxlm.config import import_object
 from jaxlm.data import positions_in_document
 from jaxlm.errors import UserError
+from jaxlm.kernels.masks import Mask
+from jaxlm.kernels.products import project_to_vocabulary
 from jaxlm.model.attention import Attention
 from jaxlm.model.cache import KVCache, LayerCache
 from jaxlm.model.config import ModelConfig
 from jaxlm.model.layers import MLP, norm
-from jaxlm.model.linear import project_to_vocabulary
-from jaxlm.model.masks import Mask
 from jaxlm.model.sharding import constrain
 
 Params = dict[str, Any]
@@ -68,14 +68,16 @@ class Decoder(nn.Module):
         block = import_object(config.block) if config.block else Block
         if config.remat and cache is None:
             block = nn.remat(block)
-        watched = self.is_initializing() or self.is_mutable_collection("intermediates")
-        alike = cache is not None and not (config.block or config.attention or config.dropout or watched)
+        records_intermediates = self.is_initializing() or self.is_mutable_collection("intermediates")
+        can_share_trace = cache is not None and not (
+            config.block or config.attention or config.dropout or records_intermediates
+        )
         written: list[Any] = []
         for index, layer in enumerate([None] * config.layers if cache is None else cache.layers):
             x = constrain(x, "batch")
             self.sow("intermediates", "hidden", x)
             name = f"layer_{index}"
-            if alike:
+            if can_share_trace:
                 x, layer = _apply_block(config, self.get_variable("params", name), x, positions, mask, layer)
             else:
                 x, layer = block(config, name=name)(x, positions, mask, layer)
@@ -86,8 +88,8 @@ class Decoder(nn.Module):
         if cache is None:
             return x, None
         cache = KVCache(tuple(written), cache.lengths + real.sum(axis=1))
-        spoilt = cache.overflowed(config.context) | _packed_rows(segment_ids)
-        return jnp.where(spoilt[:, None, None], jnp.nan, x), cache
+        invalid_rows = cache.overflowed(config.context) | _packed_rows(segment_ids)
+        return jnp.where(invalid_rows[:, None, None], jnp.nan, x), cache
 
 
 def _packed_rows(segment_ids: Ids) -> Bool[Array, " batch"]:

@@ -12,18 +12,11 @@ from pydantic import PositiveInt
 
 from jaxlm.config import Config
 from jaxlm.errors import UserError
+from jaxlm.kernels.mesh import AXIS_RULES
 
 AnyMesh = Mesh | AbstractMesh
 MESH_AXES = ("data", "fsdp", "tensor")
 AUTOMATIC = (AxisType.Auto,) * len(MESH_AXES)
-
-AXIS_RULES: dict[str, str | tuple[str, ...]] = {
-    "batch": ("data", "fsdp"),
-    "width": "fsdp",
-    "heads": "tensor",
-    "mlp": "tensor",
-    "vocab": "tensor",
-}
 
 PARAMETER_AXES: dict[str, tuple[str | None, ...]] = {
     "embedding": ("vocab", "width"),

@@ -3,8 +3,9 @@ import numpy as np
 import pytest
 
 from jaxlm.errors import UserError
+from jaxlm.kernels.products import FEW_ROWS, project_to_vocabulary
 from jaxlm.model import KVCache, ModelConfig, forward, init_params
-from jaxlm.model.linear import FEW_ROWS, dense, project_to_vocabulary
+from jaxlm.model.linear import dense
 
 LLAMA = ModelConfig(vocab_size=20, context=16, layers=3, width=16, heads=4, kv_heads=2)
 GPT = ModelConfig(

@@ -5,7 +5,7 @@ import pytest
 
 from jaxlm.data import pack, shift
 from jaxlm.model import ModelConfig, causal_mask, cross_entropy, forward, hidden_states, init_params
-from jaxlm.model.layers import rotate
+from jaxlm.model.layers import apply_rope
 
 SMALL = {"vocab_size": 16, "context": 8, "layers": 2, "width": 16, "init_std": 0.3}
 VARIANTS = {
@@ -83,6 +83,6 @@ def test_layers_that_write_to_the_residual_stream_start_smaller():
 @pytest.mark.parametrize("position", [256, 2048])
 def test_far_neighbours_rotate_differently_in_bfloat16(position):
     config = ModelConfig(**SMALL, dtype="bfloat16")
-    rotated = rotate(config, jnp.ones((1, 1, 2, 4), jnp.bfloat16), jnp.array([[position, position + 1]]))
+    rotated = apply_rope(config, jnp.ones((1, 1, 2, 4), jnp.bfloat16), jnp.array([[position, position + 1]]))
     angles = np.array([position, position + 1])
     np.testing.assert_allclose(rotated[0, 0, :, 0].astype(float), np.cos(angles) - np.sin(angles), atol=0.01)

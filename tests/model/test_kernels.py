@@ -10,21 +10,24 @@ from jax.sharding import AxisType
 
 from jaxlm.data import pack
 from jaxlm.errors import UserError
+from jaxlm.kernels import attention, check, fused_attention
+from jaxlm.kernels.check import TOLERANCE
 from jaxlm.model import (
     Mask,
     ModelConfig,
-    attention,
     choose_kernel,
     cross_entropy,
     init_params,
-    kernel_check,
-    kernels,
 )
-from jaxlm.model.kernel_check import TOLERANCE, kernel_error
+from jaxlm.model.kernel_choice import attention_shapes
 from jaxlm.model.sharding import parameter_shardings, sharding
 
 GROUPED = ModelConfig(vocab_size=32, layers=1, width=32, heads=4, kv_heads=2, init_std=0.3)
 WINDOWED = GROUPED.model_copy(update={"window": 9})
+
+
+def kernel_error(name, config, length):
+    return check.kernel_error(name, *attention_shapes(config), length)
 
 
 def assert_close(found, expected):
@@ -93,22 +96,20 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_kernel_asked_for_by_name_is_refused(monkeypatch, fault):
-    monkeypatch.setitem(kernels.FUSED, "cudnn", FAULTS[fault])
+    monkeypatch.setitem(fused_attention.FUSED, "cudnn", FAULTS[fault])
     with pytest.raises(UserError, match=r"cudnn attention kernel differs.*Set model\.kernel"):
         choose_kernel(WINDOWED.model_copy(update={"kernel": "cudnn"}), 40)
 
 
 def test_auto_takes_a_kernel_only_if_it_matches_on_every_host(monkeypatch, capsys):
     assert choose_kernel(WINDOWED, 40) == "plain"
-    monkeypatch.setitem(kernel_check.NATIVE, "cpu", "cudnn")
+    monkeypatch.setitem(check.NATIVE, "cpu", "cudnn")
     assert choose_kernel(WINDOWED, 40) == "plain"
     assert "does not run here" in capsys.readouterr().err
 
-    monkeypatch.setitem(kernels.FUSED, "cudnn", textbook)
+    monkeypatch.setitem(fused_attention.FUSED, "cudnn", textbook)
     assert choose_kernel(WINDOWED, 40) == "cudnn"
-    monkeypatch.setattr(
-        kernel_check.multihost_utils, "process_allgather", lambda mine: np.array([mine, True])
-    )
+    monkeypatch.setattr(check.multihost_utils, "process_allgather", lambda mine: np.array([mine, True]))
     assert choose_kernel(WINDOWED, 40) == "plain"
     assert "on another host" in capsys.readouterr().err
 
@@ -154,11 +155,11 @@ def compare_on_eight_devices():
         assert queries.shape[:2] == keys.shape[:2] == (1, 1)
         return textbook(queries, keys, values, mask)
 
-    kernels.FUSED["cudnn"], arguments = on_one_row_and_head, inputs(11, window=5)
+    fused_attention.FUSED["cudnn"], arguments = on_one_row_and_head, inputs(11, window=5)
     expected = with_gradients(textbook, *arguments)
     with jax.set_mesh(jax.make_mesh((2, 1, 4), mesh.axis_names, axis_types=mesh.axis_types)):
         assert_close(
-            with_gradients(functools.partial(kernels.fused_attention, "cudnn"), *arguments), expected
+            with_gradients(functools.partial(fused_attention.fused_attention, "cudnn"), *arguments), expected
         )
 
 

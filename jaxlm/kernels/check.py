@@ -1,6 +1,8 @@
 """A fused kernel is used only once it has matched the plain one, on this hardware and at this shape."""
 
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +11,9 @@ from jax.experimental import multihost_utils
 from jaxtyping import Array, Int
 
 from jaxlm.errors import UserError
-from jaxlm.model.attention import plain_attention
-from jaxlm.model.config import ModelConfig
-from jaxlm.model.kernels import Kernel, fused_attention
-from jaxlm.model.masks import Mask
+from jaxlm.kernels.attention import plain_attention
+from jaxlm.kernels.fused_attention import Kernel, fused_attention
+from jaxlm.kernels.masks import Mask
 from jaxlm.progress import console
 
 NATIVE = {"gpu": "cudnn", "tpu": "splash"}
@@ -22,32 +23,40 @@ LONGEST_ROW = 2048
 """Of the check, beyond the window."""
 
 
-def choose_kernel(config: ModelConfig, length: int) -> str:
-    """The kernel for rows of this length. Every host must call this, outside `jit` and `jax.set_mesh`."""
-    name = NATIVE.get(jax.default_backend(), "plain") if config.kernel == "auto" else config.kernel
-    if name == "plain" or (fault := _fault_on_any_host(name, config, length)) is None:
+class AttentionShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_size: int
+    dtype: jnp.dtype
+    window: int | None = None
+
+
+def choose(wanted: str, shapes: Sequence[AttentionShape], length: int) -> str:
+    """One kernel for all of these shapes, on which all hosts agree."""
+    name = NATIVE.get(jax.default_backend(), "plain") if wanted == "auto" else wanted
+    if name == "plain" or (fault := _fault_on_any_host(name, shapes, length)) is None:
         return name
-    if config.kernel != "auto":
+    if wanted != "auto":
         raise UserError(f'The {name} attention kernel {fault}. Set model.kernel to "auto" or "plain".')
     console.print(f"The {name} attention kernel {fault}, so the plain one is used.")
     return "plain"
 
 
-def kernel_error(name: str, config: ModelConfig, length: int) -> float:
+def kernel_error(name: str, shape: AttentionShape, length: int) -> float:
     """The worst difference from plain float32, in the output or a gradient, over its largest entry."""
-    length = min(length, LONGEST_ROW + (config.window or 0))
-    mask = Mask(_awkward_rows(length), window=config.window)
+    length = min(length, LONGEST_ROW + (shape.window or 0))
+    mask = Mask(_awkward_rows(length), window=shape.window)
     random = np.random.default_rng(0)
 
     def draw(heads: int, scale: float = 1) -> Array:
-        return jnp.asarray(random.normal(0, scale, (2, heads, length, config.head_dim)), config.compute_dtype)
+        return jnp.asarray(random.normal(0, scale, (2, heads, length, shape.head_size)), shape.dtype)
 
     def outputs(kernel: Kernel, mask: Mask, cotangent: Array, *inputs: Array) -> list[Array]:
         output, backward = jax.vjp(lambda q, k, v: kernel(q, k, v, mask), *inputs)
         return [array.astype(jnp.float32) for array in (output, *backward(cotangent))]
 
     # Large queries make attention sharp, so that one key too many or too few shows.
-    arrays = [draw(config.heads), draw(config.heads, 2), draw(config.num_kv_heads), draw(config.num_kv_heads)]
+    arrays = [draw(shape.heads), draw(shape.heads, 2), draw(shape.kv_heads), draw(shape.kv_heads)]
     run = jax.jit(outputs, static_argnums=0)
     found = jax.device_get(run(functools.partial(fused_attention, name), mask, *arrays))
     with jax.default_matmul_precision("highest"):
@@ -65,9 +74,9 @@ def _awkward_rows(length: int) -> Int[Array, "2 length"]:
     return jnp.asarray([np.ones(length), np.where(index <= 0.9 * length, packed, 0)], jnp.int32)
 
 
-def _fault_on_any_host(name: str, config: ModelConfig, length: int) -> str | None:
+def _fault_on_any_host(name: str, shapes: Sequence[AttentionShape], length: int) -> str | None:
     try:
-        error = kernel_error(name, config, length)
+        error = np.max([kernel_error(name, shape, length) for shape in shapes])
         fault = None if error <= TOLERANCE else f"differs from the plain one by {error:.1%}"
     except Exception as refusal:  # drivers and compilers refuse a shape in many ways
         cause = str(refusal).strip().partition("\n")[0][:200].rstrip(".")

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
-from jaxlm.model.masks import Mask
-from jaxlm.model.sharding import AXIS_RULES
+from jaxlm.kernels.masks import Mask
+from jaxlm.kernels.mesh import split
 
 Queries = Float[Array, "batch heads time head_size"]
 Keys = Float[Array, "batch kv_heads keys head_size"]
@@ -64,15 +64,8 @@ def fused_attention(name: str, queries: Queries, keys: Keys, values: Keys, mask:
 
 def _on_each_device(kernel: Kernel, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
     """XLA cannot split a foreign kernel, so this splits rows and heads over the mesh of `jax.set_mesh`."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if not mesh.auto_axes:
+    if not jax.sharding.get_abstract_mesh().auto_axes:
         return kernel(queries, keys, values, mask)
-
-    def split(axis: str, size: int) -> tuple[tuple[str, ...], int]:
-        rule = AXIS_RULES[axis]
-        names = tuple(name for name in ((rule,) if isinstance(rule, str) else rule) if name in mesh.auto_axes)
-        devices = math.prod(mesh.shape[name] for name in names)
-        return (names, devices) if size % devices == 0 else ((), 1)
 
     (rows, _), (heads, devices) = split("batch", queries.shape[0]), split("heads", queries.shape[1])
     # Where a group of queries spans devices, each of them needs a copy of the group's keys.

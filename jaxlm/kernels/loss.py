@@ -1,0 +1,81 @@
+"""Cross-entropy from hidden states, with the logits of one chunk of tokens in memory at a time."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int
+
+from jaxlm.kernels.products import project_to_vocabulary
+
+Scalar = Float[Array, ""]
+Hidden = Float[Array, "batch time width"]
+Head = Float[Array, "vocab width"]
+Labels = Int[Array, "batch time"]
+PerToken = Float[Array, "batch time"]
+
+LOGITS_AT_ONCE = 2**27
+"""On each device: half a gibibyte."""
+
+
+def chunked_losses(logits_at_once: int, head: Head, hidden: Hidden, labels: Labels) -> PerToken:
+    @jax.checkpoint
+    def score(chunk: tuple[Array, Array]) -> Array:
+        logits = project_to_vocabulary(chunk[0], head)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, chunk[1])
+
+    return _joined(jax.lax.map(score, _chunks(logits_at_once, head, hidden, labels)), labels)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def summed_loss(logits_at_once: int, head: Head, hidden: Hidden, labels: Labels, weights: PerToken) -> Scalar:
+    return jnp.sum(weights * chunked_losses(logits_at_once, head, hidden, labels))
+
+
+@summed_loss.defjvp
+def _summed_loss_jvp(logits_at_once: int, primals: Any, tangents: Any) -> tuple[Scalar, Scalar]:
+    """Takes each chunk's gradients while its logits are at hand, so they are neither kept nor made twice."""
+    head, hidden, labels, weights = primals
+    narrow_head = head.astype(hidden.dtype)
+
+    def add(by_head: Head, chunk: tuple[Array, ...]) -> tuple[Head, tuple[Array, Array]]:
+        hidden, labels, weights = chunk
+        logits = project_to_vocabulary(hidden, narrow_head)
+        log_sum = jax.nn.logsumexp(logits, axis=1, keepdims=True)
+        losses = log_sum - jnp.take_along_axis(logits, labels[:, None], axis=1)
+        excess = jnp.exp(logits - log_sum) - jax.nn.one_hot(labels, len(head))
+        by_logits = (weights[:, None] * excess).astype(hidden.dtype)
+        by_head += jnp.einsum("tv,td->vd", by_logits, hidden, preferred_element_type=jnp.float32)
+        return by_head, (losses[:, 0], by_logits @ narrow_head)
+
+    chunks = _chunks(logits_at_once, head, hidden, labels, weights)
+    by_head, by_chunk = jax.lax.scan(add, jnp.zeros_like(head, jnp.float32), chunks)
+    losses, by_hidden = (_joined(each, labels).astype(jnp.float32) for each in by_chunk)
+    head_tangent, hidden_tangent, _, weights_tangent = tangents
+    tangent = (
+        jnp.sum(by_head * head_tangent)
+        + jnp.sum(by_hidden * hidden_tangent)
+        + jnp.sum(losses * weights_tangent)
+    )
+    return jnp.sum(weights * losses), tangent
+
+
+def _chunks(logits_at_once: int, head: Head, *arrays: Array) -> tuple[Array, ...]:
+    """[batch, time, ...] to [chunks, tokens, ...]. Cut along time, a chunk stays spread over devices."""
+    batch, time = arrays[0].shape[:2]
+    devices = max(1, jax.sharding.get_abstract_mesh().size)
+    chunks = min(time, -(-batch * time * len(head) // (logits_at_once * devices)))
+
+    def cut(array: Array) -> Array:
+        rest = array.shape[2:]
+        padded = jnp.pad(array, [(0, 0), (0, -time % chunks)] + [(0, 0)] * len(rest))
+        return padded.reshape(batch, chunks, -1, *rest).swapaxes(0, 1).reshape(chunks, -1, *rest)
+
+    return tuple(map(cut, arrays))
+
+
+def _joined(chunks: Float[Array, "chunks tokens *rest"], like: Labels) -> Float[Array, "batch time *rest"]:
+    (batch, time), rest = like.shape, chunks.shape[2:]
+    return chunks.reshape(len(chunks), batch, -1, *rest).swapaxes(0, 1).reshape(batch, -1, *rest)[:, :time]

@@ -1,0 +1,69 @@
+"""The products with weights and with the cache, where nearly all the time goes.
+
+A decode step has so few rows that it takes as long as reading the weights does. On CPU, XLA picks the
+routine by how a product is written, so for few rows it is written in the way that measured fastest.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+FEW_ROWS = 16
+FEW_QUERIES = 4
+
+
+def as_matrix(x: Float[Array, "*tokens width"]) -> Float[Array, "tokens width"]:
+    """A row per token. With more axes, XLA on CPU transposes in memory for each weight's gradient."""
+    return x.reshape(-1, x.shape[-1])
+
+
+def project_to_vocabulary(
+    hidden: Float[Array, "... width"], head: Float[Array, "vocab width"]
+) -> Float[Array, "... vocab"]:
+    rows, head = hidden.reshape(-1, hidden.shape[-1]), head.astype(hidden.dtype)
+    if 1 < len(rows) <= FEW_ROWS and _is_float32_on_cpu(rows):  # a left factor is read as it lies, unpacked
+        logits = jax.lax.optimization_barrier(head @ _as_columns(rows)).T
+        return logits.reshape(*hidden.shape[:-1], -1)
+    return jnp.einsum("...d,vd->...v", hidden, head, preferred_element_type=jnp.float32)
+
+
+def product_per_head(
+    subscripts: str,
+    rows: Float[Array, "batch heads rows _"],
+    matrices: Float[Array, "batch heads _ _"],
+    dtype: DTypeLike | None = None,
+) -> Float[Array, "batch heads rows _"]:
+    """An `einsum` of each head's rows with its keys or values."""
+    product = functools.partial(jnp.einsum, subscripts, preferred_element_type=dtype)
+    count = rows.shape[2]
+    if count <= FEW_QUERIES and _is_float32_on_cpu(rows):  # for a single row, nothing is packed first
+        return jnp.concatenate([product(row, matrices) for row in jnp.split(rows, count, axis=2)], axis=2)
+    return product(rows, matrices)
+
+
+def project(
+    x: Float[Array, "... width"], kernel: Float[Array, "width features"], *_: Any, **__: Any
+) -> Float[Array, "... features"]:
+    """`x @ kernel`."""
+    (width, features), rows = kernel.shape, x.reshape(-1, x.shape[-1])
+    if len(rows) <= FEW_ROWS and _is_float32_on_cpu(rows):
+        if len(rows) == 1 and width % 2 == 0:  # one product runs on one core, and a batch of two on two
+            halves = rows.reshape(2, 1, -1) @ kernel.reshape(2, -1, features)
+            return halves.sum(axis=0).reshape(*x.shape[:-1], features)
+        if len(rows) > 2:  # columns go to Eigen, which streams the kernel where YNNPACK strides through it
+            product = jax.lax.dot_general(_as_columns(rows), kernel, (((0,), (0,)), ((), ())))
+            return product.reshape(*x.shape[:-1], features)
+    return x @ kernel
+
+
+def _is_float32_on_cpu(array: Array) -> bool:
+    return array.dtype == jnp.float32 and jax.default_backend() == "cpu"
+
+
+def _as_columns(rows: Float[Array, "rows width"]) -> Float[Array, "width rows"]:
+    """Transposed in memory: the barrier keeps XLA from folding that into the product."""
+    return jax.lax.optimization_barrier(rows.T)
