@@ -1,0 +1,140 @@
+"""The one worker pool: a function over many inputs, on this machine's cores or on a Dask cluster."""
+
+import os
+import pickle
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+import cloudpickle
+import loky
+from loky.process_executor import TerminatedWorkerError
+
+from jaxlm.errors import UserError
+
+Input = TypeVar("Input")
+Result = TypeVar("Result")
+Workers = int | str | None
+"""How many processes, None for one on every core, or the address of a Dask scheduler."""
+
+# With fewer inputs than this, the work is over before a new process is ready.
+WORTH_STARTING = 12
+# Results come out in order, so this many for each worker may wait behind a slow one.
+WAITING_PER_WORKER = 8
+ONE_THREAD = {
+    "TOKENIZERS_PARALLELISM": "false",
+    "RAYON_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+_function: Callable[[Any], Any]
+
+
+def parallel_map(
+    function: Callable[[Input], Result], inputs: Iterable[Input], workers: Workers = None
+) -> Iterator[Result]:
+    """Like `map`: in order, and holding only a few inputs at a time. Each worker gets `function` once."""
+    if isinstance(workers, str):
+        return _on_cluster(function, iter(inputs), workers)
+    return _on_cores(function, iter(inputs), (workers or loky.cpu_count()) - 1)
+
+
+def _on_cores(function: Callable[[Input], Result], inputs: Iterator[Input], helpers: int) -> Iterator[Result]:
+    """This process is one of the workers. loky spawns the others without importing the caller's script."""
+    ahead = deque(islice(inputs, WORTH_STARTING if helpers else 0))
+    if len(ahead) < WORTH_STARTING:
+        yield from map(function, chain(ahead, inputs))
+        return
+
+    # Bytes cross the pipe at once, so this process does not wait for each helper's imports in turn.
+    setup = cloudpickle.dumps(function), os.getpid()
+    pool = loky.ProcessPoolExecutor(helpers, initializer=_start_helper, initargs=setup, env=ONE_THREAD)
+    results: deque[Future[Result]] = deque()
+    try:
+        while ahead:
+            item = ahead.popleft()
+            ahead.extend(islice(inputs, 1))
+            # The queue runs down with the inputs, so that all the workers end together.
+            if sum(not each.done() for each in results) < min(2 * helpers + 1, len(ahead) * helpers):
+                results.append(pool.submit(_call, item))
+            else:
+                results.append(_call_here(function, item))
+            while results and (results[0].done() or len(results) > WAITING_PER_WORKER * (helpers + 3)):
+                yield results.popleft().result()
+        while results:
+            yield results.popleft().result()
+    except TerminatedWorkerError as error:
+        raise UserError(
+            "A worker process was stopped, most likely for lack of memory. "
+            "Run the command again, with fewer workers or shorter documents."
+        ) from error
+    finally:
+        pool.shutdown(kill_workers=True)
+
+
+def _call_here(function: Callable[[Input], Result], item: Input) -> Future[Result]:
+    """An error waits for its turn, so that the first in the input is the one reported."""
+    result: Future[Result] = Future()
+    try:
+        result.set_result(function(item))
+    except Exception as error:
+        result.set_exception(error)
+    return result
+
+
+def _start_helper(function: bytes, parent: int) -> None:
+    global _function
+    threading.Thread(target=_exit_with, args=(parent,), daemon=True).start()
+    _function = pickle.loads(function)
+
+
+def _exit_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _call(item: Any) -> Any:
+    return _function(item)
+
+
+def _on_cluster(
+    function: Callable[[Input], Result], inputs: Iterator[Input], address: str
+) -> Iterator[Result]:
+    """The function and the inputs travel inside tasks, so the scheduler can run a lost worker's again."""
+    try:
+        from distributed import Client, KilledWorker
+    except ImportError as error:
+        raise UserError("Workers on a cluster need Dask. Run `pip install 'jaxlm[dask]'`.") from error
+    try:
+        client = Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"No Dask scheduler answers at {address}. Give its address, as in tcp://HOST:8786, "
+            "or a number of processes."
+        ) from error
+    with client:
+        shared = client.submit(pickle.loads, cloudpickle.dumps(function), pure=False)
+        results: deque[Any] = deque()
+        try:
+            for item in inputs:
+                results.append(client.submit(_call_pickled, shared, cloudpickle.dumps(item), pure=False))
+                while len(results) > WAITING_PER_WORKER * max(1, sum(client.nthreads().values())):
+                    yield results.popleft().result()
+            while results:
+                yield results.popleft().result()
+        except KilledWorker as error:
+            raise UserError(
+                "One piece of work stopped every worker that took it, most likely for lack of memory. "
+                "Give the workers more, or use shorter documents."
+            ) from error
+
+
+def _call_pickled(function: Callable[[Any], Result], item: bytes) -> Result:
+    """Pickled, since Dask would search a list of records for tasks."""
+    return function(pickle.loads(item))
