@@ -1,20 +1,27 @@
 """Bits per byte: the measure that compares models across tokenizers."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from itertools import compress, islice
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import compress
+
+import numpy as np
+from jaxtyping import Float
 
 from jaxlm.corpus import Document
 from jaxlm.errors import UserError
-from jaxlm.evaluate.scoring import score_marked
+from jaxlm.evaluate.scoring import score_tokens
+from jaxlm.intervals import FEWEST_ITEMS, Interval, Items
 from jaxlm.model import LanguageModel
 from jaxlm.prepare import PrepareConfig
 from jaxlm.prepare.framing import encode_dialogue
+from jaxlm.storage import fingerprint
 from jaxlm.tokenizers import Tokenizer, start_id, well_formed
 
 DOCUMENTS_AT_ONCE = 4096
+BLOCKS = 32  # few and long, so that neighbours are nearly independent
+SHORTEST_BLOCK = 512
+BOOK_BYTES = 100_000
 
 
 @dataclass(frozen=True)
@@ -28,12 +35,12 @@ class TextScore:
     bits_per_byte: float
     lossy_documents: int
     """Those that do not round-trip. With any, the figure is for other text than was given, often too low."""
-
-
-class _Encoded(NamedTuple):
-    ids: list[int]
-    scored: list[bool]
-    text: str
+    interval: Interval | None
+    """95%, of the bits per byte. None with too few items."""
+    window: int
+    dtype: str
+    items: Items = field(repr=False)
+    """Bits and bytes of each document, article or block."""
 
 
 def bits_per_byte(
@@ -43,25 +50,78 @@ def bits_per_byte(
     max_bytes: int | None = None,
 ) -> list[TextScore]:
     """Score each document alone, after the start token and with no end token. Of a chat, only the replies."""
-    rows = []
-    for source, texts in sources.items():
-        documents = _first_bytes([texts] if isinstance(texts, str) else texts, max_bytes or math.inf)
-        count = tokens = size = lossy = 0
-        nats = 0.0
-        while group := [_encode(model.tokenizer, each) for each in islice(documents, DOCUMENTS_AT_ONCE)]:
-            scores = score_marked(model, [(ids, scored) for ids, scored, _ in group], context)
-            nats -= math.fsum(score.log_prob for score in scores)
-            for ids, scored, text in group:
-                count, tokens, size = count + 1, tokens + sum(scored), size + len(text.encode())
-                lossy += model.tokenizer.decode(list(compress(ids, scored))) != text
-        if not (tokens and size):
-            raise UserError(f"{source} holds nothing to score. Give text, or chats with a reply.")
-        rows.append(TextScore(source, count, tokens, size, nats / tokens, nats / math.log(2) / size, lossy))
-    return rows
+    window = context or model.config.context
+    return [
+        _score_source(model, source, list(first_bytes(texts, max_bytes)), window)
+        for source, texts in sources.items()
+    ]
 
 
-def _first_bytes(texts: Iterable[str | Document], room: float) -> Iterator[Document]:
-    for text in texts:
+def _score_source(model: LanguageModel, source: str, documents: Sequence[Document], window: int) -> TextScore:
+    texts = [_scored_text(document) for document in documents]
+    sizes = [len(text.encode()) for text in texts]
+    keys = [each.article or index for index, each in enumerate(documents)]
+    blocks = _block_counts(sizes, keys)
+    bits: list[float] = []
+    weights: list[float] = []
+    owners: list[Hashable] = []
+    tokens = lossy = 0
+    for first in range(0, len(documents), DOCUMENTS_AT_ONCE):
+        encoded = [_encode(model.tokenizer, each) for each in documents[first : first + DOCUMENTS_AT_ONCE]]
+        for index, found in enumerate(score_tokens(model, encoded, window), first):
+            ids = list(compress(*encoded[index - first]))
+            tokens, lossy = tokens + len(ids), lossy + (model.tokenizer.decode(ids) != texts[index])
+            if sizes[index]:
+                cuts = np.linspace(0, sizes[index], blocks[index] + 1).round()
+                bits += _between(cuts, -found.log_probs / math.log(2), ids, model.tokenizer)
+                weights += np.diff(cuts).tolist()
+                owners += [(index, cut) for cut in cuts[1:]] if blocks[index] > 1 else [keys[index]]
+    if not (tokens and weights):
+        raise UserError(f"{source} holds nothing to score. Give text, or chats with a reply.")
+    unit = "blocks" if max(blocks) > 1 else "documents"
+    data = fingerprint([[each.text for each in documents], weights])
+    items = Items(bits, weights, unit, data, higher_is_better=False).grouped(owners, "articles")
+    return TextScore(
+        source=source,
+        documents=len(documents),
+        tokens=tokens,
+        bytes=sum(sizes),
+        loss=math.fsum(bits) * math.log(2) / tokens,
+        bits_per_byte=items.value,
+        lossy_documents=lossy,
+        interval=items.interval,
+        window=window,
+        dtype=np.dtype(model.config.compute_dtype).name,
+        items=items,
+    )
+
+
+def _block_counts(sizes: Sequence[int], keys: Sequence[Hashable]) -> list[int]:
+    """Where documents are too few to resample, a lone one or a book is cut. The tokenizer has no say."""
+    if len(set(keys)) >= FEWEST_ITEMS:
+        return [1] * len(sizes)
+    shortest = FEWEST_ITEMS * SHORTEST_BLOCK if len(sizes) == 1 else BOOK_BYTES
+    block = max(SHORTEST_BLOCK, sum(sizes) // BLOCKS)
+    return [max(1, size // block) if size >= shortest else 1 for size in sizes]
+
+
+def _between(
+    cuts: Float[np.ndarray, " block+1"],
+    bits: Float[np.ndarray, " token"],
+    ids: list[int],
+    tokenizer: Tokenizer,
+) -> list[float]:
+    """The bits between byte offsets. A token that lies across a cut is shared by its bytes."""
+    if len(cuts) == 2:
+        return [float(bits.sum())]
+    ends = np.cumsum([0, *(len(tokenizer.token_bytes(id)) for id in ids)])
+    return np.diff(np.interp(cuts * ends[-1] / cuts[-1], ends, np.cumsum([0, *bits]))).tolist()
+
+
+def first_bytes(texts: str | Iterable[str | Document], max_bytes: int | None) -> Iterator[Document]:
+    """The part of a source that is scored."""
+    room = max_bytes or math.inf
+    for text in [texts] if isinstance(texts, str) else texts:
         document = Document(well_formed(text)) if isinstance(text, str) else text
         data = document.text.encode()
         if len(data) > room and not document.is_dialogue:
@@ -71,14 +131,19 @@ def _first_bytes(texts: Iterable[str | Document], room: float) -> Iterator[Docum
             return
 
 
-def _encode(tokenizer: Tokenizer, document: Document) -> _Encoded:
+def _scored_text(document: Document) -> str:
+    if not document.is_dialogue:
+        return document.text
+    replies = [turn["content"] for turn in document.messages or () if turn["role"] == "assistant"]
+    return document.response or "".join(replies)
+
+
+def _encode(tokenizer: Tokenizer, document: Document) -> tuple[list[int], list[bool]]:
     if document.is_dialogue:
         ids, scored = encode_dialogue(document, tokenizer, PrepareConfig())
         control = set(tokenizer.control_tokens.values()) - {tokenizer.unk_id}
-        replies = [turn["content"] for turn in document.messages or () if turn["role"] == "assistant"]
-        scored = [flag and id not in control for id, flag in zip(ids, scored, strict=True)]
-        return _Encoded(ids, scored, document.response or "".join(replies))
+        return ids, [flag and id not in control for id, flag in zip(ids, scored, strict=True)]
     if (start := start_id(tokenizer)) is None:
         raise UserError("The tokenizer has no start or end token to open a document. Use one that has.")
     ids = tokenizer.encode(document.text)
-    return _Encoded([start, *ids], [False] + [True] * len(ids), document.text)
+    return [start, *ids], [False] + [True] * len(ids)

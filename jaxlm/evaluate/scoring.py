@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import jax
@@ -29,6 +30,14 @@ class Score(NamedTuple):
     """Whether each of them was the model's first choice."""
 
 
+class TokenScores(NamedTuple):
+    log_probs: Float[np.ndarray, " token"]
+    is_greedy: Bool[np.ndarray, " token"]
+
+    def total(self) -> Score:
+        return Score(float(self.log_probs.sum()), bool(self.is_greedy.all()))
+
+
 class Window(NamedTuple):
     sequence: int
     ids: Sequence[int]
@@ -51,13 +60,23 @@ def score_marked(
     context: int | None = None,
 ) -> list[Score]:
     """Score the marked tokens of each sequence, each once. No sequence reads another."""
+    return [each.total() for each in score_tokens(model, sequences, context)]
+
+
+def score_tokens(
+    model: LanguageModel,
+    sequences: Sequence[tuple[Sequence[int], Sequence[bool]]],
+    context: int | None = None,
+) -> list[TokenScores]:
+    """As `score_marked`, token by token."""
     context = context or model.config.context
     if context > model.config.context:
         raise UserError(f"The model reads at most {model.config.context:,} tokens. Use a smaller context.")
     windows = [window for index, each in enumerate(sequences) for window in slide(index, *each, context)]
-    log_probs, misses = np.zeros((2, len(sequences)))
-    with progress_bar("Scoring tokens", sum(sum(window.scored) for window in windows)) as advance:
-        for batch, owners in _batches(windows, context):
+    offsets = np.cumsum([0, *(sum(window.scored) for window in windows)])
+    log_probs, is_greedy = np.zeros(offsets[-1]), np.zeros(offsets[-1], bool)
+    with progress_bar("Scoring tokens", int(offsets[-1])) as advance:
+        for batch, destinations in _batches(windows, offsets, context):
             if batch.labels.max() >= model.config.vocab_dim:
                 raise UserError("An id is outside the model's vocabulary. Use the model's own tokenizer.")
             hidden = _hidden(model.config, model.params, batch)
@@ -65,14 +84,14 @@ def score_marked(
             for first in range(0, len(places), LABELS_PER_CHUNK):
                 chunk = places[first : first + LABELS_PER_CHUNK]
                 padded = np.resize(chunk, bucket(len(chunk), 32))
-                found = _judge(model.config, model.params, hidden, batch.labels, padded)
-                log_prob, is_greedy = (array[: len(chunk)] for array in jax.device_get(found))
-                np.add.at(log_probs, owners.flat[chunk], log_prob)
-                np.add.at(misses, owners.flat[chunk], ~is_greedy)
+                found = jax.device_get(_judge(model.config, model.params, hidden, batch.labels, padded))
+                to = destinations.flat[chunk]
+                log_probs[to], is_greedy[to] = (array[: len(chunk)] for array in found)
             advance(len(places))
     if not np.isfinite(log_probs).all():
         raise UserError("The model's output is not finite. Check its weights, and that the ids are its own.")
-    return [Score(float(log_prob), not missed) for log_prob, missed in zip(log_probs, misses, strict=True)]
+    cuts = offsets[np.searchsorted([window.sequence for window in windows], range(len(sequences) + 1))]
+    return [TokenScores(log_probs[start:stop], is_greedy[start:stop]) for start, stop in pairwise(cuts)]
 
 
 def slide(sequence: int, ids: Sequence[int], scored: Sequence[bool], context: int) -> Iterator[Window]:
@@ -86,15 +105,16 @@ def slide(sequence: int, ids: Sequence[int], scored: Sequence[bool], context: in
 
 
 def _batches(
-    windows: Sequence[Window], context: int
+    windows: Sequence[Window], offsets: Int[np.ndarray, " window+1"], context: int
 ) -> Iterator[tuple[Batch, Int[np.ndarray, "batch time"]]]:
-    """Each batch, with the sequence that owns each label. Rows are only as long as their windows need."""
+    """Each batch, with each label's place among all scored tokens. Rows are only as long as they need be."""
     by_length = defaultdict(list)
-    for window in windows:
-        by_length[min(context, bucket(len(window.ids) - 1, SHORTEST_ROW))].append(window)
+    for window, offset in zip(windows, offsets, strict=False):
+        by_length[min(context, bucket(len(window.ids) - 1, SHORTEST_ROW))].append((window, offset))
     for length, group in by_length.items():
-        stream = TokenizedDocuments.from_lists([w.ids for w in group], [w.scored for w in group])
-        owners = TokenizedDocuments(np.repeat([w.sequence for w in group], stream.lengths), stream.offsets)
+        stream = TokenizedDocuments.from_lists([w.ids for w, _ in group], [w.scored for w, _ in group])
+        places = np.concatenate([offset - 1 + np.cumsum(w.scored) for w, offset in group])
+        owners = TokenizedDocuments(places, stream.offsets)
         plan, size = best_fit(document_spans(stream.offsets), length), max(1, TOKENS_PER_BATCH // length)
         rows = [plan[row] for row in range(len(plan))] + [np.empty((0, 2), int)] * (-len(plan) % size)
         for first in range(0, len(rows), size):
