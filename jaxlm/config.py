@@ -3,8 +3,11 @@
 import difflib
 import importlib
 import os
+import re
 import sys
-from collections.abc import Mapping, Sequence
+import tomllib
+import traceback
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
@@ -20,6 +23,10 @@ Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 ]
 """A list of strings, where one may stand alone."""
+Trust = bool | Collection[str | None]
+"""All code, none, or the `module:object` names that are trusted."""
+
+_users_packages: set[str] = set()
 
 
 class Config(BaseModel):
@@ -44,6 +51,10 @@ class Config(BaseModel):
             found = "" if isinstance(mistake["input"], Mapping) else f" = {mistake['input']!r}"
             raise UserError(f"Bad {key}{found}: {reason.rstrip('.')}.") from None
 
+    def non_defaults(self, *ignored: str) -> dict[str, Any]:
+        """What a fingerprint takes of a config, so that a key added later, at its default, changes none."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude=set(ignored))
+
     @classmethod
     def dotted_keys(cls) -> list[str]:
         keys = list(cls.model_fields)
@@ -67,14 +78,48 @@ def is_user_code(name: str) -> bool:
     return ":" in name
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not UTF-8 TOML ({error}). Mend it; strings need quotes.") from error
+
+
+def require_trust(names: Iterable[str], trust_code: Trust, sender: object) -> None:
+    """Code that a stored file names is imported only on the user's word, since anyone may have sent it."""
+    for name in names:
+        if trust_code is not True and name not in (trust_code or ()):
+            raise UserError(
+                f"{sender} imports the code {name}. "
+                "If you trust it, say so with --trust-code, or trust_code=True in Python."
+            )
+
+
 def import_object(name: str) -> Any:
-    """The object called `module:object`, from an installed package or the working directory."""
-    module, _, attribute = name.partition(":")
+    """The object called `module:object`, from an installed package or the working directory.
+
+    An error inside the module is the user's to debug, so it keeps its traceback.
+    """
+    if not re.fullmatch(r"\w[\w.-]*:\w+", name):
+        raise UserError(f"Cannot import {name}. Write it as module:object, with no folder and no .py.")
+    module_name, _, attribute = name.partition(":")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+    _users_packages.add(module_name.partition(".")[0])
     try:
-        return getattr(importlib.import_module(module), attribute)
-    except (ImportError, AttributeError, ValueError) as error:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
         raise UserError(
             f"Cannot import {name} ({error}). Work in the folder that holds it, or put that on PYTHONPATH."
         ) from error
+    if not hasattr(module, attribute):
+        raise UserError(f"Cannot import {name}: {module_name} has no {attribute}. Check the name.")
+    return getattr(module, attribute)
+
+
+def is_from_user_code(error: BaseException) -> bool:
+    """Whether it was raised under a module that `import_object` brought in."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(name.partition(".")[0] in _users_packages - {"jaxlm", "__main__"} for name in modules)

@@ -132,7 +132,7 @@ def _tokenizer(
     assert config.corpus is not None
     recipe = [
         contents,
-        config.prepare.model_dump(),
+        config.prepare.non_defaults(),
         config.tokenizer.model_dump(exclude={"extend", "balance_on"}),
     ]
     place = place_at(prepared)  # a bucket's is a passing copy: the run folder keeps the tokenizer
@@ -151,7 +151,7 @@ def _store(
 ) -> TokenStore:
     if config.corpus is None:
         return open_store(local_store(str(config.store)), tokenizer)
-    recipe = [contents[CORPUS], config.prepare.model_dump(), tokenizer_identity(tokenizer)]
+    recipe = [contents[CORPUS], config.prepare.non_defaults(), tokenizer_identity(tokenizer)]
     make = functools.partial(prepare, config.corpus, config.prepare, tokenizer)
     return open_store(local_store(f"{prepared}/store-{fingerprint(recipe)}", make), tokenizer)
 

@@ -1,0 +1,32 @@
+"""How each older record becomes a current one. Files stay as they are: this happens whenever one is read.
+
+To change a format, raise its version, add a step here, a row to docs/formats.md and a fixture to
+tests/fixtures. A step spells out its keys, since the code's own names and defaults will move on.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Record = dict[str, Any]
+
+
+def _run_1(record: Record) -> Record:
+    """Its keys were phrases. It held back no test text, and kept no fingerprint of users' code."""
+    phrases = {
+        "corpus": "the corpus or how it is read",
+        "tokenizer": "the tokenizer",
+        "balance_on": "the text that the tokenizer is balanced on",
+    }
+    contents = {key: record["contents"][phrase] for key, phrase in phrases.items()}
+    return record | {"contents": contents, "test_texts": None, "code": None}
+
+
+def _checkpoint_1(record: Record) -> Record:
+    return record | {"checksums": {}}
+
+
+MIGRATIONS: dict[tuple[str, int], Callable[[Record], Record]] = {
+    ("run", 1): _run_1,
+    ("checkpoint", 1): _checkpoint_1,
+}
+"""By kind and the version that a step reads. It returns the next version."""
