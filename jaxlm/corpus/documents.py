@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from jaxlm.corpus.chats import read_content
 from jaxlm.corpus.config import CorpusConfig
+from jaxlm.corpus.fields import Fields, look_up
 from jaxlm.corpus.files import find_files
 from jaxlm.corpus.languages import find_language, language_code
 from jaxlm.corpus.records import Record, read_records, too_long
+from jaxlm.corpus.turns import Turn
 from jaxlm.errors import UserError
 
 UNKNOWN_LANGUAGE = "und"
-_MISSING = object()
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,21 @@ class Document:
     """The file or the named corpus that it came from."""
     line: int = 1
     """The line it starts on, or its row in a table, counted from 1."""
-    messages: tuple[dict[str, str], ...] | None = None
-    """A chat's turns, each with a `role` and a `content`."""
+    messages: tuple[Turn, ...] | None = None
+    """A chat's turns, each with a `role` and a `content`, and perhaps `tool_calls`, `tool_call_id`, `name`,
+    `reasoning_content` or `weight`. For a preference, the prompt and the chosen reply."""
     prompt: str | None = None
     response: str | None = None
     article: str | None = None
     """In a parallel corpus, the name that it shares with its translations."""
     group: str | None = None
     """Its file, folder or field's value, when the corpus is grouped by that and not by language."""
+    tools: tuple[Fields, ...] | None = None
+    """The schemas of the functions that a chat may call."""
+    variables: Fields | None = None
+    """For the chat template, such as `enable_thinking`."""
+    rejected: tuple[Turn, ...] | None = None
+    """For a preference, the prompt and the rejected reply."""
 
     @property
     def is_dialogue(self) -> bool:
@@ -54,7 +63,7 @@ def read_documents(config: CorpusConfig) -> Iterator[Document]:
 def parse_record(record: Record, config: CorpusConfig) -> Document:
     try:
         fields = _fields(record)
-        content = _content(fields, config) if record.has_fields else {"text": record.value}
+        content = read_content(fields, config) if record.has_fields else {"text": record.value}
         group = _group(record, fields, config.group_by)
     except (ValueError, RecursionError) as error:
         raise MalformedRecord(f"{record.place}: {error}.") from error
@@ -87,70 +96,10 @@ def _fields(record: Record) -> dict[str, Any]:
     return fields
 
 
-def _content(fields: dict[str, Any], config: CorpusConfig) -> dict[str, Any]:
-    """Fields that the config names come first; then a chat, then text, then a prompt with its response."""
-    named_pair = (config.prompt_field, config.response_field) != ("prompt", "response")
-    if not named_pair and config.text_field == "text" and fields.get("messages") is not None:
-        messages = _messages(fields["messages"])
-        return {"text": "\n".join(message["content"] for message in messages), "messages": messages}
-    only_pair = config.text_field == "text" and fields.get("text") is None and config.prompt_field in fields
-    if named_pair or only_pair:
-        prompt, response = _prompt(fields, config.prompt_field), _text(fields, config.response_field)
-        return {"text": f"{prompt}\n{response}", "prompt": prompt, "response": response}
-    return {"text": _text(fields, config.text_field)}
-
-
-def _prompt(fields: dict[str, Any], name: str) -> str:
-    """`instruction+input` joins those that hold text, unless a field has that very name."""
-    names = [name] if name in fields else name.split("+")
-    return "\n\n".join(filter(None, (_text(fields, each) for each in names)))
-
-
-def _messages(messages: Any) -> tuple[dict[str, str], ...]:
-    if not isinstance(messages, list) or not all(
-        isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-        for message in messages
-    ):
-        raise ValueError('"messages" must be a list of objects whose "role" and "content" are text')
-    if any(message.get("tool_calls") for message in messages):
-        raise ValueError('a message has "tool_calls", which are not laid out. Write them into its content')
-    return tuple({"role": each["role"].lower(), "content": _text(each, "content")} for each in messages)
-
-
-def _text(fields: dict[str, Any], name: str) -> str:
-    if (text := _look_up(fields, name)) is _MISSING:
-        raise ValueError(
-            f"no field {name!r} among {list(fields)[:12]}. "
-            "Name yours with text_field, or with prompt_field and response_field"
-        )
-    if not isinstance(text, str):
-        raise ValueError(
-            f"the field {name!r} holds {text!r:.40}, which is not text. Mend or remove the record"
-        )
-    try:
-        text.encode()
-    except UnicodeEncodeError:  # JSON can spell half of a surrogate pair, which no UTF-8 can hold
-        return re.sub("[\ud800-\udfff]", "\ufffd", text)
-    return text
-
-
-def _look_up(fields: dict[str, Any], name: str) -> Any:
-    """`answers.0.text` reaches into lists and objects, unless a field has that very name."""
-    if name in fields:
-        return fields[name]
-    value: Any = fields
-    try:
-        for key in name.split("."):
-            value = value[int(key)] if isinstance(value, list) else value[key]
-    except (LookupError, TypeError, ValueError):
-        return _MISSING
-    return value
-
-
 def _group(record: Record, fields: dict[str, Any], group_by: str) -> str | None:
     if group_by in ("language", "file", "folder"):
         return record.group
-    if not isinstance(value := _look_up(fields, group_by), str | int):
+    if not isinstance(value := look_up(fields, group_by), str | int):
         raise ValueError(f"no name in the field {group_by!r} to group by. Check group_by")
     return str(value).encode(errors="replace").decode()
 

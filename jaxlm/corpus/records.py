@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
+from jaxlm.corpus.chats import CHAT_FIELDS, CONTENT_FIELDS
 from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.files import CorpusFile
 from jaxlm.corpus.parallel import load_parallel
@@ -124,8 +125,8 @@ def _parquet_rows(file: CorpusFile, config: CorpusConfig) -> Iterator[Numbered]:
     import pyarrow
     import pyarrow.parquet
 
-    content = _columns(config.text_field, config.prompt_field, config.response_field, "messages")
-    wanted = content | _columns(config.group_by, *LANGUAGE_FIELDS)
+    content = _columns(config.text_field, config.prompt_field, config.response_field, *CONTENT_FIELDS)
+    wanted = content | _columns(config.group_by, *LANGUAGE_FIELDS, *CHAT_FIELDS)
     with file.open() as stream:
         try:
             table = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)

@@ -1,0 +1,179 @@
+"""What a record's fields hold: prose, a chat, a prompt with its response, or a preference between replies."""
+
+import os
+import re
+from itertools import takewhile
+from typing import Any
+
+from jaxlm.corpus.config import CorpusConfig
+from jaxlm.corpus.fields import Fields, first_filled, look_up, require, text_in, well_formed
+from jaxlm.corpus.turns import MEDIA, Turn, parsed, read_tools, read_turns, read_weight, refuse_fields
+
+CHATS = ("messages", "conversations", "conversation")
+RESPONSES = ("response", "completion", "output")
+INPUTS = ("input", "context")
+SYSTEM = ("system", "system_prompt")
+TOOLS = ("tools", "functions")
+VARIABLES = ("enable_thinking", "reasoning_effort", "documents")
+CONTENT_FIELDS = ("text", "prompt", "instruction", "chosen", "preferred_output", *CHATS)
+"""A record has one of these, unless the config names others."""
+CHAT_FIELDS = (
+    *CONTENT_FIELDS, *RESPONSES, *INPUTS, *SYSTEM, *TOOLS, *VARIABLES, *MEDIA,
+    "rejected", "rejected_response", "history", "chat_template_kwargs", "reasoning_content", "weight",
+    "label", "kto_tag", "non_preferred_output", "question",
+)  # fmt: skip
+
+_TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
+
+Speech = str | list[Turn]
+
+
+def read_content(fields: Fields, config: CorpusConfig) -> dict[str, Any]:
+    """Fields of `Document`. Those that the config names come first; then `messages`, `text` and the rest."""
+    if (config.prompt_field, config.response_field) != ("prompt", "response"):
+        return _dialogue(fields, _prompt(fields, config.prompt_field), config.response_field)
+    if config.text_field != "text":
+        if isinstance(turns := look_up(fields, config.text_field), list):
+            return _chat(fields, read_turns(turns, config.text_field))
+        return {"text": text_in(fields, config.text_field)}
+    if not first_filled(fields, "messages") and fields.get("text") is not None:
+        return {"text": text_in(fields, "text")}
+    if first_filled(fields, "preferred_output") and isinstance(fields.get("input"), dict):  # OpenAI's DPO
+        replies = {"chosen": fields["preferred_output"], "rejected": require(fields, "non_preferred_output")}
+        fields = fields["input"] | replies
+    if name := next((name for name in CHATS if fields.get(name) not in (None, "")), None):
+        turns = read_turns(fields[name], name)
+        if _is_preference(fields) or (turns and turns[-1]["role"] == "user" and _response_field(fields)):
+            return _dialogue(fields, turns)
+        return _chat(fields, turns)
+    if name := first_filled(fields, "prompt", "instruction", *["question"] * _is_preference(fields)):
+        given = first_filled(fields, *INPUTS) if isinstance(fields[name], str) else None
+        return _dialogue(fields, _prompt(fields, f"{name}+{given}" if given else name))
+    if _is_preference(fields):
+        return _dialogue(fields, _speech(fields, "input") if first_filled(fields, "input") else [])
+    if "prompt" in fields or "instruction" in fields:
+        blank = "prompt" if "prompt" in fields else "instruction"
+        return _dialogue(fields, text_in(fields, first_filled(fields, *INPUTS) or blank))
+    return {"text": text_in(fields, "text")}
+
+
+def _is_preference(fields: Fields) -> bool:
+    return bool(first_filled(fields, "chosen", "rejected"))
+
+
+def _response_field(fields: Fields) -> str | None:
+    return first_filled(fields, *RESPONSES) or next((each for each in RESPONSES if each in fields), None)
+
+
+def _prompt(fields: Fields, name: str) -> Speech:
+    """`instruction+input` joins those that hold text, unless a field has that very name."""
+    if name in fields or "+" not in name:
+        return _speech(fields, name)
+    return "\n\n".join(text_in(fields, each) for each in name.split("+") if require(fields, each))
+
+
+def _speech(fields: Fields, name: str) -> Speech:
+    value = require(fields, name)
+    return read_turns(value, name) if isinstance(value, list | dict) else text_in(fields, name)
+
+
+def _as_turns(speech: Speech, role: str) -> list[Turn]:
+    return [{"role": role, "content": speech}] if isinstance(speech, str) else speech
+
+
+def _unscored(prompt: Speech) -> list[Turn]:
+    """Replies inside a prompt are read and not learnt."""
+    return [
+        turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in _as_turns(prompt, "user")
+    ]
+
+
+def _dialogue(fields: Fields, prompt: Speech, response_field: str = "response") -> dict[str, Any]:
+    if response_field in ("response", "chosen") and _is_preference(fields):
+        return _preference(fields, prompt)
+    if response_field == "response":
+        response_field = _response_field(fields) or response_field
+    response = _speech(fields, response_field)
+    reply = _as_turns(response, "assistant")
+    if isinstance(response, str):
+        reply = read_turns(
+            [reply[0] | {"reasoning_content": fields.get("reasoning_content")}], response_field
+        )
+    chat = _chat(fields, _unscored(prompt) + reply)
+    plain = ({"role": "user", "content": prompt}, {"role": "assistant", "content": response})
+    if chat == {"text": chat["text"], "messages": plain}:
+        return {"text": chat["text"], "prompt": prompt, "response": response}
+    return chat
+
+
+def _preference(fields: Fields, prompt: Speech) -> dict[str, Any]:
+    chosen, rejected = _speech(fields, "chosen"), _speech(fields, "rejected")
+    if not prompt and isinstance(chosen, str) and isinstance(rejected, str):
+        prompt, chosen, rejected = _split_texts(chosen, rejected)
+    chosen, rejected = _as_turns(chosen, "assistant"), _as_turns(rejected, "assistant")
+    if chosen and rejected and chosen[0]["role"] != "assistant":  # each repeats the prompt
+        pairs = zip(chosen[:-1], rejected[:-1], strict=False)
+        shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+        prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+    if not prompt or not all(reply and reply[0]["role"] == "assistant" for reply in (chosen, rejected)):
+        raise ValueError('"chosen" and "rejected" must be replies to one prompt. Mend or remove the record')
+    chat, other = (_chat(fields, _unscored(prompt) + reply) for reply in (chosen, rejected))
+    return chat | {"rejected": other["messages"], "text": f"{chat['text']}\n{_text_of(rejected)}"}
+
+
+def _split_texts(chosen: str, rejected: str) -> tuple[Speech, Speech, Speech]:
+    """Two whole texts: transcripts as in HH-RLHF, or else a prompt that ends where their words part."""
+    if _TRANSCRIPT.match(chosen) and _TRANSCRIPT.match(rejected):
+        return [], _transcript(chosen), _transcript(rejected)
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
+    prompt = re.sub(r"\s[^\s]{0,40}\Z", "", shared)
+    return prompt, chosen[len(prompt) :], rejected[len(prompt) :]
+
+
+def _transcript(text: str) -> list[Turn]:
+    pieces = _TRANSCRIPT.split(text)[1:]
+    turns = zip(pieces[::2], pieces[1::2], strict=True)
+    return read_turns([{"role": role, "content": content} for role, content in turns], "chosen")
+
+
+def _chat(fields: Fields, turns: list[Turn]) -> dict[str, Any]:
+    """The turns, with all that the record says around them."""
+    refuse_fields(fields, (*MEDIA, "rejected_response"), "the record")
+    if any(str(fields.get(name)).lower() == "false" for name in ("label", "kto_tag")):
+        raise ValueError('the reply is labelled as bad. Remove it, or pair it as "chosen" and "rejected"')
+    opening = 1 if turns and turns[0]["role"] in ("system", "developer") else 0
+    turns = turns[:opening] + _history(fields) + turns[opening:]
+    if name := first_filled(fields, *SYSTEM):
+        [system] = read_turns([{"role": "system", "content": fields[name]}], name)
+        if not opening:
+            turns = [system, *turns]
+        elif turns[0]["content"] != system["content"]:
+            raise ValueError(f'"{name}" differs from the system message. Keep one of them')
+    if first_filled(fields, "weight") and not read_weight(fields, "weight"):
+        turns = _unscored(turns)
+    name = first_filled(fields, *TOOLS)
+    extras = {"tools": name and read_tools(fields[name]), "variables": _variables(fields)}
+    return {"text": _text_of(turns), "messages": tuple(turns)} | {k: v for k, v in extras.items() if v}
+
+
+def _history(fields: Fields) -> list[Turn]:
+    """Alpaca's earlier rounds: `[[prompt, response], …]`, or turns."""
+    rounds = parsed(fields.get("history") or [], "history")
+    if isinstance(rounds, list) and all(isinstance(each, list) and len(each) == 2 for each in rounds):
+        roles = ("user", "assistant")
+        rounds = [{"role": role, "content": each[i]} for each in rounds for i, role in enumerate(roles)]
+    return read_turns(rounds, "history")
+
+
+def _variables(fields: Fields) -> Fields:
+    given = parsed(fields.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    if not isinstance(given, dict):
+        raise ValueError('"chat_template_kwargs" must be an object. Mend or remove the record')
+    variables = {name: fields[name] for name in VARIABLES if first_filled(fields, name)} | given
+    if isinstance(thinks := variables.get("enable_thinking"), str):  # a spreadsheet's FALSE is text, so true
+        variables["enable_thinking"] = parsed(thinks.lower(), "enable_thinking")
+    return well_formed(variables)
+
+
+def _text_of(turns: list[Turn]) -> str:
+    return "\n".join(turn[key] for turn in turns for key in ("reasoning_content", "content") if key in turn)

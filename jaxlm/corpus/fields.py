@@ -1,0 +1,56 @@
+"""Looking into a record's fields. A ValueError says what is wrong with the record."""
+
+import re
+from typing import Any
+
+Fields = dict[str, Any]
+MISSING = object()
+
+
+def look_up(fields: Fields, name: str) -> Any:
+    """`answers.0.text` reaches into lists and objects, unless a field has that very name."""
+    if name in fields:
+        return fields[name]
+    value: Any = fields
+    try:
+        for key in name.split("."):
+            value = value[int(key)] if isinstance(value, list) else value[key]
+    except (LookupError, TypeError, ValueError):
+        return MISSING
+    return value
+
+
+def require(fields: Fields, name: str) -> Any:
+    if (value := look_up(fields, name)) is MISSING:
+        raise ValueError(
+            f"no field {name!r} among {list(fields)[:12]!r:.300}. "
+            "Name yours with text_field, or with prompt_field and response_field"
+        )
+    return value
+
+
+def text_in(fields: Fields, name: str) -> str:
+    if not isinstance(text := require(fields, name), str):
+        raise ValueError(
+            f"the field {name!r} holds {text!r:.40}, which is not text. Mend or remove the record"
+        )
+    return well_formed(text)
+
+
+def first_filled(fields: Fields, *names: str) -> str | None:
+    """The first of the names that holds something. Tables have nulls and blanks where JSON has no field."""
+    return next((name for name in names if fields.get(name) not in (None, "", [], {})), None)
+
+
+def well_formed(value: Any) -> Any:
+    """JSON can spell half of a surrogate pair, which no UTF-8 can hold."""
+    if isinstance(value, dict):
+        return {well_formed(key): well_formed(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(well_formed, value))
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            return re.sub("[\ud800-\udfff]", "\ufffd", value)
+    return value
