@@ -1,10 +1,10 @@
 """A conversation as a value: each step returns a new one, so a failed turn loses nothing."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import compress, cycle
-from typing import Literal
+from itertools import cycle
+from typing import Any, Literal
 
 from jaxlm.errors import UserError
 from jaxlm.generate.completion import FinishReason
@@ -12,7 +12,7 @@ from jaxlm.generate.config import GenerationConfig
 from jaxlm.generate.engine import generate
 from jaxlm.generate.prefix import Prefix
 from jaxlm.model import LanguageModel
-from jaxlm.tokenizers.chat import EncodedChat, encode_chat
+from jaxlm.tokenizers.chat import encode_chat, terminator_ids
 
 OnText = Callable[[str], None] | None
 
@@ -46,12 +46,16 @@ class Chat:
     """`forget` leaves the oldest turns out, never the system message. `error` refuses the turn."""
     turns: tuple[Turn, ...] = ()
     prefix: Prefix | None = field(default=None, repr=False)
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For the chat template, such as `enable_thinking`."""
 
     def send(self, message: str, on_text: OnText = None) -> "Chat":
         """The conversation with this message and the model's reply, which `on_text` receives as it grows."""
         forgotten = self._turns_to_forget(message)
+        # Many checkpoints leave the token that closes a turn of their template out of their end ids.
+        end_ids = (*self.model.end_ids, *terminator_ids(self.model.tokenizer))
         generation = generate(
-            replace(self.model, end_ids=self._end_ids()),
+            replace(self.model, end_ids=end_ids),
             [self._prompt(message, forgotten)],
             self.config,
             prefix=self.prefix,
@@ -87,21 +91,12 @@ class Chat:
     def without_cache(self) -> "Chat":
         return replace(self, prefix=None)
 
-    def _lay_out(self, *texts: str, add_generation_prompt: bool = False) -> EncodedChat:
-        """The user and the model speak by turns."""
-        spoken = [] if self.system is None else [("system", self.system)]
-        spoken += zip(cycle(("user", "assistant")), texts)
-        messages = [{"role": role, "content": content} for role, content in spoken]
-        return encode_chat(self.model.tokenizer, messages, add_generation_prompt)
-
     def _prompt(self, message: str, forgotten: int) -> list[int]:
         earlier = (text for turn in self.turns[forgotten:] for text in (turn.message, turn.text))
-        return self._lay_out(*earlier, message, add_generation_prompt=True).ids
-
-    def _end_ids(self) -> tuple[int, ...]:
-        """Many checkpoints leave the token that closes a turn of their template out of their end ids."""
-        last = list(compress(*self._lay_out("Hi", "Hello")))[-1:]
-        return (*self.model.end_ids, *set(last).intersection(self.model.tokenizer.control_tokens.values()))
+        spoken = [] if self.system is None else [("system", self.system)]
+        spoken += zip(cycle(("user", "assistant")), (*earlier, message))
+        messages = [{"role": role, "content": content} for role, content in spoken]
+        return encode_chat(self.model.tokenizer, messages, add_generation_prompt=True, **self.variables).ids
 
     def _turns_to_forget(self, message: str) -> int:
         context = self.config.context_of(self.model)
@@ -122,3 +117,12 @@ class Chat:
 
         # Forgetting moves every token and so costs the cache. Freeing half the context makes that rare.
         return bisect_left(range(len(self.turns)), True, lo=forgotten, key=fits_half)
+
+
+def sampling_defaults(model: LanguageModel) -> dict[str, Any]:
+    """What the checkpoint asks for, as settings of `GenerationConfig`. Only `do_sample` makes it sample."""
+    stated = dict(model.sampling)
+    if "top_k" in stated:
+        stated["top_k"] = max(0, stated["top_k"])  # some write -1 for no limit
+    samples = stated.pop("do_sample", False)
+    return {"temperature": 1.0} | stated if samples else stated | {"temperature": 0.0}

@@ -1,17 +1,21 @@
-"""A checkpoint's tokenizer, and the tokens that open a prompt and end a reply."""
+"""A checkpoint's tokenizer, the tokens that open a prompt and end a reply, and its sampling defaults."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jaxlm.errors import UserError
 from jaxlm.hub.files import GENERATION_CONFIG, fetch, read_optional_json
 from jaxlm.hub.settings import Settings
+from jaxlm.model import LanguageModel
 from jaxlm.progress import console
 from jaxlm.tokenizers import Tokenizer, load_tokenizer, start_id
+from jaxlm.tokenizers.chat import terminator_ids
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.protocol import RECORD_FILE
 
 PIPELINE = "tokenizer.json"
+SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def read_tokenizer(name: str | Path, folder: Path) -> tuple[Tokenizer, bool]:
@@ -48,6 +52,21 @@ def _warn_of_unread(name: str | Path, folder: Path, stated: Settings, tokenizer:
             f"Warning: {name} has no {PIPELINE}, so its chat template and added tokens are not read. "
             "Load its tokenizer in transformers and call save_pretrained."
         )
+
+
+def read_sampling(folder: Path) -> dict[str, Any]:
+    """The sampling defaults that the checkpoint states."""
+    stated = read_optional_json(folder / GENERATION_CONFIG)
+    return {key: stated[key] for key in SAMPLING_KEYS if isinstance(stated.get(key), int | float)}
+
+
+def all_end_ids(model: LanguageModel) -> tuple[int, ...]:
+    """Many checkpoints leave their template's terminator out of their end ids. Here it comes first."""
+    terminators: list[int] = []
+    if model.tokenizer.chat_template:
+        with suppress(UserError):  # a template that fails on the plainest chat has ended no reply
+            terminators = terminator_ids(model.tokenizer)
+    return tuple(dict.fromkeys([*terminators, *model.end_ids]))
 
 
 def read_end_ids(folder: Path, settings: Settings, tokenizer: Tokenizer) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 """Text to ids and back: one protocol, its back ends, trainers and chat templates."""
 
 from jaxlm.tokenizers.build import build_tokenizer
-from jaxlm.tokenizers.chat import EncodedChat, encode_chat
+from jaxlm.tokenizers.chat import EncodedChat, chat_rows, encode_chat
+from jaxlm.tokenizers.chat_setup import ChatConfig, with_chat
 from jaxlm.tokenizers.config import TokenizerConfig
 from jaxlm.tokenizers.extend import new_token_pieces
 from jaxlm.tokenizers.from_files import train_tokenizer
@@ -12,12 +13,14 @@ from jaxlm.tokenizers.protocol import Tokenizer, start_id, well_formed
 from jaxlm.tokenizers.stream import StreamDecoder, decode_after
 
 __all__ = [
+    "ChatConfig",
     "EncodedChat",
     "PaddedRows",
     "StreamDecoder",
     "Tokenizer",
     "TokenizerConfig",
     "build_tokenizer",
+    "chat_rows",
     "decode_after",
     "encode_chat",
     "encode_padded",
@@ -28,4 +31,5 @@ __all__ = [
     "token_labels",
     "train_tokenizer",
     "well_formed",
+    "with_chat",
 ]

@@ -1,10 +1,12 @@
+import copy
 from itertools import compress
 
 import pytest
-import tokenizers
 
 from jaxlm.errors import UserError
-from jaxlm.tokenizers import encode_chat
+from jaxlm.tokenizers import ChatConfig, chat_rows, encode_chat, with_chat
+from jaxlm.tokenizers.chat import terminator_ids
+from jaxlm.tokenizers.chat_setup import with_template
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 
 TEMPLATES = {
@@ -22,12 +24,6 @@ TEMPLATES = {
 
 def chat(*contents):
     return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
-
-
-def with_template(tokenizer, template):
-    tokenizer = tokenizer.to_hugging_face()
-    pipeline = tokenizers.Tokenizer.from_str(tokenizer.pipeline.to_str())
-    return HuggingFaceTokenizer(pipeline, tokenizer.settings | {"chat_template": template})
 
 
 def controls_in(tokenizer, messages):
@@ -103,3 +99,84 @@ def test_a_template_that_fails_or_leaves_the_sandbox_is_a_users_error(made, temp
 def test_malformed_messages_are_refused(made, messages, expected):
     with pytest.raises(UserError, match=expected):
         encode_chat(made("bytes"), messages)
+
+
+def written(tokenizer, rows):
+    return [tokenizer.decode(list(compress(*row))) for row in rows]
+
+
+def test_a_reply_of_weight_zero_is_read_and_not_scored(made):
+    tokenizer, messages = made("bytes"), chat("River?", "No idea.", "Again.", "The Tamsui.")
+    messages[1]["weight"] = 0
+    (row,) = chat_rows(tokenizer, messages)
+    assert row == encode_chat(tokenizer, messages)
+    assert "No idea." in tokenizer.decode(row.ids)
+    assert written(tokenizer, [row]) == ["The Tamsui.<|endoftext|>"]
+
+
+BARE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
+    "{{ 'assistant: ' * add_generation_prompt }}"
+)
+
+
+def test_a_template_without_a_terminator_teaches_the_end_token_after_the_prompts_own_ids(made):
+    tokenizer, messages = with_template(made("bpe"), BARE), chat("Who?", "the cat", "And?", "the dog")
+    rows = chat_rows(tokenizer, messages)
+    assert written(tokenizer, rows) == ["the cat<|endoftext|>", "the dog<|endoftext|>"]
+    assert terminator_ids(tokenizer) == [tokenizer.eos_id]
+    prompt = tokenizer.encode("user: Who?\n\nassistant: ")
+    assert tokenizer.encode("user: Who?\n\nassistant: the cat")[: len(prompt)] != prompt  # " the" is a token
+    assert rows[0].ids[: rows[0].scored.index(True)] == prompt
+
+
+def test_the_rule_wins_over_generation_marks(made):
+    marked = (
+        "{% for m in messages %}{%- generation -%}{{ m.role }}:{{ m.content }}{%- endgeneration -%}"
+        "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    tokenizer = with_template(made("bytes"), marked)
+    assert written(tokenizer, chat_rows(tokenizer, chat("Hi", "Hello"))) == ["Hello<|endoftext|>"]
+
+
+def test_a_template_that_always_opens_the_next_turn_does_not_teach_that(made):
+    always = (
+        "{% for m in messages %}{{ bos_token ~ m.role ~ ':' ~ m.content }}<|end|>{% endfor %}"
+        "{{ bos_token }}assistant:"
+    )
+    pipeline = copy.copy(made("bytes").to_hugging_face().pipeline)
+    pipeline.add_special_tokens(["<|end|>"])
+    settings = made("bytes").to_hugging_face().settings | {"chat_template": always}
+    tokenizer = HuggingFaceTokenizer(pipeline, settings)
+    assert written(tokenizer, chat_rows(tokenizer, chat("Hi", "Hello"))) == ["Hello<|end|>"]
+
+
+def test_thought_tags_that_are_control_tokens_are_so_only_round_a_replys_thought(made):
+    plain = made("bytes").to_hugging_face()
+    plain.pipeline.add_special_tokens(["<think>", "</think>"])
+    tokenizer, text = HuggingFaceTokenizer(plain.pipeline, plain.settings), "<think>a</think>b</think>"
+    (row,) = chat_rows(tokenizer, chat(text, text))
+    assert [id for id in row.ids if id > 255] == [256, 257, 258, 259, 257]
+
+
+def test_a_borrowed_template_brings_the_control_tokens_that_it_writes_and_keeps_all_ids(made, hub):
+    base = made("bpe")
+    tokenizer = with_chat(base, ChatConfig(template=hub("HuggingFaceTB/SmolLM2-135M-Instruct")))
+    new = {"<|im_start|>": base.vocab_size, "<|im_end|>": base.vocab_size + 1}
+    assert tokenizer.control_tokens == base.control_tokens | new
+    assert tokenizer.encode("a <|im_end|>") == base.encode("a <|im_end|>")
+    assert base.to_hugging_face().pipeline.token_to_id("<|im_end|>") is None
+
+
+@pytest.mark.parametrize(
+    ("template", "variables", "cause"),
+    [
+        ("bytes", [], "no chat template to borrow"),
+        ("absent.jinja", [], "Cannot read absent.jinja"),
+        (None, ["enable_thinking"], "has no value"),
+        (None, ["enable_thinking=false"], "no variable 'enable_thinking'"),
+    ],
+)
+def test_bad_chat_settings_are_refused(made, template, variables, cause):
+    with pytest.raises(UserError, match=cause):
+        with_chat(made("bytes"), ChatConfig.from_options(template, variables))
