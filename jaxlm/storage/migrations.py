@@ -18,6 +18,7 @@ def _run_1(record: Record) -> Record:
         "balance_on": "the text that the tokenizer is balanced on",
     }
     contents = {key: record["contents"][phrase] for key, phrase in phrases.items()}
+    contents["store"] = record["store"] if record["config"]["store"] else None
     return record | {"contents": contents, "test_texts": None, "code": None}
 
 
@@ -25,8 +26,15 @@ def _checkpoint_1(record: Record) -> Record:
     return record | {"checksums": {}}
 
 
+def _store_1(record: Record) -> Record:
+    """Its fingerprint still checks its tokens. It held back no test text."""
+    added = {"validation_checksum": None, "has_chats": False, "test_texts": None, "stock_phrases": []}
+    return record | added
+
+
 MIGRATIONS: dict[tuple[str, int], Callable[[Record], Record]] = {
     ("run", 1): _run_1,
     ("checkpoint", 1): _checkpoint_1,
+    ("store", 1): _store_1,
 }
 """By kind and the version that a step reads. It returns the next version."""
