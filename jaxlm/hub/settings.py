@@ -144,11 +144,8 @@ def to_settings(
 
 
 def refuse_own_code(config: ModelConfig) -> None:
-    for field in ("attention", "block"):
-        if own := getattr(config, field):
-            raise UserError(
-                f"model.{field} = {own!r} is your own code, which transformers lacks. Share the run folder."
-            )
+    for own in config.user_code:
+        raise UserError(f"{own} is your own code, which transformers lacks. Share the run folder.")
 
 
 def _describe(config: ModelConfig, model_type: str, family: Family) -> Settings:

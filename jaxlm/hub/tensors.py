@@ -8,7 +8,7 @@ from flax.traverse_util import flatten_dict
 
 from jaxlm.hub.families import FAMILIES
 from jaxlm.hub.settings import Settings
-from jaxlm.model import ModelConfig, Params, init_params
+from jaxlm.model import ModelConfig, Params, parameter_shapes
 
 # A parameter's name within a module of ours → theirs. Embeddings are parameters with no module.
 LEAVES = {"": "weight", "/kernel": "weight", "/scale": "weight", "/bias": "bias"}
@@ -45,10 +45,8 @@ class Tensor:
 
 
 def abstract_params(config: ModelConfig) -> Params:
-    """Each parameter's shape and dtype. Layers are alike, so only one is traced."""
-    one_layer = config.model_copy(update={"layers": 1})
-    params = init_params.eval_shape(one_layer, jax.eval_shape(jax.random.key, 0))
-    params = params | {f"layer_{n}": params["layer_0"] for n in range(config.layers)}
+    """Each parameter's shape, and the dtype that it is held in."""
+    params = parameter_shapes(config)
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, config.compute_dtype), params)
 
 

@@ -2,10 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxlm.kernels.fused_attention import FUSED, Keys, Queries, fused_attention
-from jaxlm.kernels.masks import Mask
+from jaxlm.kernels.masks import EVERY, Mask
 from jaxlm.kernels.products import product_per_head
 
 Weights = Float[Array, "batch heads time keys"]
@@ -15,13 +15,16 @@ QUERIES_AT_ONCE = 512
 
 
 def attend(kernel: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
-    if kernel in FUSED and mask.slots is None:
+    if kernel in FUSED and mask.slots is None and mask.bias is None:
         return fused_attention(kernel, queries, keys, values, mask)
     return plain_attention(queries, keys, values, mask)
 
 
-def attention_weights(queries: Queries, keys: Keys, mask: Mask) -> Weights:
-    return jax.nn.softmax(_scores(queries, keys, mask.dense(keys.shape[2])))
+def dot_products(queries: Queries, keys: Keys) -> Weights:
+    """In float32. Heads that share keys go side by side, so that keys are never repeated in memory."""
+    batch, heads, time, head_size = queries.shape
+    grouped = queries.reshape(batch, keys.shape[1], -1, head_size)
+    return product_per_head("bhqd,bhkd->bhqk", grouped, keys, jnp.float32).reshape(batch, heads, time, -1)
 
 
 def weighted_values(weights: Weights, values: Keys) -> Queries:
@@ -31,31 +34,19 @@ def weighted_values(weights: Weights, values: Keys) -> Queries:
 
 
 def plain_attention(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
-    """`weighted_values(attention_weights(...))`, in less time and memory."""
+    """The model's `weighted_values(attention_weights(...))`, in less time and memory."""
+    batch, heads, time, head_size = queries.shape
 
-    def read(queries: Queries, allowed: Bool[Array, "batch time keys"]) -> Queries:
-        scores = _scores(queries, keys, allowed)
+    def read(rows: Int[Array, " block"] | slice) -> Queries:
+        scores = mask.apply(dot_products(queries[:, :, rows] * head_size**-0.5, keys), rows)
         unnormalised = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
         # Dividing the small result, not the large weights, saves passes over memory both ways.
         return (weighted_values(unnormalised, values) / unnormalised.sum(axis=-1, keepdims=True)).astype(
             values.dtype
         )
 
-    batch, heads, time, head_size = queries.shape
     if time <= 2 * QUERIES_AT_ONCE:
-        return read(queries, mask.dense(keys.shape[2]))
-
-    @jax.checkpoint
-    def read_block(rows: Int[Array, " block"]) -> Queries:
-        return read(queries[:, :, rows], mask.dense(keys.shape[2], rows))
-
+        return read(EVERY)
     rows = jnp.pad(jnp.arange(time), (0, -time % QUERIES_AT_ONCE)).reshape(-1, QUERIES_AT_ONCE)
-    return jnp.moveaxis(jax.lax.map(read_block, rows), 0, 2).reshape(batch, heads, -1, head_size)[:, :, :time]
-
-
-def _scores(queries: Queries, keys: Keys, allowed: Bool[Array, "batch time keys"]) -> Weights:
-    batch, heads, time, head_size = queries.shape
-    # Heads that share keys go side by side, so that keys are never repeated in memory.
-    grouped = queries.reshape(batch, keys.shape[1], -1, head_size) * head_size**-0.5
-    scores = product_per_head("bhqd,bhkd->bhqk", grouped, keys, jnp.float32)
-    return jnp.where(allowed[:, None], scores.reshape(batch, heads, time, -1), jnp.finfo(jnp.float32).min)
+    blocks = jnp.moveaxis(jax.lax.map(jax.checkpoint(read), rows), 0, 2)
+    return blocks.reshape(batch, heads, rows.size, -1)[:, :, :time]

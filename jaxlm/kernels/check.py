@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 
 from jaxlm.errors import UserError
 from jaxlm.kernels.attention import plain_attention
-from jaxlm.kernels.fused_attention import Kernel, fused_attention
+from jaxlm.kernels.fused_attention import CAN_SOFT_CAP, Kernel, fused_attention
 from jaxlm.kernels.masks import Mask
 from jaxlm.progress import console
 
@@ -29,6 +29,7 @@ class AttentionShape(NamedTuple):
     head_size: int
     dtype: jnp.dtype
     window: int | None = None
+    soft_cap: float | None = None
 
 
 def choose(wanted: str, shapes: Sequence[AttentionShape], length: int) -> str:
@@ -45,7 +46,7 @@ def choose(wanted: str, shapes: Sequence[AttentionShape], length: int) -> str:
 def kernel_error(name: str, shape: AttentionShape, length: int) -> float:
     """The worst difference from plain float32, in the output or a gradient, over its largest entry."""
     length = min(length, LONGEST_ROW + (shape.window or 0))
-    mask = Mask(_awkward_rows(length), window=shape.window)
+    mask = Mask(_awkward_rows(length), window=shape.window, soft_cap=shape.soft_cap)
     random = np.random.default_rng(0)
 
     def draw(heads: int, scale: float = 1) -> Array:
@@ -75,6 +76,8 @@ def _awkward_rows(length: int) -> Int[Array, "2 length"]:
 
 
 def _fault_on_any_host(name: str, shapes: Sequence[AttentionShape], length: int) -> str | None:
+    if name not in CAN_SOFT_CAP and any(shape.soft_cap for shape in shapes):
+        return "cannot soft-cap its scores"
     try:
         error = np.max([kernel_error(name, shape, length) for shape in shapes])
         fault = None if error <= TOLERANCE else f"differs from the plain one by {error:.1%}"

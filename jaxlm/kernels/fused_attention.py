@@ -1,5 +1,6 @@
 """Fused attention for accelerators. Trust one only after `choose_kernel` has checked it."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float
 
+from jaxlm.errors import UserError
 from jaxlm.kernels.masks import Mask
 from jaxlm.kernels.mesh import split
 
@@ -43,7 +45,10 @@ def splash(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
 
     def run(*arguments: object, interpret: bool = False) -> Queries:
         kernel = tpu.make_splash_mha_single_device(
-            tpu.MultiHeadMask([band] * heads), block_sizes=tiles, interpret=interpret
+            tpu.MultiHeadMask([band] * heads),
+            block_sizes=tiles,
+            attn_logits_soft_cap=mask.soft_cap,
+            interpret=interpret,
         )
         return jax.vmap(kernel)(*arguments)
 
@@ -52,13 +57,16 @@ def splash(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
 
 
 FUSED: dict[str, Kernel] = {"cudnn": cudnn, "splash": splash}
+CAN_SOFT_CAP = {"splash"}
 
 
 def fused_attention(name: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
+    if mask.soft_cap and name not in CAN_SOFT_CAP:
+        raise UserError(f"The {name} kernel cannot soft-cap attention. Use the plain one.")
     time = queries.shape[2]
     extra = (0, -time % TILE)
     padded = [jnp.pad(array, ((0, 0), (0, 0), extra, (0, 0))) for array in (queries, keys, values)]
-    mask = Mask(jnp.pad(mask.segment_ids, ((0, 0), extra)), window=mask.window)
+    mask = dataclasses.replace(mask, segment_ids=jnp.pad(mask.segment_ids, ((0, 0), extra)))
     return _on_each_device(FUSED[name], padded[0], padded[1], padded[2], mask)[:, :, :time]
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from jaxlm.kernels.products import project_to_vocabulary
+from jaxlm.kernels.pointwise import soft_cap
+from jaxlm.kernels.products import full_precision, project_to_vocabulary
 
 Scalar = Float[Array, ""]
 Hidden = Float[Array, "batch time width"]
@@ -20,38 +21,48 @@ LOGITS_AT_ONCE = 2**27
 """On each device: half a gibibyte."""
 
 
-def chunked_losses(logits_at_once: int, head: Head, hidden: Hidden, labels: Labels) -> PerToken:
-    @jax.checkpoint
-    def score(chunk: tuple[Array, Array]) -> Array:
-        logits = project_to_vocabulary(chunk[0], head)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, chunk[1])
+def plain_losses(cap: float | None, head: Head, hidden: Hidden, labels: Labels) -> PerToken:
+    logits = soft_cap(project_to_vocabulary(hidden, head), cap)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
+
+def chunked_losses(
+    logits_at_once: int, cap: float | None, head: Head, hidden: Hidden, labels: Labels
+) -> PerToken:
+    score = jax.checkpoint(lambda chunk: plain_losses(cap, head, *chunk))
     return _joined(jax.lax.map(score, _chunks(logits_at_once, head, hidden, labels)), labels)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def summed_loss(logits_at_once: int, head: Head, hidden: Hidden, labels: Labels, weights: PerToken) -> Scalar:
-    return jnp.sum(weights * chunked_losses(logits_at_once, head, hidden, labels))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def summed_loss(
+    logits_at_once: int, cap: float | None, head: Head, hidden: Hidden, labels: Labels, weights: PerToken
+) -> Scalar:
+    return jnp.sum(weights * chunked_losses(logits_at_once, cap, head, hidden, labels))
 
 
 @summed_loss.defjvp
-def _summed_loss_jvp(logits_at_once: int, primals: Any, tangents: Any) -> tuple[Scalar, Scalar]:
+def _summed_loss_jvp(
+    logits_at_once: int, cap: float | None, primals: Any, tangents: Any
+) -> tuple[Scalar, Scalar]:
     """Takes each chunk's gradients while its logits are at hand, so they are neither kept nor made twice."""
     head, hidden, labels, weights = primals
     narrow_head = head.astype(hidden.dtype)
 
     def add(by_head: Head, chunk: tuple[Array, ...]) -> tuple[Head, tuple[Array, Array]]:
         hidden, labels, weights = chunk
-        logits = project_to_vocabulary(hidden, narrow_head)
+        logits = soft_cap(project_to_vocabulary(hidden, narrow_head), cap)
         log_sum = jax.nn.logsumexp(logits, axis=1, keepdims=True)
         losses = log_sum - jnp.take_along_axis(logits, labels[:, None], axis=1)
         excess = jnp.exp(logits - log_sum) - jax.nn.one_hot(labels, len(head))
+        if cap is not None:
+            excess *= 1 - (logits / cap) ** 2
         by_logits = (weights[:, None] * excess).astype(hidden.dtype)
         by_head += jnp.einsum("tv,td->vd", by_logits, hidden, preferred_element_type=jnp.float32)
         return by_head, (losses[:, 0], by_logits @ narrow_head)
 
     chunks = _chunks(logits_at_once, head, hidden, labels, weights)
-    by_head, by_chunk = jax.lax.scan(add, jnp.zeros_like(head, jnp.float32), chunks)
+    with full_precision(hidden.dtype):
+        by_head, by_chunk = jax.lax.scan(add, jnp.zeros_like(head, jnp.float32), chunks)
     losses, by_hidden = (_joined(each, labels).astype(jnp.float32) for each in by_chunk)
     head_tangent, hidden_tangent, _, weights_tangent = tangents
     tangent = (

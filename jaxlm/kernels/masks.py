@@ -2,7 +2,9 @@
 
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxlm.kernels.pointwise import soft_cap
 
 EVERY = slice(None)
 
@@ -30,6 +32,24 @@ class Mask:
     slots: Int[Array, "batch time"] | None = None
     """Where each token goes in the cache, if there is one. Padding goes past the end, which is nowhere."""
     window: int | None = struct.field(pytree_node=False, default=None)
+    soft_cap: float | None = struct.field(pytree_node=False, default=None)
+    """Scores are squashed to within this of zero."""
+    bias: Float[Array, "#batch #heads time keys"] | None = None
+    """Added to the scores, as in ALiBi."""
+
+    def apply(
+        self, scores: Float[Array, "batch heads time keys"], queries: Int[Array, " time"] | slice = EVERY
+    ) -> Float[Array, "batch heads time keys"]:
+        """Scores as the softmax should see them: capped, biased, and lowest where a key is not read."""
+        scores = soft_cap(scores, self.soft_cap)
+        if self.bias is not None:
+            scores += self.bias[:, :, queries]
+        return jnp.where(self.dense(scores.shape[3], queries)[:, None], scores, jnp.finfo(scores.dtype).min)
+
+    def distances(self, keys: int) -> Int[Array, "#batch time keys"]:
+        """How many tokens each key stands before each query."""
+        queries = jnp.arange(keys)[None] if self.slots is None else self.slots
+        return queries[..., None] - jnp.arange(keys)
 
     def dense(
         self, keys: int, queries: Int[Array, " time"] | slice = EVERY

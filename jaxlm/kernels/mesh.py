@@ -7,6 +7,7 @@ import jax
 AXIS_RULES: dict[str, str | tuple[str, ...]] = {
     "batch": ("data", "fsdp"),
     "width": "fsdp",
+    "experts": "fsdp",
     "heads": "tensor",
     "mlp": "tensor",
     "vocab": "tensor",

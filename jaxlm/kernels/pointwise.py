@@ -1,4 +1,4 @@
-"""LayerNorm and GELU with hand-written JVPs, which take fewer passes over memory than autodiff's."""
+"""Functions of one token. Their hand-written JVPs take fewer passes over memory than autodiff's."""
 
 import math
 
@@ -7,12 +7,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 
-def _moments(x: Float[Array, "tokens width"], epsilon: float) -> tuple[Array, Float[Array, "tokens 1"]]:
-    centred = x - x.mean(axis=1, keepdims=True)
-    return centred, jax.lax.rsqrt((centred**2).mean(axis=1, keepdims=True) + epsilon)
+def soft_cap(x: Float[Array, "*shape"], cap: float | None) -> Float[Array, "*shape"]:
+    return x if cap is None else cap * jnp.tanh(x / cap)
 
 
-def plain_standardise(x: Float[Array, "tokens width"], epsilon: float) -> Float[Array, "tokens width"]:
+def _moments(x: Float[Array, "... width"], epsilon: float) -> tuple[Array, Float[Array, "... 1"]]:
+    centred = x - x.mean(axis=-1, keepdims=True)
+    return centred, jax.lax.rsqrt((centred**2).mean(axis=-1, keepdims=True) + epsilon)
+
+
+def plain_standardise(x: Float[Array, "... width"], epsilon: float) -> Float[Array, "... width"]:
     centred, inverse_deviation = _moments(x, epsilon)
     return centred * inverse_deviation
 
@@ -24,7 +28,7 @@ standardise = jax.custom_jvp(plain_standardise, nondiff_argnums=(1,))
 def _standardise_jvp(epsilon: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     centred, inverse_deviation = _moments(primals[0], epsilon)
     y, tangent = centred * inverse_deviation, tangents[0] * inverse_deviation
-    return y, tangent - tangent.mean(axis=1, keepdims=True) - y * (tangent * y).mean(axis=1, keepdims=True)
+    return y, tangent - tangent.mean(axis=-1, keepdims=True) - y * (tangent * y).mean(axis=-1, keepdims=True)
 
 
 def plain_gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

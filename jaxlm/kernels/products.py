@@ -4,7 +4,10 @@ A decode step has so few rows that it takes as long as reading the weights does.
 routine by how a product is written, so for few rows it is written in the way that measured fastest.
 """
 
+import contextlib
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,6 +19,11 @@ FEW_ROWS = 16
 FEW_QUERIES = 4
 
 
+def full_precision(dtype: DTypeLike) -> contextlib.AbstractContextManager[Any]:
+    """Products traced in here are true float32, if `dtype` is. GPUs and TPUs would round their factors."""
+    return jax.default_matmul_precision("highest") if dtype == jnp.float32 else contextlib.nullcontext()
+
+
 def as_matrix(x: Float[Array, "*tokens width"]) -> Float[Array, "tokens width"]:
     """A row per token. With more axes, XLA on CPU transposes in memory for each weight's gradient."""
     return x.reshape(-1, x.shape[-1])
@@ -25,10 +33,11 @@ def project_to_vocabulary(
     hidden: Float[Array, "... width"], head: Float[Array, "vocab width"]
 ) -> Float[Array, "... vocab"]:
     rows, head = hidden.reshape(-1, hidden.shape[-1]), head.astype(hidden.dtype)
-    if 1 < len(rows) <= FEW_ROWS and _is_float32_on_cpu(rows):  # a left factor is read as it lies, unpacked
-        logits = jax.lax.optimization_barrier(head @ _as_columns(rows)).T
-        return logits.reshape(*hidden.shape[:-1], -1)
-    return jnp.einsum("...d,vd->...v", hidden, head, preferred_element_type=jnp.float32)
+    with full_precision(hidden.dtype):
+        if 1 < len(rows) <= FEW_ROWS and _is_float32_on_cpu(rows):  # a left factor is read as it lies
+            logits = jax.lax.optimization_barrier(head @ _as_columns(rows)).T
+            return logits.reshape(*hidden.shape[:-1], -1)
+        return jnp.einsum("...d,vd->...v", hidden, head, preferred_element_type=jnp.float32)
 
 
 def product_per_head(
@@ -46,18 +55,32 @@ def product_per_head(
 
 
 def project(
-    x: Float[Array, "... width"], kernel: Float[Array, "width features"], *_: Any, **__: Any
+    x: Float[Array, "... width"], kernel: Float[Array, "width features"]
 ) -> Float[Array, "... features"]:
     """`x @ kernel`."""
-    (width, features), rows = kernel.shape, x.reshape(-1, x.shape[-1])
+    return _project_rows(as_matrix(x), kernel).reshape(*x.shape[:-1], kernel.shape[1])
+
+
+def project_each(
+    x: Float[Array, "... width"], kernels: Sequence[Float[Array, "width _"]], fused: bool = False
+) -> list[Float[Array, "... _"]]:
+    """`x @ kernel` for each kernel. If `fused`, as one product with the kernels side by side."""
+    if not fused:
+        return [project(x, kernel) for kernel in kernels]
+    ends = list(itertools.accumulate(kernel.shape[1] for kernel in kernels))
+    return jnp.split(project(x, jnp.concatenate(kernels, axis=1)), ends[:-1], axis=-1)
+
+
+def _project_rows(
+    rows: Float[Array, "rows width"], kernel: Float[Array, "width features"]
+) -> Float[Array, "rows features"]:
+    width, features = kernel.shape
     if len(rows) <= FEW_ROWS and _is_float32_on_cpu(rows):
         if len(rows) == 1 and width % 2 == 0:  # one product runs on one core, and a batch of two on two
-            halves = rows.reshape(2, 1, -1) @ kernel.reshape(2, -1, features)
-            return halves.sum(axis=0).reshape(*x.shape[:-1], features)
+            return (rows.reshape(2, 1, -1) @ kernel.reshape(2, -1, features)).sum(axis=0)
         if len(rows) > 2:  # columns go to Eigen, which streams the kernel where YNNPACK strides through it
-            product = jax.lax.dot_general(_as_columns(rows), kernel, (((0,), (0,)), ((), ())))
-            return product.reshape(*x.shape[:-1], features)
-    return x @ kernel
+            return jax.lax.dot_general(_as_columns(rows), kernel, (((0,), (0,)), ((), ())))
+    return rows @ kernel
 
 
 def _is_float32_on_cpu(array: Array) -> bool:

@@ -1,50 +1,79 @@
 """Multi-head, grouped-query and multi-query attention, with or without a cache."""
 
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array, Float, Int
 
-from jaxlm.kernels.attention import Keys, Queries, attend, attention_weights
+from jaxlm.kernels import attention as kernels
+from jaxlm.kernels.attention import Keys, Queries, Weights, dot_products
 from jaxlm.kernels.masks import Mask
-from jaxlm.model.cache import LayerCache
-from jaxlm.model.config import ModelConfig
-from jaxlm.model.layers import apply_rope, as_matrix
-from jaxlm.model.linear import dense
+from jaxlm.kernels.pointwise import standardise
+from jaxlm.model.layers import Heads, Hidden, Ids, Positions, Rotary, rms_norm
+from jaxlm.model.linear import dense, dense_group
+from jaxlm.model.parts import Part, make_part
+from jaxlm.model.slots import LayerCache
 
 
-class Attention(nn.Module):
-    """For a variant, subclass this and override `attend`. It may make parameters of its own."""
+def attention_weights(queries: Queries, keys: Keys, mask: Mask) -> Weights:
+    """softmax(QKᵀ/√d), over the keys that each query may read."""
+    return jax.nn.softmax(mask.apply(dot_products(queries * queries.shape[-1] ** -0.5, keys)))
 
-    config: ModelConfig
+
+class Attention(Part):
+    """For a variant, override `attend`. For another cache, override `__call__` and `empty_cache`."""
 
     @nn.compact
-    def __call__(
-        self,
-        x: Float[Array, "batch time width"],
-        positions: Int[Array, "batch time"],
-        mask: Mask,
-        cache: LayerCache | None,
-    ) -> tuple[Float[Array, "batch time width"], LayerCache | None]:
-        config = self.config
-
-        def project(name: str, heads: int) -> Queries:
-            flat = dense(config, heads * config.head_dim, name, bias=config.bias == "qkv")(as_matrix(x))
-            return flat.reshape(*x.shape[:2], heads, config.head_dim).swapaxes(1, 2)
-
-        queries = project("query", config.heads)
-        keys = project("key", config.num_kv_heads)
-        values = project("value", config.num_kv_heads)
+    def __call__(self, x: Hidden, positions: Ids, mask: Mask, cache: Any) -> tuple[Hidden, Any]:
+        config, size = self.config, self.config.head_dim
+        shared = config.num_kv_heads * size
+        features = {"query": config.heads * size, "key": shared, "value": shared}
+        queries, keys, values = (
+            flat.reshape(*x.shape[:2], -1, size).swapaxes(1, 2)
+            for flat in dense_group(config, x, features, bias=config.bias == "qkv")
+        )
         if config.qk_norm:
-            queries = nn.RMSNorm(config.norm_epsilon, dtype=x.dtype, name="query_norm")(queries)
-            keys = nn.RMSNorm(config.norm_epsilon, dtype=x.dtype, name="key_norm")(keys)
-        if config.positions == "rotary":
-            queries, keys = apply_rope(config, queries, positions), apply_rope(config, keys, positions)
+            queries, keys = QKNorm(config, name="query_norm")(queries), QKNorm(config, name="key_norm")(keys)
+        if config.attention_scalar not in (None, size):  # in the queries, so that every kernel has it
+            queries *= (size / config.attention_scalar) ** 0.5
+
+        encoding = make_part(config, "positions", Rotary if config.positions == "rotary" else Positions)
+        queries, keys = encoding.rotate(queries, positions), encoding.rotate(keys, positions)
         if cache is not None:
-            assert mask.slots is not None
             keys, values = cache = cache.write(keys, values, mask.slots)
+        if (bias := encoding.bias(mask.distances(keys.shape[2]))) is not None:
+            mask = dataclasses.replace(mask, bias=bias)
+
         mixed = self.attend(queries, keys, values, mask).swapaxes(1, 2).reshape(*x.shape[:2], -1)
-        return dense(config, config.width, "output", residual=True)(as_matrix(mixed)).reshape(x.shape), cache
+        return dense(config, config.width, "output", residual=True)(mixed), cache
 
     def attend(self, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
+        """`weighted_values(attention_weights(queries, keys, mask), values)`, by the config's kernel."""
         if self.is_mutable_collection("intermediates"):
             self.sow("intermediates", "weights", attention_weights(queries, keys, mask))
-        return attend("plain" if self.is_initializing() else self.config.kernel, queries, keys, values, mask)
+        return kernels.attend(
+            "plain" if self.is_initializing() else self.config.kernel, queries, keys, values, mask
+        )
+
+    @nn.nowrap
+    def empty_cache(self, batch_size: int, capacity: int) -> Any:
+        """A pytree of arrays with a row first. Those outside `Slots` or a `LayerCache` are recurrent."""
+        shape = (batch_size, self.config.num_kv_heads, capacity, self.config.head_dim)
+        return LayerCache(*(jnp.zeros(shape, self.config.compute_dtype) for _ in range(2)))
+
+
+class QKNorm(Part):
+    """RMSNorm within each head or over all of them, or LayerNorm with weights for each head."""
+
+    @nn.compact
+    def __call__(self, x: Heads) -> Heads:
+        config, (batch, heads, time, size) = self.config, x.shape
+        if config.qk_norm == "layer":
+            scale = self.param("scale", nn.initializers.ones, (heads, size))
+            return (standardise(x.astype(jnp.float32), config.norm_epsilon) * scale[:, None]).astype(x.dtype)
+        if config.qk_norm == "full":
+            joined = x.swapaxes(1, 2).reshape(batch, time, -1)
+            return rms_norm(self, joined).reshape(batch, time, heads, size).swapaxes(1, 2)
+        return rms_norm(self, x)

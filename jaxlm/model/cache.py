@@ -1,31 +1,20 @@
 """The key-value cache: a value that is passed in and returned, never changed in place."""
 
-from typing import NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxlm.errors import UserError
+from jaxlm.model.block import Block
 from jaxlm.model.config import ModelConfig
+from jaxlm.model.parts import unbound_part
+from jaxlm.model.slots import has_slots
 
-
-class LayerCache(NamedTuple):
-    keys: Float[Array, "batch kv_heads capacity head_size"]
-    values: Float[Array, "batch kv_heads capacity head_size"]
-
-    def write(
-        self,
-        keys: Float[Array, "batch kv_heads time head_size"],
-        values: Float[Array, "batch kv_heads time head_size"],
-        slots: Int[Array, "batch time"],
-    ) -> "LayerCache":
-        if slots.size == 1:  # XLA rewrites a scatter of one, and then copies the whole cache at every step
-            keys, values, slots = keys.repeat(2, axis=2), values.repeat(2, axis=2), slots.repeat(2, axis=1)
-        # A scatter can drop padding; dynamic_update_slice would clamp it onto live slots.
-        put = jax.vmap(lambda row, new, slots: row.at[:, slots].set(new.astype(row.dtype), mode="drop"))
-        return LayerCache(put(self.keys, keys, slots), put(self.values, values, slots))
+UNBOUNDED = 2**30
+"""The capacity of a cache that holds nothing but recurrent state."""
 
 
 @struct.dataclass
@@ -35,21 +24,25 @@ class KVCache:
     A row whose length passes the capacity has lost tokens. It stays so, whether it is rewound or resized.
     """
 
-    layers: tuple[LayerCache, ...]
+    layers: tuple[Any, ...]
+    """What each layer's `empty_cache` gave: a `LayerCache`, unless the layer is a user's."""
     lengths: Int[Array, " batch"]
 
     @classmethod
     def empty(cls, config: ModelConfig, batch_size: int, capacity: int) -> Self:
-        shape = (batch_size, config.num_kv_heads, capacity, config.head_dim)
-        layers = tuple(
-            LayerCache(jnp.zeros(shape, config.compute_dtype), jnp.zeros(shape, config.compute_dtype))
-            for _ in range(config.layers)
-        )
+        blocks = [unbound_part(layer, "block", Block) for layer in config.layer_configs]
+        layers = tuple(block.empty_cache(batch_size, capacity) for block in blocks)
         return cls(layers, jnp.zeros(batch_size, jnp.int32))
 
     @property
     def capacity(self) -> int:
-        return self.layers[0].keys.shape[2]
+        pieces = jax.tree.leaves(self.layers, has_slots)
+        return next((piece[0].shape[2] for piece in pieces if has_slots(piece)), UNBOUNDED)
+
+    @property
+    def rewindable(self) -> bool:
+        """Slots can be forgotten, but a recurrent state cannot give back what it has read."""
+        return all(map(has_slots, jax.tree.leaves(self.layers, has_slots)))
 
     @property
     def nbytes(self) -> int:
@@ -69,9 +62,26 @@ class KVCache:
             )
         return overflowed
 
+    def refuse_packed(self, segment_ids: Int[Array, "batch time"]) -> Bool[Array, " batch"]:
+        """Which rows hold several documents, which a cache cannot keep apart. Outside `jit`, an error."""
+        packed = ((segment_ids != 0) & (segment_ids != segment_ids.max(axis=1, keepdims=True))).any(axis=1)
+        if not isinstance(packed, jax.core.Tracer) and packed.any():
+            raise UserError(
+                "A cache holds one document a row. Give each its own row, or leave the cache out."
+            )
+        return packed
+
     def rewind(self, lengths: Int[Array, "#batch"] | int) -> "KVCache":
-        """Forget all after each row's first tokens. Stale slots are masked until they are overwritten."""
+        """Forget all after each row's first tokens. Stale slots are masked until they are overwritten.
+
+        Unless it is `rewindable`, a row that is cut counts as overflowed. Outside `jit`, that is an error.
+        """
         kept = jnp.clip(jnp.asarray(lengths), 0, self.lengths)
+        if not self.rewindable:
+            cut = kept < self.lengths
+            if not isinstance(cut, jax.core.Tracer) and cut.any():
+                raise UserError("A recurrent state cannot be rewound. Feed the tokens to an empty cache.")
+            kept = jnp.where(cut, self.capacity + 1, kept)
         return KVCache(self.layers, jnp.where(self.lengths > self.capacity, self.lengths, kept))
 
     def fork(self, rows: Int[Array, " new_batch"]) -> "KVCache":
@@ -82,6 +92,20 @@ class KVCache:
 
     def resize(self, capacity: int) -> "KVCache":
         """More slots or fewer. A row that no longer fits has overflowed."""
+        if self.capacity == UNBOUNDED:
+            return self
         extra = ((0, 0), (0, 0), (0, max(0, capacity - self.capacity)), (0, 0))
-        layers = jax.tree.map(lambda array: jnp.pad(array[:, :, :capacity], extra), self.layers)
+
+        def resized(piece: Any) -> Any:
+            return (
+                jax.tree.map(lambda array: jnp.pad(array[:, :, :capacity], extra), piece)
+                if has_slots(piece)
+                else piece
+            )
+
+        layers = jax.tree.map(resized, self.layers, is_leaf=has_slots)
         return KVCache(layers, jnp.where(self.lengths > self.capacity, capacity + 1, self.lengths))
+
+
+def can_rewind(config: ModelConfig) -> bool:
+    return jax.eval_shape(lambda: KVCache.empty(config, 1, 1)).rewindable

@@ -1,10 +1,73 @@
-from typing import Literal, Self
+import json
+import re
+from typing import Annotated, Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
-from jaxlm.config import Config
+from jaxlm.config import Config, is_user_code
+
+HOW_COMPUTED = frozenset({"kernel", "remat", "products"})
+"""The keys that change how a result is computed, and not the result."""
+ADJUSTABLE = HOW_COMPUTED | {
+    *("vocab_size", "context", "dropout", "init_std", "dtype", "attention", "block", "parts"),
+    *("window", "window_layers", "rope_theta", "rope_scaling", "rope_factor", "local_rope_theta"),
+    *("experts_per_token", "balancing_weight"),
+}
+"""The keys that may differ from those of the base whose weights a run starts from."""
+SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(:([1-9]\d*)?)?")
+
+
+def _read_layers(value: Any) -> Any:
+    if isinstance(value, str) and not SLICE.fullmatch(value):
+        raise ValueError('give indices from 0, such as [1, 3], or a slice, such as "1::2"')
+    return [value] if type(value) is int else value
+
+
+Layers = Annotated[tuple[int, ...] | str, BeforeValidator(_read_layers)]
+"""Indices, or a slice, as in Python."""
+
+
+class _Options(dict[str, Any]):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(json.dumps(self, sort_keys=True))
+
+
+class PartConfig(Config):
+    """A part of your own."""
+
+    code: str = Field(pattern=r"^[\w.]+:\w+$")
+    """`module:Class`."""
+    layers: Layers | None = None
+    """Where it stands: indices such as `[1, 3]`, or a slice such as `"1::2"`. Everywhere if unset."""
+    options: Annotated[dict[str, JsonValue], AfterValidator(_Options)] = Field(default_factory=_Options)
+    """Values for the fields of the class, checked against their types."""
+
+
+class Parts(Config):
+    """Your own parts, each a table of `code`, `layers` and `options`."""
+
+    block: PartConfig | None = None
+    """A subclass of `jaxlm.model.Block`."""
+    attention: PartConfig | None = None
+    """A subclass of `jaxlm.model.Attention`."""
+    mlp: PartConfig | None = None
+    """A subclass of `jaxlm.model.MLP`."""
+    norm: PartConfig | None = None
+    """A subclass of `jaxlm.model.Norm`. With no `layers`, it is the final norm too."""
+    positions: PartConfig | None = None
+    """A subclass of `jaxlm.model.Positions`."""
 
 
 class RopeScaling(Config):
@@ -44,25 +107,59 @@ class ModelConfig(Config):
     head_size: PositiveInt | None = None
     """`width / heads` if unset."""
     mlp_width: PositiveInt | None = None
-    """4 × width if unset; for SwiGLU 8/3 × width, rounded up to a multiple of 64."""
-    mlp: Literal["swiglu", "gelu", "gelu_tanh"] = "swiglu"
-    """`gelu_tanh` is GPT-2's approximation."""
-    norm: Literal["rms", "layer"] = "rms"
-    """RMSNorm or LayerNorm."""
+    """4 × width if unset; with a gate 8/3 × width, rounded up to a multiple of 64."""
+    mlp: Literal["swiglu", "geglu", "gelu", "gelu_tanh"] = "swiglu"
+    """`gelu_tanh` is GPT-2's approximation, and `geglu` is Gemma's gate with it."""
+    experts: PositiveInt | None = None
+    """Makes the MLP a mixture of this many gated experts."""
+    experts_per_token: PositiveInt = 2
+    """How many of them a token uses."""
+    expert_width: PositiveInt | None = None
+    """Of each expert's hidden layer. `mlp_width` if unset."""
+    expert_layers: Layers | None = None
+    """The layers with experts: indices such as `[1, 3]`, or a slice such as `"1::2"`. All if unset."""
+    normalize_router: bool = True
+    """Whether the weights of a token's experts are scaled to sum to 1."""
+    balancing_weight: NonNegativeFloat = 0.01
+    """Of the loss that keeps the experts evenly used, in training."""
+    norm: Literal["rms", "layer", "offset_rms"] = "rms"
+    """RMSNorm, LayerNorm, or Gemma's RMSNorm, which multiplies by 1 + its weights."""
+    block_layout: Literal["pre_norm", "post_norm", "sandwich", "parallel"] = "pre_norm"
+    """Norms before attention and the MLP, after them (OLMo 2), both (Gemma), or one for the two (Cohere)."""
     norm_epsilon: PositiveFloat = 1e-5
     """Added to the variance."""
-    positions: Literal["rotary", "learned"] = "rotary"
+    positions: Literal["rotary", "learned", "none"] = "rotary"
     """How the model tells where a token stands."""
     rope_theta: PositiveFloat = 10_000.0
     """Base of the rotary wavelengths."""
     rope_scaling: RopeScaling | None = None
     """Llama 3's scaling for long contexts."""
+    rope_factor: PositiveFloat = 1.0
+    """Linear scaling: every rotation is this much slower."""
+    rope_interleaved: bool = False
+    """Whether neighbouring channels rotate together, as in Cohere, and not the two halves."""
+    rope_layers: Layers | None = None
+    """The layers that rotate, as in SmolLM3. The others have no positions. All if unset."""
+    local_rope_theta: PositiveFloat | None = None
+    """If set, layers with a window take this base and no scaling, as in Gemma 3."""
     window: PositiveInt | None = None
     """A token reads only this many tokens, itself included."""
+    window_layers: Layers | None = None
+    """The layers with that window. All if unset."""
     bias: Literal["none", "qkv", "all"] = "none"
     """Which layers have biases: `qkv` as in Qwen2, `all` as in GPT-2."""
-    qk_norm: bool = False
-    """RMSNorm on each head's queries and keys, as in Qwen3."""
+    qk_norm: bool | Literal["full", "layer"] = False
+    """RMSNorm on each head's queries and keys (Qwen3), on all at once (`full`), or LayerNorm on each."""
+    attention_scalar: PositiveInt | None = None
+    """Attention scores are divided by the root of this. The head size if unset."""
+    attention_soft_cap: PositiveFloat | None = None
+    """Attention scores become cap · tanh(score ÷ cap)."""
+    scale_embedding: bool = False
+    """Whether the embedding is multiplied by √width, as in Gemma."""
+    logit_scale: PositiveFloat = 1.0
+    """Multiplies the logits, as in Cohere."""
+    logit_soft_cap: PositiveFloat | None = None
+    """Logits become cap · tanh(logit ÷ cap)."""
     tied_head: bool = True
     """Whether the output layer is the embedding."""
     dropout: float = Field(default=0.0, ge=0, lt=1)
@@ -71,14 +168,25 @@ class ModelConfig(Config):
     """Deviation of the first weights. Those that write to the residual stream get this ÷ √(2·layers)."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the computation: `auto` is float32 on CPU, bfloat16 elsewhere. Training keeps float32 weights."""
-    kernel: Literal["auto", "plain", "cudnn", "splash"] = "auto"
+    kernel: Literal["auto", "plain", "cudnn", "cudnn_packed", "cudnn_causal", "tokamax", "splash"] = "auto"
     """Attention in training. `auto` is `cudnn` on a GPU and `splash` on a TPU, if it matches `plain`."""
+    products: Literal["auto", "separate", "fused"] = "auto"
+    """`fused` makes one product of Q, K and V, and one of the MLP's gate and up."""
     remat: bool = False
     """Compute each block again in the backward pass, which saves memory and costs time."""
     attention: str | None = None
-    """`module:object` of your own attention, such as a subclass of `jaxlm.model.Attention`."""
+    """Short for `parts.attention.code`."""
     block: str | None = None
-    """`module:object` of your own block, such as a subclass of `jaxlm.model.Block`."""
+    """Short for `parts.block.code`."""
+    parts: Parts = Parts()
+    """Your own block, attention, MLP, norm or positions."""
+
+    @field_validator("mlp", "norm", "positions", mode="before")
+    @classmethod
+    def _point_to_parts(cls, value: Any, info: Any) -> Any:
+        if isinstance(value, str) and is_user_code(value):
+            raise ValueError(f"name your own code in model.parts.{info.field_name}.code")
+        return value
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -88,9 +196,76 @@ class ModelConfig(Config):
             raise ValueError(f"heads {self.heads} must be a multiple of kv_heads {self.kv_heads}")
         if self.positions == "rotary" and self.head_dim % 2:
             raise ValueError(f"rotary positions need an even head size, not {self.head_dim}")
-        if self.positions == "learned" and self.rope_scaling:
-            raise ValueError("rope_scaling does nothing to learned positions, so leave it out")
+        if self.positions != "rotary" and self.rope_scaling:
+            raise ValueError("rope_scaling needs rotary positions, so leave it out")
         return self
+
+    @model_validator(mode="after")
+    def _check_layers(self) -> Self:
+        selections = {
+            f"{name}_layers": getattr(self, f"{name}_layers") for name in ("window", "rope", "expert")
+        }
+        selections |= {f"parts.{role}.layers": part.layers for role, part in self.parts if part}
+        for key, layers in selections.items():
+            if isinstance(layers, tuple) and not all(-self.layers <= n < self.layers for n in layers):
+                raise ValueError(f"{key} must lie between 0 and {self.layers - 1}, the last layer")
+            if key.startswith("parts") and not self.select(layers):
+                raise ValueError(f"{key} selects none of the {self.layers} layers")
+        for role in ("attention", "block"):
+            if getattr(self, role) and getattr(self.parts, role):
+                raise ValueError(f"{role} is short for parts.{role}.code, so give only one of them")
+        if self.window_layers and not self.window:
+            raise ValueError("window_layers needs a window")
+        if not self.experts and (self.expert_layers or self.expert_width):
+            raise ValueError("expert_layers and expert_width need a number of experts")
+        if self.experts and self.experts_per_token > self.experts:
+            raise ValueError(f"experts_per_token must not be above experts, which is {self.experts}")
+        if self.experts and (not self.is_gated or self.bias == "all"):
+            raise ValueError(
+                'experts are gated and have no biases: set mlp to "swiglu" or "geglu", and bias to "none"'
+            )
+        return self
+
+    def select(self, layers: Layers | None) -> tuple[int, ...]:
+        """The indices that a selection stands for, in order."""
+        every = range(self.layers)
+        if isinstance(layers, str):
+            return tuple(every[slice(*(int(end) if end else None for end in layers.split(":")))])
+        return tuple(n for n in every if layers is None or n in layers or n - self.layers in layers)
+
+    def layer(self, index: int) -> "LayerConfig":
+        """The settings as one layer sees them: its own window, positions, experts and parts."""
+
+        def has(layers: Layers | None) -> bool:
+            return layers is None or index in self.select(layers)
+
+        own: dict[str, Any] = {"index": index, "attention": None, "block": None}
+        own["parts"] = Parts(**{role: part for role, part in self.own_parts.items() if has(part.layers)})
+        if not has(self.window_layers):
+            own["window"] = None
+        elif self.window and self.local_rope_theta:
+            own |= {"rope_theta": self.local_rope_theta, "rope_scaling": None, "rope_factor": 1.0}
+        if self.positions == "rotary" and not has(self.rope_layers):
+            own["positions"] = "none"
+        if not has(self.expert_layers):
+            own["experts"] = None
+        return LayerConfig.model_construct(**dict(self) | own)
+
+    @property
+    def layer_configs(self) -> list["LayerConfig"]:
+        return [self.layer(index) for index in range(self.layers)]
+
+    @property
+    def own_parts(self) -> dict[str, PartConfig]:
+        """By role, whichever way they were named."""
+        short = {"attention": self.attention, "block": self.block}
+        named = {role: PartConfig.model_construct(code=code) for role, code in short.items() if code}
+        return named | {role: part for role, part in self.parts if part}
+
+    @property
+    def user_code(self) -> tuple[str, ...]:
+        """Every `module:object` that building the model imports."""
+        return tuple(part.code for part in self.own_parts.values())
 
     @property
     def vocab_dim(self) -> int:
@@ -108,9 +283,32 @@ class ModelConfig(Config):
 
     @property
     def mlp_dim(self) -> int:
-        return self.mlp_width or (-(-self.width // 24) * 64 if self.mlp == "swiglu" else 4 * self.width)
+        return self.mlp_width or (-(-self.width // 24) * 64 if self.is_gated else 4 * self.width)
+
+    @property
+    def is_gated(self) -> bool:
+        return self.mlp in ("swiglu", "geglu")
+
+    @property
+    def expert_dim(self) -> int:
+        return self.expert_width or self.mlp_dim
+
+    @property
+    def active_mlp_dim(self) -> int:
+        """The hidden units that one token uses."""
+        return self.experts_per_token * self.expert_dim if self.experts else self.mlp_dim
 
     @property
     def compute_dtype(self) -> jnp.dtype:
         automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
         return jnp.dtype(automatic if self.dtype == "auto" else self.dtype)
+
+
+class LayerConfig(ModelConfig):
+    """What `ModelConfig.layer` gives, and a part holds as its `config`."""
+
+    index: int | None = None
+    """None while one trace stands for several layers. Parts read `layer_index`."""
+
+    def without_index(self) -> Self:
+        return self.model_copy(update={"index": None})

@@ -6,104 +6,71 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxlm.config import import_object
 from jaxlm.data import positions_in_document
 from jaxlm.errors import UserError
 from jaxlm.kernels.masks import Mask
-from jaxlm.kernels.products import project_to_vocabulary
-from jaxlm.model.attention import Attention
-from jaxlm.model.cache import KVCache, LayerCache
+from jaxlm.kernels.pointwise import soft_cap
+from jaxlm.kernels.products import full_precision, project_to_vocabulary
+from jaxlm.model.cache import KVCache
 from jaxlm.model.config import ModelConfig
-from jaxlm.model.layers import MLP, norm
+from jaxlm.model.layers import Hidden, Ids, Positions, norm
+from jaxlm.model.parts import make_part
 from jaxlm.model.sharding import constrain
+from jaxlm.model.tracing import apply_block
 
 Params = dict[str, Any]
-Hidden = Float[Array, "batch time width"]
-Ids = Int[Array, "batch time"]
-
-
-class Block(nn.Module):
-    config: ModelConfig
-
-    @nn.compact
-    def __call__(
-        self, x: Hidden, positions: Ids, mask: Mask, cache: LayerCache | None
-    ) -> tuple[Hidden, LayerCache | None]:
-        config = self.config
-        attention = (import_object(config.attention) if config.attention else Attention)(
-            config, name="attention"
-        )
-        dropout = nn.Dropout(config.dropout, deterministic=not self.has_rng("dropout"))
-        attended, cache = attention(norm(config, "attention_norm")(x), positions, mask, cache)
-        x = x + dropout(attended)
-        x = x + dropout(MLP(config, name="mlp")(norm(config, "mlp_norm")(x)))
-        return x, cache
 
 
 class Decoder(nn.Module):
     """Tokens to final hidden states. A head, such as `logits`, decides what they are for."""
 
     config: ModelConfig
+    depth: int | None = None
+    """Stop after this many layers, and give the residual stream as it is there."""
 
     @nn.compact
     def __call__(
         self, tokens: Ids, positions: Ids, segment_ids: Ids, cache: KVCache | None = None
     ) -> tuple[Hidden, KVCache | None]:
         config, real = self.config, segment_ids != 0
-        init = nn.initializers.normal(config.init_std)
-        x = _look_up(self.param("embedding", init, (config.vocab_dim, config.width)), tokens, real)
-        if config.positions == "learned":
-            x += _look_up(
-                self.param("position_embedding", init, (config.context, config.width)), positions, real
-            )
-        if not config.tied_head:
-            self.param("head", init, (config.vocab_dim, config.width))
-        x = nn.Dropout(config.dropout, deterministic=not self.has_rng("dropout"))(
-            x.astype(config.compute_dtype)
-        )
-
-        mask = Mask(segment_ids, None if cache is None else cache.slots_for(real), config.window)
-        block = import_object(config.block) if config.block else Block
-        if config.remat and cache is None:
-            block = nn.remat(block)
-        records_intermediates = self.is_initializing() or self.is_mutable_collection("intermediates")
-        can_share_trace = cache is not None and not (
-            config.block or config.attention or config.dropout or records_intermediates
-        )
-        written: list[Any] = []
-        for index, layer in enumerate([None] * config.layers if cache is None else cache.layers):
-            x = constrain(x, "batch")
-            self.sow("intermediates", "hidden", x)
-            name = f"layer_{index}"
-            if can_share_trace:
-                x, layer = _apply_block(config, self.get_variable("params", name), x, positions, mask, layer)
-            else:
-                x, layer = block(config, name=name)(x, positions, mask, layer)
-            written.append(layer)
-        x = constrain(norm(config, "final_norm")(x), "batch")
-        self.sow("intermediates", "hidden", x)
+        slots = None if cache is None else cache.slots_for(real)
+        layer_caches = [None] * config.layers if cache is None else list(cache.layers)
+        with full_precision(config.compute_dtype):
+            x = self.embed(tokens, positions, real)
+            for index, layer in enumerate(config.layer_configs[: self.depth]):
+                x = constrain(x, "batch")
+                self.sow("intermediates", "hidden", x)
+                mask = Mask(segment_ids, slots, layer.window, layer.attention_soft_cap)
+                x, layer_caches[index] = apply_block(self, layer, x, positions, mask, layer_caches[index])
+            if self.depth is None:
+                x = constrain(norm(config, "final_norm")(x), "batch")
+                self.sow("intermediates", "hidden", x)
 
         if cache is None:
             return x, None
-        cache = KVCache(tuple(written), cache.lengths + real.sum(axis=1))
-        invalid_rows = cache.overflowed(config.context) | _packed_rows(segment_ids)
+        cache = KVCache(tuple(layer_caches), cache.lengths + real.sum(axis=1))
+        invalid_rows = cache.overflowed(config.context) | cache.refuse_packed(segment_ids)
         return jnp.where(invalid_rows[:, None, None], jnp.nan, x), cache
 
+    def embed(self, tokens: Ids, positions: Ids, real: Array) -> Hidden:
+        config, first = self.config, self.config.layer(0)
 
-def _packed_rows(segment_ids: Ids) -> Bool[Array, " batch"]:
-    """Which rows hold several documents, which a cache cannot keep apart. Outside `jit`, that is an error."""
-    packed = ((segment_ids != 0) & (segment_ids != segment_ids.max(axis=1, keepdims=True))).any(axis=1)
-    if not isinstance(packed, jax.core.Tracer) and packed.any():
-        raise UserError("A cache holds one document a row. Give each its own row, or leave the cache out.")
-    return packed
+        def table(name: str, rows: int) -> Float[Array, "rows width"]:
+            return self.param(name, nn.initializers.normal(config.init_std), (rows, config.width))
 
-
-@functools.partial(jax.jit, static_argnums=0)
-def _apply_block(config: ModelConfig, params: Params, *inputs: Any) -> Any:
-    """Traced once for all layers, which saves seconds whenever a process starts to generate."""
-    return Block(config, parent=None).apply({"params": params}, *inputs)
+        x = _look_up(table("embedding", config.vocab_dim), tokens, real)
+        if config.scale_embedding:
+            x *= config.width**0.5
+        if first.parts.positions:
+            x = make_part(first, "positions", Positions).embed(x, positions)
+        elif config.positions == "learned":
+            x += _look_up(table("position_embedding", config.context), positions, real)
+        if not config.tied_head:
+            table("head", config.vocab_dim)
+        dropout = nn.Dropout(config.dropout, deterministic=not self.has_rng("dropout"))
+        return dropout(x.astype(config.compute_dtype))
 
 
 def _look_up(table: Float[Array, "rows width"], ids: Ids, real: Array) -> Hidden:
@@ -126,8 +93,15 @@ def hidden_states(
     segment_ids: Ids | None = None,
     cache: KVCache | None = None,
     dropout_key: PRNGKeyArray | None = None,
+    *,
+    depth: int | None = None,
 ) -> tuple[Hidden, KVCache | None]:
-    """By default every token is real, and positions follow from the segments or go on from the cache."""
+    """By default every token is real, and positions follow from the segments or go on from the cache.
+
+    With a `depth`, only that many layers are computed, and the final norm is left out.
+    """
+    if depth is not None and (cache is not None or not 0 <= depth <= config.layers):
+        raise UserError(f"A depth is from 0 to {config.layers} layers, and goes without a cache.")
     tokens = jnp.asarray(tokens)
     segment_ids = jnp.ones_like(tokens) if segment_ids is None else jnp.asarray(segment_ids)
     if positions is None:
@@ -137,7 +111,9 @@ def hidden_states(
             else cache.slots_for(segment_ids != 0)
         )
     rngs = {} if dropout_key is None else {"dropout": dropout_key}
-    output: Any = Decoder(config).apply({"params": params}, tokens, positions, segment_ids, cache, rngs=rngs)
+    output: Any = Decoder(config, depth).apply(
+        {"params": params}, tokens, positions, segment_ids, cache, rngs=rngs
+    )
     return output
 
 
@@ -149,7 +125,8 @@ def logits(
     config: ModelConfig, params: Params, hidden: Float[Array, "... width"]
 ) -> Float[Array, "... vocab"]:
     """The language-model head, in float32."""
-    return project_to_vocabulary(hidden, head_matrix(config, params))
+    scores = project_to_vocabulary(hidden * config.logit_scale, head_matrix(config, params))
+    return soft_cap(scores, config.logit_soft_cap)
 
 
 def forward(

@@ -49,7 +49,8 @@ def class_logits(
     dropout_key: PRNGKeyArray | None = None,
 ) -> Float[Array, "batch classes"]:
     head = params["classifier"]
-    return embed(config, params, tokens, real, dropout_key=dropout_key) @ head["kernel"] + head["bias"]
+    pooled = embed(config, params, tokens, real, dropout_key=dropout_key)
+    return jnp.dot(pooled, head["kernel"], precision="highest") + head["bias"]
 
 
 def classification_loss(
@@ -59,4 +60,4 @@ def classification_loss(
     tokens, real, labels = map(jnp.asarray, batch)
     logits = class_logits(config, params, tokens, real, dropout_key)
     weights = real.any(axis=1).astype(jnp.float32)
-    return weights @ optax.softmax_cross_entropy_with_integer_labels(logits, labels), weights.sum()
+    return (weights * optax.softmax_cross_entropy_with_integer_labels(logits, labels)).sum(), weights.sum()

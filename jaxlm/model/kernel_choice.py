@@ -12,4 +12,7 @@ def choose_kernel(config: ModelConfig, length: int) -> str:
 def attention_shapes(config: ModelConfig) -> list[AttentionShape]:
     """One for each kind of layer."""
     sizes = config.heads, config.num_kv_heads, config.head_dim
-    return [AttentionShape(*sizes, config.compute_dtype, config.window)]
+    windows = dict.fromkeys(layer.window for layer in config.layer_configs)
+    return [
+        AttentionShape(*sizes, config.compute_dtype, window, config.attention_soft_cap) for window in windows
+    ]

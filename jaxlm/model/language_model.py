@@ -1,6 +1,8 @@
 """Weights together with all that is needed to use them on text."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 
@@ -18,6 +20,10 @@ class LanguageModel:
     """Any of these ends a generation."""
     adds_start: bool = True
     """Whether prompts open with the start token, as the model's training text did."""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """The checkpoint's sampling defaults, under the keys of generation_config.json."""
+    card: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    """What its model card says: base, licence, data, languages and results, as far as they are known."""
 
     @property
     def parameter_count(self) -> int:

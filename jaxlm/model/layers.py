@@ -1,53 +1,95 @@
-"""The decoder's small parts: norms, the MLP and rotary positions."""
+"""The decoder's small parts: norms, the MLP and positions."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.kernels.pointwise import gelu, standardise
-from jaxlm.kernels.products import as_matrix
+from jaxlm.kernels.products import as_matrix as as_matrix
 from jaxlm.model.config import ModelConfig
-from jaxlm.model.linear import dense
+from jaxlm.model.linear import dense, dense_group
+from jaxlm.model.parts import Part, make_part
+
+Hidden = Float[Array, "batch time width"]
+Heads = Float[Array, "batch heads time head_size"]
+Ids = Int[Array, "batch time"]
+
+gelu_tanh = functools.partial(jax.nn.gelu, approximate=True)
+ACTIVATIONS = {"swiglu": jax.nn.silu, "geglu": gelu_tanh, "gelu": gelu, "gelu_tanh": gelu_tanh}
 
 
-def norm(config: ModelConfig, name: str) -> nn.Module:
-    """The statistics are float32, whatever the dtype."""
-    if config.norm == "rms":
-        return nn.RMSNorm(config.norm_epsilon, dtype=config.compute_dtype, name=name)
-    return LayerNorm(config, name=name)
-
-
-class LayerNorm(nn.Module):
-    config: ModelConfig
+class Norm(Part):
+    """RMSNorm or LayerNorm, as the config says. The statistics are float32, whatever the dtype."""
 
     @nn.compact
     def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-        normal = standardise(as_matrix(x).astype(jnp.float32), self.config.norm_epsilon)
-        y = normal * self.param("scale", nn.initializers.ones, x.shape[-1:])
-        if self.config.bias == "all":
-            y += self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        return y.astype(self.config.compute_dtype).reshape(x.shape)
+        return layer_norm(self, x) if self.config.norm == "layer" else rms_norm(self, x)
 
 
-class MLP(nn.Module):
-    config: ModelConfig
+def rms_norm(part: Part, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+    config, x = part.config, x.astype(jnp.float32)
+    offset = 1 if config.norm == "offset_rms" else 0
+    scale = offset + part.param("scale", nn.initializers.constant(1 - offset), x.shape[-1:]).astype(x.dtype)
+    inverse_rms = jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + config.norm_epsilon)
+    return (x * (inverse_rms * scale)).astype(config.compute_dtype)
 
+
+def layer_norm(part: Part, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+    config, rows = part.config, as_matrix(x).astype(jnp.float32)
+    y = standardise(rows, config.norm_epsilon) * part.param("scale", nn.initializers.ones, x.shape[-1:])
+    if config.bias == "all":
+        y += part.param("bias", nn.initializers.zeros, x.shape[-1:])
+    return y.astype(config.compute_dtype).reshape(x.shape)
+
+
+def norm(config: ModelConfig, name: str) -> Norm:
+    return make_part(config, "norm", Norm, name)
+
+
+class MLP(Part):
     @nn.compact
-    def __call__(self, x: Float[Array, "batch time width"]) -> Float[Array, "batch time width"]:
-        config = self.config
-        hidden = dense(config, config.mlp_dim, "up")(as_matrix(x))
-        if config.mlp == "swiglu":
-            hidden = jax.nn.silu(dense(config, config.mlp_dim, "gate")(as_matrix(x))) * hidden
+    def __call__(self, x: Hidden, real: Bool[Array, "batch time"] | None = None) -> Hidden:
+        """`real` is false at padding, for an MLP that keeps statistics of its tokens."""
+        config, activation = self.config, ACTIVATIONS[self.config.mlp]
+        if config.is_gated:
+            up, gate = dense_group(config, x, {"up": config.mlp_dim, "gate": config.mlp_dim})
+            hidden = activation(gate) * up
         else:
-            hidden = gelu(hidden) if config.mlp == "gelu" else jax.nn.gelu(hidden, approximate=True)
-        return dense(config, config.width, "down", residual=True)(hidden).reshape(x.shape)
+            hidden = activation(dense(config, config.mlp_dim, "up")(x))
+        return dense(config, config.width, "down", residual=True)(hidden)
 
 
-def rotary_frequencies(config: ModelConfig) -> Float[np.ndarray, " half_head"]:
+class Positions(Part):
+    """The three places where a model can learn where tokens stand. As it is, this class uses none."""
+
+    def embed(self, x: Hidden, positions: Ids) -> Hidden:
+        """The embeddings, before the first layer."""
+        return x
+
+    def rotate(self, x: Heads, positions: Ids) -> Heads:
+        """The queries, and then the keys before they are cached."""
+        return x
+
+    def bias(
+        self, distances: Int[Array, "#batch time keys"]
+    ) -> Float[Array, "#batch #heads time keys"] | None:
+        """What to add to the scores, given how far each key stands before each query."""
+        return None
+
+
+class Rotary(Positions):
+    def rotate(self, x: Heads, positions: Ids) -> Heads:
+        return apply_rope(self.config, x, positions)
+
+
+def rotary_frequencies(config: ModelConfig, size: int | None = None) -> Float[np.ndarray, " half_head"]:
     """Radians per position, for each pair of channels."""
-    frequencies = config.rope_theta ** -(np.arange(0, config.head_dim, 2) / config.head_dim)
+    size = size or config.head_dim
+    frequencies = config.rope_theta ** -(np.arange(0, size, 2) / size) / config.rope_factor
     if scaling := config.rope_scaling:
         turns = scaling.original_context * frequencies / (2 * np.pi)
         kept = np.interp(turns, [scaling.low_frequency_factor, scaling.high_frequency_factor], [0, 1])
@@ -55,11 +97,11 @@ def rotary_frequencies(config: ModelConfig) -> Float[np.ndarray, " half_head"]:
     return frequencies.astype(np.float32)
 
 
-def apply_rope(
-    config: ModelConfig, x: Float[Array, "batch heads time head_size"], positions: Int[Array, "batch time"]
-) -> Float[Array, "batch heads time head_size"]:
-    """Channel i pairs with channel i + half. Angles are float32: bfloat16 cannot tell 256 from 257."""
-    angles = positions[:, None, :, None].astype(jnp.float32) * rotary_frequencies(config)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+def apply_rope(config: ModelConfig, x: Heads, positions: Ids) -> Heads:
+    """Turn each pair of channels by its angle. Angles are float32: bfloat16 cannot tell 256 from 257."""
+    angles = positions[:, None, :, None].astype(jnp.float32) * rotary_frequencies(config, x.shape[-1])
+    cos, sin, wide = jnp.cos(angles), jnp.sin(angles), x.astype(jnp.float32)
+    first, second = (
+        (wide[..., ::2], wide[..., 1::2]) if config.rope_interleaved else jnp.split(wide, 2, axis=-1)
+    )
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

@@ -1,23 +1,65 @@
 """The linear layer."""
 
 import math
+from collections.abc import Mapping
 
 from flax import linen as nn
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
 
-from jaxlm.kernels.products import project
+from jaxlm.kernels.products import project, project_each
 from jaxlm.model.config import ModelConfig
+
+Inputs = Float[Array, "... inputs"]
+Outputs = Float[Array, "... features"]
+
+
+class Linear(nn.Module):
+    """x·W + b, and + scale·(x·A)·B if `lora_a`, `lora_b` and perhaps `lora_scale` stand beside W."""
+
+    features: int
+    use_bias: bool
+    std: float
+    dtype: DTypeLike
+
+    def __call__(self, x: Inputs) -> Outputs:
+        x = x.astype(self.dtype)
+        return self.add_rest(x, project(x, self.kernel(x.shape[-1])))
+
+    @nn.compact
+    def kernel(self, inputs: int) -> Float[Array, "inputs features"]:
+        return self.param("kernel", nn.initializers.normal(self.std), (inputs, self.features)).astype(
+            self.dtype
+        )
+
+    @nn.compact
+    def add_rest(self, x: Inputs, y: Outputs) -> Outputs:
+        if self.has_variable("params", "lora_a"):
+            a, b = (self.get_variable("params", name) for name in ("lora_a", "lora_b"))
+            b = b * self.get_variable("params", "lora_scale", 1)
+            y += project(project(x, a.astype(self.dtype)), b.astype(self.dtype))
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
+        return y
 
 
 def dense(
     config: ModelConfig, features: int, name: str, *, bias: bool = False, residual: bool = False
-) -> nn.Dense:
+) -> Linear:
     """`residual` marks a layer that writes to the residual stream, and so starts smaller."""
-    std = config.init_std / math.sqrt(2 * config.layers) if residual else config.init_std
-    return nn.Dense(
-        features,
-        use_bias=bias or config.bias == "all",
-        dtype=config.compute_dtype,
-        kernel_init=nn.initializers.normal(std),
-        dot_general=project,
-        name=name,
-    )
+    use_bias = bias or config.bias == "all"
+    return Linear(features, use_bias, init_std(config, residual), config.compute_dtype, name=name)
+
+
+def dense_group(
+    config: ModelConfig, x: Inputs, features: Mapping[str, int], *, bias: bool = False
+) -> list[Outputs]:
+    """The outputs of several linear layers, by name and size, that read the same input."""
+    x = x.astype(config.compute_dtype)
+    layers = [dense(config, size, name, bias=bias) for name, size in features.items()]
+    products = project_each(x, [layer.kernel(x.shape[-1]) for layer in layers], config.products == "fused")
+    return [layer.add_rest(x, y) for layer, y in zip(layers, products, strict=True)]
+
+
+def init_std(config: ModelConfig, residual: bool = False) -> float:
+    return config.init_std / math.sqrt(2 * config.layers) if residual else config.init_std

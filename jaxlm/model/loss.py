@@ -1,12 +1,42 @@
 """Cross-entropy as a sum and a count, so that callers divide once."""
 
+from collections import defaultdict
+from typing import Any
+
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+from flax.traverse_util import flatten_dict
+from jaxtyping import Array, PRNGKeyArray
 
 from jaxlm.data import Batch
-from jaxlm.kernels.loss import LOGITS_AT_ONCE, Labels, PerToken, Scalar, chunked_losses, summed_loss
+from jaxlm.errors import UserError
+from jaxlm.kernels.loss import LOGITS_AT_ONCE, PerToken, Scalar, chunked_losses, summed_loss
 from jaxlm.model.config import ModelConfig
-from jaxlm.model.decoder import Hidden, Params, head_matrix, hidden_states
+from jaxlm.model.decoder import Decoder, Params, head_matrix
+from jaxlm.model.parts import LOSSES, METRICS
+
+Metrics = dict[str, Scalar]
+"""Sums, to be divided by the loss's count."""
+
+
+def loss_and_metrics(
+    config: ModelConfig,
+    params: Params,
+    batch: Batch,
+    dropout_key: PRNGKeyArray | None = None,
+    logits_at_once: int = LOGITS_AT_ONCE,
+) -> tuple[Scalar, Scalar, Metrics]:
+    """`cross_entropy`, and what the model's parts log. A loss of your own takes the first four arguments."""
+    arguments, weights, recorded = _read(config, params, batch, dropout_key)
+    total = summed_loss(logits_at_once, *arguments, weights)
+    terms = {name: sum(sums) for name, sums in _weighted(recorded.get(LOSSES, {}), weights).items()}
+    metrics = {
+        name: sum(sums) / len(sums) for name, sums in _weighted(recorded.get(METRICS, {}), weights).items()
+    }
+    if twice := terms.keys() & metrics.keys():
+        raise UserError(f"{twice.pop()} names both a loss and a metric. Rename one: a loss is logged anyway.")
+    if terms and dropout_key is not None:
+        metrics["cross_entropy"], total = total, total + sum(terms.values())
+    return total, weights.sum(), metrics | terms
 
 
 def cross_entropy(
@@ -16,9 +46,8 @@ def cross_entropy(
     dropout_key: PRNGKeyArray | None = None,
     logits_at_once: int = LOGITS_AT_ONCE,
 ) -> tuple[Scalar, Scalar]:
-    """The summed loss and the number of scored labels. A loss of your own takes the first four arguments."""
-    hidden, labels, weights = _read(config, params, batch, dropout_key)
-    return summed_loss(logits_at_once, head_matrix(config, params), hidden, labels, weights), weights.sum()
+    """The summed loss and the number of scored labels. With a key, as in training, parts' terms count too."""
+    return loss_and_metrics(config, params, batch, dropout_key, logits_at_once)[:2]
 
 
 def token_losses(
@@ -29,13 +58,34 @@ def token_losses(
     logits_at_once: int = LOGITS_AT_ONCE,
 ) -> PerToken:
     """Each label's negative log-probability in nats, times its weight."""
-    hidden, labels, weights = _read(config, params, batch, dropout_key)
-    return weights * chunked_losses(logits_at_once, head_matrix(config, params), hidden, labels)
+    arguments, weights, _ = _read(config, params, batch, dropout_key)
+    return weights * chunked_losses(logits_at_once, *arguments)
 
 
 def _read(
     config: ModelConfig, params: Params, batch: Batch, dropout_key: PRNGKeyArray | None
-) -> tuple[Hidden, Labels, PerToken]:
+) -> tuple[tuple[float | None, Array, Array, Array], PerToken, Any]:
+    """The head's arguments (soft cap, matrix, hidden states and labels), the weights, and parts' records."""
     inputs, labels, positions, segment_ids, weights = map(jnp.asarray, batch)
-    hidden, _ = hidden_states(config, params, inputs, positions, segment_ids, dropout_key=dropout_key)
-    return hidden, jnp.where(weights != 0, labels, 0), weights.astype(jnp.float32)
+    rngs = {} if dropout_key is None else {"dropout": dropout_key}
+    mutable = [LOSSES, METRICS] if config.experts or config.user_code else []
+    output: Any = Decoder(config).apply(
+        {"params": params}, inputs, positions, segment_ids, rngs=rngs, mutable=mutable
+    )
+    (hidden, _), recorded = output
+    head = config.logit_soft_cap, head_matrix(config, params), hidden * config.logit_scale
+    return (*head, jnp.where(weights != 0, labels, 0)), weights.astype(jnp.float32), recorded
+
+
+def _weighted(collection: Any, weights: PerToken) -> dict[str, list[Any]]:
+    """Each recorded value, summed over the scored tokens. A row's value counts for each of its tokens."""
+    sums = defaultdict(list)
+    for (*_, name), values in flatten_dict(collection).items():
+        for value in values:
+            if value.shape not in ((), weights.shape[:1], weights.shape):
+                raise UserError(
+                    f"{name} has the shape {value.shape}. Give one number, one a row, or one a token."
+                )
+            spread = value[:, None] if value.ndim == 1 else value
+            sums[name].append(jnp.where(weights != 0, weights * spread, 0).sum())
+    return sums

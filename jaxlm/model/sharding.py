@@ -13,6 +13,9 @@ from pydantic import PositiveInt
 from jaxlm.config import Config
 from jaxlm.errors import UserError
 from jaxlm.kernels.mesh import AXIS_RULES
+from jaxlm.model.config import ModelConfig
+from jaxlm.model.parts import part_class
+from jaxlm.model.slots import has_slots
 
 AnyMesh = Mesh | AbstractMesh
 MESH_AXES = ("data", "fsdp", "tensor")
@@ -29,6 +32,9 @@ PARAMETER_AXES: dict[str, tuple[str | None, ...]] = {
     "gate": ("width", "mlp"),
     "up": ("width", "mlp"),
     "down": ("mlp", "width"),
+    "expert_gate": ("experts", "width", "mlp"),
+    "expert_up": ("experts", "width", "mlp"),
+    "expert_down": ("experts", "mlp", "width"),
 }
 
 
@@ -81,22 +87,56 @@ def devices_along(mesh: AnyMesh, axis: str) -> int:
 
 
 def fitted_sharding(mesh: AnyMesh, shape: Sequence[int], axes: Sequence[str | None]) -> NamedSharding:
-    """Axes that are not named, or do not divide evenly, stay whole."""
-    sized = zip(axes, shape, strict=False)
-    return sharding(
-        mesh, *(axis if axis and size % devices_along(mesh, axis) == 0 else None for axis, size in sized)
-    )
+    """Axes that are not named, do not divide evenly, or want devices that an earlier one took, stay whole."""
+    fitted: list[str | None] = []
+    taken: set[str] = set()
+    for axis, size in zip(axes, shape, strict=False):
+        wanted = set(np.atleast_1d(AXIS_RULES[axis])) if axis else set()
+        fits = axis and size % devices_along(mesh, axis) == 0 and not wanted & taken
+        fitted.append(axis if fits else None)
+        taken |= wanted if fits else set()
+    return sharding(mesh, *fitted)
 
 
-def parameter_shardings(mesh: AnyMesh, tree: Any) -> Any:
-    """For parameters, or any state that mirrors them. A matrix that the table lacks is split by rows."""
+def parameter_shardings(mesh: AnyMesh, tree: Any, config: ModelConfig | None = None) -> Any:
+    """For parameters, or any state that mirrors them. A matrix that no table names is split by rows.
+
+    With a config, its parts' own `axes` come before ours.
+    """
+    declared = _declared_axes(config) if config else {}
 
     def place(path: jax.tree_util.KeyPath, leaf: Any) -> NamedSharding:
-        names = [name for key in path if (name := getattr(key, "key", None)) in PARAMETER_AXES]
-        axes = PARAMETER_AXES[str(names[-1])] if names and leaf.ndim == 2 else ("width",)
-        return fitted_sharding(mesh, leaf.shape, axes if leaf.ndim >= 2 else ())
+        names = [str(key.key) for key in path if hasattr(key, "key")]
+        table = PARAMETER_AXES | next((declared[name] for name in names if name in declared), {})
+        fitting = [table[name] for name in names if name in table and len(table[name]) == leaf.ndim]
+        return fitted_sharding(mesh, leaf.shape, fitting[-1] if fitting else ("width",) * (leaf.ndim >= 2))
 
     return jax.tree.map_with_path(place, tree)
+
+
+def _declared_axes(config: ModelConfig) -> dict[str, dict[str, tuple[str | None, ...]]]:
+    """The tables of the user's parts, by the name of the decoder's child that holds them."""
+    children = {f"layer_{layer.index}": layer for layer in config.layer_configs}
+    tables: dict[str, dict[str, tuple[str | None, ...]]] = {}
+    for child, seen in (children | {"positions": config.layer(0), "final_norm": config}).items():
+        for role, part in seen.own_parts.items():
+            table = getattr(part_class(seen, role)[0], "axes", {})
+            if unknown := {axis for axes in table.values() for axis in axes} - {None, *AXIS_RULES}:
+                raise UserError(
+                    f"{part.code} shards by {unknown.pop()!r}. Choose from {', '.join(AXIS_RULES)}."
+                )
+            tables[child] = tables.get(child, {}) | table
+    return tables
+
+
+def cache_shardings(mesh: AnyMesh, cache: Any) -> Any:
+    """Slots are split by row and by head, and recurrent state by row, where those divide."""
+
+    def place(piece: Any) -> Any:
+        axes = ("batch", "heads") if has_slots(piece) else ("batch",)
+        return jax.tree.map(lambda array: fitted_sharding(mesh, array.shape, axes), piece)
+
+    return type(cache)(jax.tree.map(place, cache.layers, is_leaf=has_slots), sharding(mesh))
 
 
 def constrain(x: jax.Array, *axes: str | None) -> jax.Array:

@@ -71,7 +71,7 @@ class Meter:
     def _write_line(self) -> None:
         steps, now = self._finished, time.perf_counter()
         seconds, peak = now - self._since, self._trainer.peak_flops
-        total, targets, norms = map(math.fsum, zip(*(step.metrics for step in steps), strict=True))
+        total, targets, norms = map(math.fsum, zip(*(step.metrics[:3] for step in steps), strict=True))
         flops = sum(s.rows * s.length * flops_per_token(self._trainer.model, s.length) for s in steps)
         self.loss = total / targets if targets else None
         line = {
@@ -86,6 +86,11 @@ class Meter:
             "mfu": peak and flops / seconds / peak,
             "peak_memory_bytes": peak_memory_bytes(),
         }
+        for name in steps[0].metrics.sums:
+            if name in (*line, "time", "val_loss", "computed_on"):
+                raise UserError(f"The logs have their own {name}. Give your metric another name.")
+            mean = math.fsum(step.metrics.sums[name] for step in steps) / targets if targets else math.nan
+            line[name] = mean if math.isfinite(mean) else None
         self._log(line | self._said_once)
         self._finished, self._since, self._compile_seconds, self._said_once = [], now, 0.0, {}
 

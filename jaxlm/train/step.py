@@ -1,5 +1,6 @@
 """One training step, as a pure function."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,12 +10,14 @@ import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxlm.data import Batch
+from jaxlm.errors import UserError
 from jaxlm.model import Params
 from jaxlm.train.adapt import overlay, without
 
 Scalar = Float[Array, ""]
-Loss = Callable[[Params, Batch, PRNGKeyArray | None], tuple[Scalar, Scalar]]
-"""Returns a sum and a count. The key is for dropout, and None in evaluation."""
+Metrics = dict[str, Scalar]
+Loss = Callable[[Params, Batch, PRNGKeyArray | None], tuple[Scalar, Scalar] | tuple[Scalar, Scalar, Metrics]]
+"""Returns a sum, a count, and perhaps named sums to log. The key is for dropout, and None in evaluation."""
 
 
 class TrainState(NamedTuple):
@@ -29,6 +32,8 @@ class StepMetrics(NamedTuple):
     loss_sum: Scalar
     targets: Scalar
     gradient_norm: Scalar
+    sums: Metrics
+    """The loss's own metrics, to be divided by `targets`."""
 
 
 def init_state(
@@ -41,25 +46,38 @@ def init_state(
     )
 
 
+def measure(
+    loss: Loss, params: Params, batch: Batch, key: PRNGKeyArray | None
+) -> tuple[Scalar, tuple[Scalar, Metrics]]:
+    """Either form of a loss's result in one: the sum, and then the count and the metrics."""
+    total, count, *rest = loss(params, batch, key)
+    metrics = {name: jnp.asarray(value, jnp.float32) for name, value in dict(*rest).items()}
+    if wrong := [name for name, value in metrics.items() if value.shape]:
+        raise UserError(f"The metric {wrong[0]} is an array. Sum it: it is divided by the loss's count.")
+    return total, (count, metrics)
+
+
 def gradients(
     loss: Loss, params: Params, batch: Batch, key: PRNGKeyArray, micro_batches: int = 1
-) -> tuple[Params, Scalar, Scalar]:
-    """The mean loss's gradient, the summed loss and the count. It divides once, after all micro-batches."""
-    differentiate = jax.value_and_grad(loss, has_aux=True)
+) -> tuple[Params, Scalar, Scalar, Metrics]:
+    """The mean loss's gradient, and the summed loss, count and metrics. It divides once, at the end."""
+    differentiate = jax.value_and_grad(functools.partial(measure, loss), has_aux=True)
     if micro_batches == 1:
-        (total, count), summed = differentiate(params, batch, key)
+        (total, (count, metrics)), summed = differentiate(params, batch, key)
     else:
 
-        def add(sums: Any, part: tuple[Batch, PRNGKeyArray]) -> tuple[Any, None]:
-            return optax.tree.add(sums, differentiate(params, *part)), None
+        def add(summed: Params, part: tuple[Batch, PRNGKeyArray]) -> tuple[Params, Any]:
+            measured, gradient = differentiate(params, *part)
+            return optax.tree.add(summed, gradient), measured
 
         # Every n-th row, not a block of rows, so that each micro-batch stays spread over all devices.
         parts = jax.tree.map(
             lambda rows: rows.reshape(-1, micro_batches, *rows.shape[1:]).swapaxes(0, 1), batch
         )
-        zeros = ((0.0, 0.0), optax.tree.zeros_like(params))
-        ((total, count), summed), _ = jax.lax.scan(add, zeros, (parts, jax.random.split(key, micro_batches)))
-    return optax.tree.scale(1 / jnp.where(count > 0, count, 1), summed), total, count
+        keys = jax.random.split(key, micro_batches)
+        summed, measured = jax.lax.scan(add, optax.tree.zeros_like(params), (parts, keys))
+        total, (count, metrics) = jax.tree.map(jnp.sum, measured)
+    return optax.tree.scale(1 / jnp.where(count > 0, count, 1), summed), total, count, metrics
 
 
 def train_step(
@@ -73,15 +91,15 @@ def train_step(
 ) -> tuple[TrainState, StepMetrics]:
     """A step with no target, or with anything non-finite, keeps the old weights and optimiser state."""
 
-    def loss_of_learning(params: Params, batch: Batch, key: PRNGKeyArray | None) -> tuple[Scalar, Scalar]:
+    def loss_of_trainable(params: Params, batch: Batch, key: PRNGKeyArray | None) -> Any:
         return loss(overlay(state.params, params), batch, key)
 
-    key, learning = jax.random.fold_in(jax.random.key(seed), state.step), without(state.params, frozen)
-    grads, total, count = gradients(loss_of_learning, learning, batch, key, micro_batches)
+    key, trainable = jax.random.fold_in(jax.random.key(seed), state.step), without(state.params, frozen)
+    grads, total, count, sums = gradients(loss_of_trainable, trainable, batch, key, micro_batches)
     norm = optax.tree.norm(grads)
-    updates, moments = optimizer.update(grads, state.optimizer, learning)
+    updates, moments = optimizer.update(grads, state.optimizer, trainable)
     diverged = state.diverged | ~jnp.isfinite(total + norm)
-    new = (optax.apply_updates(learning, updates), moments)
-    learning, moments = optax.tree.where((count > 0) & ~diverged, new, (learning, state.optimizer))
-    state = TrainState(state.step + 1, overlay(state.params, learning), moments, diverged)
-    return state, StepMetrics(total, count, norm)
+    new = (optax.apply_updates(trainable, updates), moments)
+    trainable, moments = optax.tree.where((count > 0) & ~diverged, new, (trainable, state.optimizer))
+    state = TrainState(state.step + 1, overlay(state.params, trainable), moments, diverged)
+    return state, StepMetrics(total, count, norm, sums)

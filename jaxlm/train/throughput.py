@@ -1,4 +1,4 @@
-"""How much arithmetic a token takes, how much a device can do, and the most memory in use."""
+"""How much arithmetic a device can do, and the most memory in use."""
 
 import re
 import resource
@@ -6,7 +6,7 @@ import sys
 
 import jax
 
-from jaxlm.model import ModelConfig
+from jaxlm.model import flops_per_token as flops_per_token
 
 # Dense bfloat16, as the makers state it. The first name in the device's kind, as whole words, counts.
 PEAK_TFLOPS = {
@@ -30,15 +30,6 @@ PEAK_TFLOPS = {
     "TPU v6e": 918,
     "TPU7x": 1153,  # a device is half a chip
 }
-
-
-def flops_per_token(config: ModelConfig, length: int) -> int:
-    """PaLM's count, forward and backward: 6 for each weight in a product, and 12·L·H·Q·T for attention."""
-    attention = 2 * config.width * config.head_dim * (config.heads + config.num_kv_heads)
-    mlp = (3 if config.mlp == "swiglu" else 2) * config.width * config.mlp_dim
-    weights = config.layers * (attention + mlp) + config.vocab_dim * config.width
-    keys = min(length, config.window or length)
-    return 6 * weights + 12 * config.layers * config.heads * config.head_dim * keys
 
 
 def peak_tflops(device_kind: str) -> float | None:

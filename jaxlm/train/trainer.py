@@ -13,12 +13,13 @@ from jaxtyping import PRNGKeyArray
 from jaxlm.config import import_object
 from jaxlm.data import Batch
 from jaxlm.errors import UserError
-from jaxlm.model import ModelConfig, Params, choose_kernel, cross_entropy, init_params
+from jaxlm.kernels.products import full_precision
+from jaxlm.model import ModelConfig, Params, choose_kernel, inherit_params, init_params, loss_and_metrics
 from jaxlm.model.sharding import AnyMesh, devices_along, parameter_shardings, sharding
 from jaxlm.train.adapt import add_adapters, frozen_names, merge_adapters, without
 from jaxlm.train.config import AdaptConfig, OptimizerConfig, TrainConfig
 from jaxlm.train.optimizer import make_optimizer, make_schedule
-from jaxlm.train.step import Scalar, StepMetrics, TrainState, init_state, train_step
+from jaxlm.train.step import StepMetrics, TrainState, init_state, measure, train_step
 from jaxlm.train.throughput import peak_tflops
 
 
@@ -32,21 +33,23 @@ class Trainer:
         config: TrainConfig,
         mesh: AnyMesh,
         adapt: AdaptConfig | None = None,
+        objective: Callable[..., Any] | None = None,
     ) -> None:
+        """An `objective` stands in for the config's loss."""
         self.model, self.config, self.mesh, self.adapt = model, config, mesh, adapt or AdaptConfig()
         self.micro_batch_size = micro_batch_size(config, mesh)
         self.schedule = make_schedule(optimizer, config.steps)
         self.optimizer = make_optimizer(optimizer, config.steps)
         self.frozen = frozen_names(jax.eval_shape(self._first_params), self.adapt)
         shapes = jax.eval_shape(self._first_state)
-        self.shardings = parameter_shardings(mesh, shapes)
+        self.shardings = parameter_shardings(mesh, shapes, model)
         self.abstract_state: TrainState = jax.tree.map(
             lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place),
             shapes,
             self.shardings,
         )
 
-        self._objective = import_object(config.loss) if config.loss else cross_entropy
+        self._objective = objective or (import_object(config.loss) if config.loss else loss_and_metrics)
         self._rows, everywhere = sharding(mesh, "batch"), sharding(mesh)
         self.step = jax.jit(
             self._step,
@@ -55,7 +58,9 @@ class Trainer:
             donate_argnums=0,
         )
         self._evaluate = jax.jit(
-            self._loss, in_shardings=(self.shardings.params, self._rows), out_shardings=everywhere
+            functools.partial(measure, self._loss, key=None),
+            in_shardings=(self.shardings.params, self._rows),
+            out_shardings=everywhere,
         )
 
     @property
@@ -89,7 +94,7 @@ class Trainer:
         self.model = self.model.model_copy(update={"kernel": choose_kernel(self.model, length)})
 
     def init(self, params: Params | None = None) -> TrainState:
-        """A state that is sharded from birth, with the given weights or random ones."""
+        """A state that is sharded from birth, with random weights wherever none are given."""
         return jax.jit(self._first_state, out_shardings=self.shardings)(params)
 
     def place(self, read_part: Callable[[int, int], Batch]) -> Batch:
@@ -106,12 +111,18 @@ class Trainer:
 
         return jax.tree.map(unite, *(read[part] for part in part_of.values()))
 
-    def mean_loss(self, params: Params, batches: Iterable[Batch]) -> float | None:
-        """Every host gives the same whole batches. None if nothing is scored."""
+    def validate(self, params: Params, batches: Iterable[Batch]) -> dict[str, float | None]:
+        """`val_loss`, and `val_NAME` for each metric. Every host gives the same whole batches."""
         placed = (self.place(functools.partial(_part, batch)) for batch in batches)
-        sums = jax.device_get([self._evaluate(params, batch) for batch in placed])
-        total, count = (math.fsum(column) for column in np.reshape(sums, (-1, 2)).T)
-        return total / count if count else None
+        results = jax.device_get([self._evaluate(params, batch) for batch in placed])
+        if not (targets := math.fsum(count for _, (count, _) in results)):
+            return {"val_loss": None}
+        sums = [metrics | {"loss": total} for total, (_, metrics) in results]
+        return {f"val_{name}": math.fsum(each[name] for each in sums) / targets for name in sums[0]}
+
+    def mean_loss(self, params: Params, batches: Iterable[Batch]) -> float | None:
+        """None if nothing is scored."""
+        return self.validate(params, batches)["val_loss"]
 
     def is_finite(self, state: TrainState) -> bool:
         """A finite gradient can still give an update that is not."""
@@ -119,18 +130,28 @@ class Trainer:
 
     def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
         micro_batches = self.config.batch_size // self.micro_batch_size
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+        with (
+            jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
+            full_precision(self.model.compute_dtype),
+        ):
             return train_step(
                 self._loss, self.optimizer, state, batch, self.config.seed, micro_batches, self.frozen
             )
 
-    def _loss(self, params: Params, batch: Batch, key: PRNGKeyArray | None = None) -> tuple[Scalar, Scalar]:
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+    def _loss(self, params: Params, batch: Batch, key: PRNGKeyArray | None = None) -> Any:
+        with (
+            jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
+            full_precision(self.model.compute_dtype),
+        ):
             return self._objective(self.model, merge_adapters(params, self.adapt), batch, key)
 
     def _first_params(self, params: Params | None = None) -> Params:
         key = jax.random.key(self.config.seed)
-        return add_adapters(init_params(self.model, key) if params is None else params, self.adapt, key)
+        if params is None:
+            params = init_params(self.model, key)
+        elif self.model.user_code:
+            params = inherit_params(self.model, params, key)
+        return add_adapters(params, self.adapt, key)
 
     def _first_state(self, params: Params | None = None) -> TrainState:
         return init_state(self._first_params(params), self.optimizer, self.frozen)

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 from flax import linen as nn
 
+from jaxlm.kernels.pointwise import gelu, plain_gelu
 from jaxlm.model import ModelConfig
-from jaxlm.model.layers import LayerNorm, gelu
+from jaxlm.model.layers import Norm
 
 X, SCALE, BIAS = (np.random.default_rng(0).normal(1, 3, shape).astype("f") for shape in [(2, 3, 8), 8, 8])
 
@@ -18,8 +19,12 @@ def normalise(module):
 @pytest.mark.parametrize(
     ("ours", "theirs", "arguments"),
     [
-        (gelu, functools.partial(jax.nn.gelu, approximate=False), [X]),
-        (normalise(LayerNorm(ModelConfig(bias="all"))), normalise(nn.LayerNorm(1e-5)), [X, SCALE, BIAS]),
+        (gelu, plain_gelu, [X]),
+        (
+            normalise(Norm(ModelConfig(norm="layer", bias="all"))),
+            normalise(nn.LayerNorm(1e-5)),
+            [X, SCALE, BIAS],
+        ),
     ],
     ids=["gelu", "layer norm"],
 )

@@ -31,7 +31,7 @@ def assert_same(first, second):
 def test_unequal_micro_batches_give_the_joint_gradient(params):
     assert BATCH.weights.sum(axis=1).tolist() == [1, 7]
     joint = jax.jit(jax.grad(lambda params: LOSS(params, BATCH)[0] / 8))(params)
-    found, _, count = jax.jit(lambda params: gradients(LOSS, params, BATCH, jax.random.key(0), 2))(params)
+    found, _, count, _ = jax.jit(lambda params: gradients(LOSS, params, BATCH, jax.random.key(0), 2))(params)
     assert count == 8
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), found, joint)
 
@@ -41,7 +41,7 @@ def test_a_step_without_targets_changes_nothing(params):
     after, metrics = step(state, BATCH._replace(weights=0 * BATCH.weights))
     assert_same((after.params, after.optimizer), (state.params, state.optimizer))
     assert not after.diverged
-    assert np.isfinite(metrics).all()
+    assert np.isfinite(metrics[:3]).all()
 
 
 def test_a_non_finite_step_keeps_the_state_and_raises_the_flag_for_good(params):

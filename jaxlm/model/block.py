@@ -1,0 +1,40 @@
+"""One layer of the decoder: attention and an MLP, each added to the residual stream."""
+
+from typing import Any
+
+from flax import linen as nn
+
+from jaxlm.kernels.masks import Mask
+from jaxlm.model.attention import Attention
+from jaxlm.model.experts import Experts
+from jaxlm.model.layers import MLP, Hidden, Ids, norm
+from jaxlm.model.parts import Part, make_part, unbound_part
+
+
+class Block(Part):
+    @nn.compact
+    def __call__(self, x: Hidden, positions: Ids, mask: Mask, cache: Any) -> tuple[Hidden, Any]:
+        config, layout = self.config, self.config.block_layout
+        attention = make_part(config, "attention", Attention)
+        mlp = make_part(config, "mlp", Experts if config.experts else MLP)
+        dropout = nn.Dropout(config.dropout, deterministic=not self.has_rng("dropout"))
+
+        def read(name: str, x: Hidden) -> Hidden:
+            return x if layout == "post_norm" else norm(config, f"{name}_norm")(x)
+
+        def write(name: str, y: Hidden) -> Hidden:
+            return dropout(
+                norm(config, f"{name}_output_norm")(y) if layout in ("post_norm", "sandwich") else y
+            )
+
+        inputs = read("attention", x)
+        attended, cache = attention(inputs, positions, mask, cache)
+        x = x + write("attention", attended)
+        if layout != "parallel":
+            inputs = read("mlp", x)
+        return x + write("mlp", mlp(inputs, mask.segment_ids != 0)), cache
+
+    @nn.nowrap
+    def empty_cache(self, batch_size: int, capacity: int) -> Any:
+        """Its attention's."""
+        return unbound_part(self.config, "attention", Attention).empty_cache(batch_size, capacity)

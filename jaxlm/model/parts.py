@@ -1,0 +1,123 @@
+"""What the decoder's parts share, and how a config puts a user's class in the place of ours."""
+
+import dataclasses
+import functools
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import pydantic
+from flax import linen as nn
+from jaxtyping import Array, Float
+
+from jaxlm.config import Config, import_object
+from jaxlm.errors import UserError
+from jaxlm.model.config import LayerConfig, ModelConfig, PartConfig, Parts
+
+LOSSES, METRICS = "losses", "metrics"
+"""The Flax collections that carry them out of the model."""
+
+Value = Float[Array, ""] | Float[Array, " batch"] | Float[Array, "batch time"] | float
+
+
+class LayerIndexNeeded(Exception):
+    """A trace that was meant for several layers depends on which one it is."""
+
+
+class Part(nn.Module):
+    """A piece of the decoder. The annotated fields of a subclass are its options in a config."""
+
+    config: ModelConfig
+
+    axes: ClassVar[dict[str, tuple[str | None, ...]]] = {}
+    """The name of a parameter or a linear layer → the logical axes by which it is sharded."""
+
+    @property
+    def layer_index(self) -> int | None:
+        """From 0. None outside the layers, as for the final norm."""
+        if not isinstance(self.config, LayerConfig):
+            return None
+        if self.config.index is None:
+            raise LayerIndexNeeded
+        return self.config.index
+
+    @nn.nowrap
+    def add_loss(self, name: str, value: Value) -> None:
+        """Add a term to the training loss, and log it. The layers' terms of one name are summed."""
+        self._record(LOSSES, name, value)
+
+    @nn.nowrap
+    def add_metric(self, name: str, value: Value) -> None:
+        """Log a value. The layers' values of one name are averaged."""
+        self._record(METRICS, name, value)
+
+    @nn.nowrap
+    def flops_per_token(self, length: int) -> int | None:
+        """Forward and backward, in rows of this length. None counts 6 for each weight of its matrices."""
+        return None
+
+    @nn.nowrap
+    def _record(self, collection: str, name: str, value: Value) -> None:
+        if self.is_mutable_collection(collection):
+            # Not `sow`, which would refuse a name that a parameter has too.
+            earlier = self.get_variable(collection, name, ())
+            self.put_variable(collection, name, (*earlier, jnp.asarray(value, jnp.float32)))
+
+
+def make_part(config: ModelConfig, role: str, ours: type[nn.Module], name: str | None = None) -> Any:
+    """The user's part in this role, if this layer has one, and else ours."""
+    kind, options = part_class(config, role, ours)
+    return kind(config, **options, name=name or role)
+
+
+def unbound_part(config: ModelConfig, role: str, ours: type[nn.Module]) -> Any:
+    """The same outside any model, to ask it about itself."""
+    kind, options = part_class(config, role, ours)
+    return kind(config, **options, parent=None)
+
+
+def part_class(config: ModelConfig, role: str, ours: Any = None) -> tuple[Any, dict[str, Any]]:
+    """And the values of its options."""
+    part = config.own_parts.get(role)
+    if part is None or (part.layers is not None and not isinstance(config, LayerConfig)):
+        return ours, {}
+    kind, options = _load(role, part)
+    return kind, dict(options)
+
+
+def check_parts(config: ModelConfig) -> ModelConfig:
+    """Import the parts and check their options. These come back in one spelling, with no defaults."""
+    checked = {}
+    for role, part in config.own_parts.items():
+        options = _load(role, part)[1].model_dump(mode="json", exclude_defaults=True)
+        if getattr(config.parts, role):
+            checked[role] = PartConfig(code=part.code, layers=part.layers, options=options)
+    return config.model_copy(update={"parts": Parts(**checked)}) if checked else config
+
+
+def _load(role: str, part: PartConfig) -> tuple[Any, Config]:
+    kind = import_object(part.code)
+    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+        raise UserError(f"{part.code} is not a Flax module. Subclass the {role} that jaxlm.model has.")
+    schema = _options_of(kind)
+    if part.options and not schema.model_fields:
+        raise UserError(f"{part.code} has no options. Give the class annotated fields, or leave them out.")
+    try:
+        return kind, schema.parse(part.options)
+    except UserError as error:
+        raise UserError(f"model.parts.{role}.options of {part.code}: {error}") from None
+
+
+@functools.cache
+def _options_of(kind: type[nn.Module]) -> type[Config]:
+    fields: dict[str, Any] = {}
+    for field in dataclasses.fields(kind):
+        if field.name not in ("config", "parent", "name"):
+            default = ... if field.default is dataclasses.MISSING else field.default
+            if field.default_factory is not dataclasses.MISSING:
+                default = field.default_factory()
+            fields[field.name] = (field.type, default)
+    return pydantic.create_model(kind.__name__, __base__=_Options, __module__=kind.__module__, **fields)
+
+
+class _Options(Config):
+    model_config = pydantic.ConfigDict(arbitrary_types_allowed=True)

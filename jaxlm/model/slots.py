@@ -1,0 +1,31 @@
+"""What one layer keeps of each token, in arrays with a slot for each."""
+
+from typing import NamedTuple
+
+from jaxtyping import Array, Float, Int
+
+from jaxlm.kernels.slots import write_slots
+
+Stored = Float[Array, "batch heads capacity size"]
+New = Float[Array, "batch heads time size"]
+
+
+class Slots(NamedTuple):
+    """One such array, for a cache of your own."""
+
+    array: Stored
+
+    def write(self, new: New, slots: Int[Array, "batch time"]) -> "Slots":
+        return Slots(write_slots(self.array, new, slots))
+
+
+class LayerCache(NamedTuple):
+    keys: Stored
+    values: Stored
+
+    def write(self, keys: New, values: New, slots: Int[Array, "batch time"]) -> "LayerCache":
+        return LayerCache(write_slots(self.keys, keys, slots), write_slots(self.values, values, slots))
+
+
+def has_slots(piece: object) -> bool:
+    return isinstance(piece, Slots | LayerCache)
