@@ -12,7 +12,8 @@ from jaxlm.tokenizers import train
 from jaxlm.tokenizers.config import TokenizerConfig
 from jaxlm.tokenizers.extend import extend_tokenizer
 from jaxlm.tokenizers.load import load_tokenizer
-from jaxlm.tokenizers.protocol import Tokenizer, well_formed
+from jaxlm.tokenizers.protocol import Tokenizer
+from jaxlm.tokenizers.text import well_formed
 from jaxlm.tokenizers.train import Stream
 
 _TRAINERS = {

@@ -2,12 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import tokenizers
 
@@ -17,31 +18,44 @@ from jaxlm.progress import track
 from jaxlm.storage import write_record
 from jaxlm.tokenizers.build import build_tokenizer
 from jaxlm.tokenizers.config import TokenizerConfig
-from jaxlm.tokenizers.protocol import FORMAT_VERSION, Tokenizer
+from jaxlm.tokenizers.load import save_for_transformers
+from jaxlm.tokenizers.protocol import Tokenizer
 from jaxlm.tokenizers.ranks import to_tiktoken
+from jaxlm.tokenizers.record import FORMAT_VERSION
 from jaxlm.tokenizers.train import Stream
 
 
 def train_tokenizer(corpus: CorpusConfig, config: TokenizerConfig, out: Path) -> Tokenizer:
-    """Train on the text as it is written. `out` must be new or empty. Failed training leaves it so."""
-    _require_room(out)
-    with texts_by_language(corpus) as texts:
-        tokenizer = build_tokenizer(config, texts)
+    """Train on the text as it is written."""
+    require_room(out)
     made_from = {
-        "tokenizer": config.model_dump(exclude_defaults=True),
         "corpus": corpus.model_dump(exclude_defaults=True),
         "corpus_fingerprint": corpus_fingerprint(corpus),
+    }
+    with texts_by_language(corpus) as texts:
+        return train_into(out, config, texts, made_from)
+
+
+def train_into(
+    out: Path, config: TokenizerConfig, texts: Mapping[str, Stream], made_from: Mapping[str, Any]
+) -> Tokenizer:
+    """`out` must be new or empty, and failed training leaves it so. `made_from` describes the texts."""
+    require_room(out)
+    tokenizer = build_tokenizer(config, texts)
+    record = {
+        "tokenizer": config.model_dump(exclude_defaults=True),
+        **made_from,
         "languages": list(texts),
         "tokenizers_version": tokenizers.__version__,
     }
-    tokenizer.save(out)
-    write_record(out / "training.json", "tokenizer_training", FORMAT_VERSION, made_from)
+    save_for_transformers(tokenizer, out)
+    write_record(out / "training.json", "tokenizer_training", FORMAT_VERSION, record)
     if config.kind in ("bpe", "parity-bpe"):
         to_tiktoken(tokenizer.to_hugging_face()).write_files(out)
     return tokenizer
 
 
-def _require_room(out: Path) -> None:
+def require_room(out: Path) -> None:
     """Asked before training, which may take hours."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder. Choose another, or delete it.")

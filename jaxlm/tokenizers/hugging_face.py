@@ -11,14 +11,18 @@ import tokenizers
 
 from jaxlm.storage import fingerprint, write_text
 from jaxlm.tokenizers.byte_level import unspell
-from jaxlm.tokenizers.protocol import record_back_end, well_formed
+from jaxlm.tokenizers.record import record_back_end
+from jaxlm.tokenizers.text import well_formed
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "cls_token", "sep_token", "mask_token")
+DOCUMENT_START = "document_start"
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class HuggingFaceTokenizer:
-    """`settings` is what tokenizer_config.json holds: the tokens that fill `ROLES`, and `chat_template`."""
+    """`settings` is what tokenizer_config.json holds: the tokens that fill `ROLES`, `chat_template`,
+    and `DOCUMENT_START` where raw text opens with another token than the roles imply.
+    """
 
     def __init__(self, pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
         # Saved truncation, padding and dropout would silently change every count.

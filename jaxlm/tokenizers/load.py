@@ -10,11 +10,12 @@ from tokenizers import decoders, models
 from jaxlm.errors import UserError
 from jaxlm.storage import read_record
 from jaxlm.tokenizers.hub import download
-from jaxlm.tokenizers.hugging_face import ROLES, HuggingFaceTokenizer
-from jaxlm.tokenizers.protocol import FORMAT_VERSION, RECORD_FILE, Tokenizer
+from jaxlm.tokenizers.hugging_face import DOCUMENT_START, ROLES, HuggingFaceTokenizer
+from jaxlm.tokenizers.protocol import Tokenizer
 from jaxlm.tokenizers.rank_files import ENCODING_NAMES, named_encoding, read_rank_file
 from jaxlm.tokenizers.ranks import RANK_FILE
 from jaxlm.tokenizers.raw_bytes import ByteTokenizer
+from jaxlm.tokenizers.record import FORMAT_VERSION, RECORD_FILE
 from jaxlm.tokenizers.sentence_piece import MODEL_FILE, SentencePieceTokenizer
 
 HUB_FILES = ("tokenizer*.json", "special_tokens_map.json", "config.json", "chat_template.jinja", RECORD_FILE)
@@ -37,6 +38,9 @@ def load_tokenizer(spec: str | Path) -> Tokenizer:
         return _read_folder(path, str(spec))
     if path.is_file():
         return _read_file(path)
+    file, _, pattern = str(path).rpartition(":")
+    if file and Path(file).is_file():
+        return read_rank_file(Path(file), pattern)
     names_a_file = str(spec).startswith(("/", ".", "~")) or path.suffix in (".json", ".tiktoken", ".model")
     if isinstance(spec, Path) or names_a_file or not spec:
         raise UserError(
@@ -97,7 +101,23 @@ def _read_tokenizer_json(path: Path) -> HuggingFaceTokenizer:
     for role, spellings in _USUAL_SPELLINGS.items():
         if role not in settings and (found := [token for token in spellings if token in special]):
             settings[role] = found[0]
-    return HuggingFaceTokenizer(pipeline, settings)
+    tokenizer = HuggingFaceTokenizer(pipeline, settings)
+    # What jaxlm saved is taken at its word, since a model may have trained with it.
+    if not (path.parent / RECORD_FILE).exists() and (start := _document_start(tokenizer)):
+        tokenizer.settings.setdefault(DOCUMENT_START, start)
+    return tokenizer
+
+
+def _document_start(tokenizer: HuggingFaceTokenizer) -> str | None:
+    """The token between documents, where a chat model has given its start or end role to a turn's mark."""
+    start = tokenizer.settings.get("bos_token")
+    stated = start or tokenizer.settings.get("eos_token")
+    starts, ends = _USUAL_SPELLINGS["bos_token"], _USUAL_SPELLINGS["eos_token"]
+    if stated is None or stated in starts + ends or tokenizer.frame([-1])[0] != -1:
+        return None
+    if start and start != "<|im_start|>" and start not in (tokenizer.chat_template or ""):
+        return None
+    return next((token for token in (*reversed(ends), *starts) if token in tokenizer.control_tokens), None)
 
 
 def _implied_decoder(pipeline: tokenizers.Tokenizer) -> decoders.Decoder | None:
@@ -117,7 +137,8 @@ def _read_settings(folder: Path, pipeline: tokenizers.Tokenizer) -> dict[str, An
     """Each role's token and the chat template, from wherever transformers would take them."""
     stated = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
     model = _read_json(folder / "config.json")
-    settings = {key: stated[key] for key in (*ROLES, "chat_template", "model_max_length") if key in stated}
+    keys = (*ROLES, DOCUMENT_START, "chat_template", "model_max_length")
+    settings = {key: stated[key] for key in keys if key in stated}
     for role in ROLES:
         if isinstance(settings.get(role), dict):
             settings[role] = settings[role].get("content")

@@ -2,15 +2,11 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-from jaxlm.storage import write_record
-
-if TYPE_CHECKING:
-    from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
-
-RECORD_FILE = "jaxlm_tokenizer.json"
-FORMAT_VERSION = 1
+from jaxlm.tokenizers.hugging_face import DOCUMENT_START, HuggingFaceTokenizer
+from jaxlm.tokenizers.record import RECORD_FILE  # noqa: F401
+from jaxlm.tokenizers.text import well_formed  # noqa: F401
 
 
 class Tokenizer(Protocol):
@@ -65,30 +61,26 @@ class Tokenizer(Protocol):
     def save(self, folder: Path) -> None:
         """Write all that `load_tokenizer(folder)` needs, offline."""
 
-    def to_hugging_face(self) -> "HuggingFaceTokenizer":
+    def to_hugging_face(self) -> HuggingFaceTokenizer:
         """The same tokenizer as the `tokenizers` library would hold it."""
 
 
 def start_id(tokenizer: Tokenizer) -> int | None:
-    """The token that opens a document: the start token, or the end token if there is none."""
+    """The token that opens raw text: `document_start` if one is set, else the start or the end token."""
+    if isinstance(tokenizer, HuggingFaceTokenizer) and (token := tokenizer.settings.get(DOCUMENT_START)):
+        return tokenizer.pipeline.token_to_id(token)
     return tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
+
+
+def without_document_start(tokenizer: Tokenizer) -> Tokenizer:
+    """The same tokenizer, opening raw text with its start or end token even where those mark a turn."""
+    if isinstance(tokenizer, HuggingFaceTokenizer) and DOCUMENT_START in tokenizer.settings:
+        settings = {key: value for key, value in tokenizer.settings.items() if key != DOCUMENT_START}
+        return HuggingFaceTokenizer(tokenizer.pipeline, settings)
+    return tokenizer
 
 
 def after_start(bos_id: int | None, ids: Sequence[int], pair: Sequence[int] | None) -> list[int]:
     """The framing of a tokenizer that states none: its start token, if any, before each text."""
     start = [] if bos_id is None else [bos_id]
     return [*start, *ids] + ([] if pair is None else [*start, *pair])
-
-
-def well_formed(text: str) -> str:
-    """The text with each lone surrogate, which JSON allows and UTF-8 cannot hold, as U+FFFD."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return text
-
-
-def record_back_end(folder: Path, back_end: str) -> None:
-    """The last step of `save`: say which back end reads the folder."""
-    write_record(folder / RECORD_FILE, "tokenizer", FORMAT_VERSION, {"back_end": back_end})

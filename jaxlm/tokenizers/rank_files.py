@@ -1,48 +1,48 @@
 """Finding tiktoken encodings: by name, or in a rank file, which lacks the pattern and the control tokens."""
 
 import base64
-import io
+import hashlib
+import os
+import tempfile
 from pathlib import Path
-from unittest.mock import patch
 
 from tiktoken_ext.openai_public import ENCODING_CONSTRUCTORS
 
 from jaxlm.errors import UserError
-from jaxlm.progress import console
-from jaxlm.storage import read_record
+from jaxlm.storage import atomic, read_record
 from jaxlm.tokenizers.byte_level import EOS
-from jaxlm.tokenizers.protocol import FORMAT_VERSION
+from jaxlm.tokenizers.patterns import PATTERNS
 from jaxlm.tokenizers.ranks import RankTokenizer, rank_digest
+from jaxlm.tokenizers.record import FORMAT_VERSION
 
 ENCODING_NAMES = tuple(ENCODING_CONSTRUCTORS)
 SECONDS_OF_SILENCE = 5
 
-GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s++$|\s+(?!\S)|\s"
-_CL100K_PATTERN = (
-    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+"
-    r"|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
-)
-_LEAD, _CLITIC = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_O200K_PATTERN = (
-    f"{_LEAD}{_UPPER}*{_LOWER}+{_CLITIC}|{_LEAD}{_UPPER}+{_LOWER}*{_CLITIC}"
-    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_HOST = "https://openaipublic.blob.core.windows.net"
+_URLS = {
+    "gpt2": [f"{_HOST}/gpt-2/encodings/main/{file}" for file in ("vocab.bpe", "encoder.json")],
+    **{
+        name: [f"{_HOST}/encodings/{name.partition('_')[0]}_base.tiktoken"]
+        for name in ENCODING_NAMES
+        if name != "gpt2"
+    },
+}
 _FILL_IN = {"<|fim_prefix|>": 100258, "<|fim_middle|>": 100259, "<|fim_suffix|>": 100260}
 
 # OpenAI's r50k, p50k, cl100k and o200k files by digest. tiktoken tells these facts only after a download.
 _PUBLISHED = {
-    "306cd27f03c1a714": (GPT2_PATTERN, {EOS: 50256}),
-    "94b5ca7dff4d0076": (GPT2_PATTERN, {EOS: 50256}),
-    "223921b76ee99bde": (_CL100K_PATTERN, {EOS: 100257, **_FILL_IN, "<|endofprompt|>": 100276}),
-    "446a9538cb6c348e": (_O200K_PATTERN, {EOS: 199999, "<|endofprompt|>": 200018}),
+    "306cd27f03c1a714": ("gpt2", {EOS: 50256}),
+    "94b5ca7dff4d0076": ("gpt2", {EOS: 50256}),
+    "223921b76ee99bde": ("cl100k_base", {EOS: 100257, **_FILL_IN, "<|endofprompt|>": 100276}),
+    "446a9538cb6c348e": ("o200k_base", {EOS: 199999, "<|endofprompt|>": 200018}),
 }
 
 
 def named_encoding(name: str) -> RankTokenizer:
     try:
-        with patch("tiktoken.load.read_file", _download):
-            parts = ENCODING_CONSTRUCTORS[name]()
+        for url in _URLS[name]:
+            _fill_cache(url)
+        parts = ENCODING_CONSTRUCTORS[name]()
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot download the ranks of {name} ({type(error).__name__}). Give its .tiktoken file "
@@ -51,27 +51,32 @@ def named_encoding(name: str) -> RankTokenizer:
     return RankTokenizer(parts["pat_str"], parts["mergeable_ranks"], parts["special_tokens"])
 
 
-def _download(url: str) -> bytes:
-    """In place of tiktoken's own, which has no timeout and so hangs behind a silent firewall."""
-    import pooch  # slow to import, and seldom needed
+def _fill_cache(url: str) -> None:
+    """tiktoken's own download has no timeout, and so hangs behind a silent firewall."""
+    default = os.environ.get("DATA_GYM_CACHE_DIR", Path(tempfile.gettempdir(), "data-gym-cache"))
+    cache = os.environ.get("TIKTOKEN_CACHE_DIR", default)
+    path = Path(cache, hashlib.sha1(url.encode()).hexdigest())
+    if cache and not path.exists():
+        import pooch  # slow to import, and seldom needed
 
-    content = io.BytesIO()
-    pooch.HTTPDownloader(timeout=SECONDS_OF_SILENCE)(url, content, None)
-    return content.getvalue()
+        with atomic(path) as scratch:
+            pooch.HTTPDownloader(timeout=SECONDS_OF_SILENCE)(url, scratch, None)
 
 
-def read_rank_file(path: Path) -> RankTokenizer:
+def read_rank_file(path: Path, pattern: str | None = None) -> RankTokenizer:
+    """`pattern` names one of `PATTERNS`. It is never guessed, since every count depends on it."""
     ranks = _read_ranks(path)
-    if path.with_suffix(".json").exists() and path.suffix == ".tiktoken":
+    published, controls = _PUBLISHED.get(rank_digest(ranks)[:16], (None, {EOS: max(ranks.values()) + 1}))
+    if pattern is None and path.with_suffix(".json").exists() and path.suffix == ".tiktoken":
         rest = read_record(path.with_suffix(".json"), "encoding", FORMAT_VERSION)
         return RankTokenizer(rest["pat_str"], ranks, rest["special_tokens"])
-    if published := _PUBLISHED.get(rank_digest(ranks)[:16]):
-        return RankTokenizer(published[0], ranks, published[1])
-    console.print(
-        f"Warning: {path} is not one of OpenAI's rank files, so text is cut with cl100k_base's pattern. "
-        "If it has another, counts will differ: use its tokenizer.json."
-    )
-    return RankTokenizer(_CL100K_PATTERN, ranks, {EOS: max(ranks.values()) + 1})
+    if (name := pattern or published) not in PATTERNS:
+        problem = f"There is no pattern {pattern}" if pattern else f"{path} does not say how it cuts text"
+        raise UserError(
+            f"{problem}, and every count depends on that. Give its tokenizer.json, or name its pattern as in "
+            f"{path}:cl100k_base. The patterns are {', '.join(PATTERNS)}."
+        )
+    return RankTokenizer(PATTERNS[name], ranks, controls)
 
 
 def _read_ranks(path: Path) -> dict[bytes, int]:

@@ -11,7 +11,9 @@ from jaxlm.errors import UserError
 from jaxlm.storage import atomic, fingerprint
 from jaxlm.tokenizers.byte_level import start_each_text
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
-from jaxlm.tokenizers.protocol import after_start, record_back_end, well_formed
+from jaxlm.tokenizers.protocol import after_start
+from jaxlm.tokenizers.record import record_back_end
+from jaxlm.tokenizers.text import well_formed
 
 MODEL_FILE = "sentencepiece.model"
 

@@ -12,7 +12,7 @@ from jaxlm.errors import UserError
 from jaxlm.progress import console
 from jaxlm.tokenizers.byte_level import BOS, EOS, UNK, byte_level, start_each_text
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
-from jaxlm.tokenizers.protocol import well_formed
+from jaxlm.tokenizers.text import well_formed
 
 Stream = Callable[[], Iterable[str]]
 

@@ -10,7 +10,8 @@ from huggingface_hub import constants
 from tiktoken.load import load_tiktoken_bpe
 
 from jaxlm.errors import UserError
-from jaxlm.tokenizers import load_tokenizer, rank_files
+from jaxlm.tokenizers import load_tokenizer, rank_files, save_for_transformers, start_id
+from jaxlm.tokenizers.ranks import to_tiktoken
 
 CL100K_FILE = "9b5ad71b2ce5302211f9c61530b329a4922fc6a4"
 
@@ -56,8 +57,11 @@ def test_an_encoding_that_cannot_be_downloaded_names_the_remedy(no_network):
 @pytest.fixture
 def encoding_at(monkeypatch, tmp_path):
     def point(port):
+        url = f"http://127.0.0.1:{port}/ranks"
+        monkeypatch.setitem(rank_files._URLS, "p50k_base", [url])
+
         def parts():
-            ranks = load_tiktoken_bpe(f"http://127.0.0.1:{port}/ranks")
+            ranks = load_tiktoken_bpe(url)
             return {"pat_str": ".", "mergeable_ranks": ranks, "special_tokens": {}}
 
         monkeypatch.setitem(rank_files.ENCODING_CONSTRUCTORS, "p50k_base", parts)
@@ -180,3 +184,71 @@ def test_a_newer_format_is_refused(made, tmp_path):
     record = tmp_path / "jaxlm_tokenizer.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 99}))
     assert "Upgrade" in refusal(tmp_path)
+
+
+def test_an_unknown_rank_file_is_refused_until_its_pattern_is_named(made, texts, tmp_path):
+    to_tiktoken(made("bpe")).write_files(tmp_path)
+    (tmp_path / "encoding.json").unlink()
+    path = tmp_path / "encoding.tiktoken"
+    assert "name its pattern" in refusal(path) and "name its pattern" in refusal(tmp_path)
+    assert "no pattern gpt5" in refusal(f"{path}:gpt5")
+    assert load_tokenizer(f"{path}:joiners").encode_batch(texts) == made("bpe").encode_batch(texts)
+    assert load_tokenizer(f"{path}:cl100k_base").encode_batch(texts) != made("bpe").encode_batch(texts)
+
+
+def test_the_ranks_are_cached_where_tiktoken_looks_for_them(monkeypatch):
+    def note(url, *_):
+        asked.append(url)
+        raise OSError
+
+    monkeypatch.setattr("tiktoken.load.read_file_cached", note)
+    for name, construct in rank_files.ENCODING_CONSTRUCTORS.items():
+        asked = []
+        with pytest.raises(OSError):
+            construct()
+        assert asked == rank_files._URLS[name][:1]
+
+
+def published(folder, bos, eos, template=None):
+    """A Hugging Face folder that has a token for documents as well as marks for turns."""
+    controls = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<turn>", "<go>"]
+    pipeline = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, []))
+    pipeline.add_special_tokens(controls)
+    pipeline.save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": bos, "eos_token": eos, "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def opening(tokenizer):
+    return tokenizer.token_bytes(start_id(tokenizer)).decode()
+
+
+@pytest.mark.parametrize(
+    ("bos", "eos", "template", "expected"),
+    [
+        ("<|im_start|>", "<|im_end|>", None, "<|endoftext|>"),
+        (None, "<|im_end|>", None, "<|endoftext|>"),
+        ("<turn>", "<|im_end|>", "{% for m in messages %}<turn>{{ m.content }}{% endfor %}", "<|endoftext|>"),
+        ("<go>", "<|im_end|>", "{{ bos_token }}", "<go>"),
+    ],
+)
+def test_raw_text_opens_with_a_documents_token_and_not_a_turns(tmp_path, bos, eos, template, expected):
+    tokenizer = load_tokenizer(published(tmp_path, bos, eos, template))
+    save_for_transformers(tokenizer, tmp_path / "saved")
+    assert opening(tokenizer) == opening(load_tokenizer(tmp_path / "saved")) == expected
+
+
+def test_smollm2_instruct_opens_raw_text_as_its_base_does(made):
+    assert opening(made("smollm2")) == "<|endoftext|>"
+
+
+def test_a_tokenizer_saved_with_no_document_start_keeps_the_token_that_it_trained_with(tmp_path):
+    record = {"format": "jaxlm.tokenizer", "version": 1, "back_end": "tokenizers"}
+    (published(tmp_path, "<|im_start|>", "<|im_end|>") / "jaxlm_tokenizer.json").write_text(
+        json.dumps(record)
+    )
+    save_for_transformers(load_tokenizer(tmp_path), tmp_path / "exported")
+    assert (
+        opening(load_tokenizer(tmp_path)) == opening(load_tokenizer(tmp_path / "exported")) == "<|im_start|>"
+    )
