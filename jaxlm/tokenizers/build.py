@@ -1,9 +1,10 @@
 """From a config and text by language to a tokenizer."""
 
+import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, repeat, zip_longest
 
 from jaxlm.corpus import load_parallel
 from jaxlm.corpus.languages import find_language
@@ -13,8 +14,7 @@ from jaxlm.tokenizers.config import TokenizerConfig
 from jaxlm.tokenizers.extend import extend_tokenizer
 from jaxlm.tokenizers.load import load_tokenizer
 from jaxlm.tokenizers.protocol import Tokenizer
-from jaxlm.tokenizers.text import well_formed
-from jaxlm.tokenizers.train import Stream
+from jaxlm.tokenizers.text import Stream, well_formed
 
 _TRAINERS = {
     "bpe": train.train_bpe,
@@ -26,8 +26,17 @@ _TRAINERS = {
 _PASSAGE = re.compile(r".{1,2000}(?:\Z|(?<=\n)(?=\S)|(?<=\S)(?= )|(?=。))|.{2000}", re.DOTALL)
 
 
-def build_tokenizer(config: TokenizerConfig, texts: Mapping[str, Stream]) -> Tokenizer:
-    """`texts` maps each language to a function that streams its texts. Loading by name calls none."""
+def build_tokenizer(
+    config: TokenizerConfig,
+    texts: Mapping[str, Stream],
+    training_bytes: float | None = None,
+    unseen: Callable[[str], bool] = lambda line: True,
+) -> Tokenizer:
+    """`texts` maps each language to a function that streams its texts. Loading by name calls none.
+
+    `training_bytes` is how much of this text a model will train on, for `vocab_size = "auto"`. By default,
+    all of it once. Languages are balanced only on lines that are `unseen` in each, so not on test text.
+    """
     if config.name is not None:
         return load_tokenizer(config.name)
     streams = _weighted_streams(texts, config)
@@ -35,18 +44,24 @@ def build_tokenizer(config: TokenizerConfig, texts: Mapping[str, Stream]) -> Tok
     def everything() -> Iterator[str]:
         return chain.from_iterable(stream() for stream in streams.values())
 
+    if config.vocab_size == "auto":
+        epochs = training_bytes / sum(len(text.encode()) for text in everything()) if training_bytes else 1
+        min_count = max(2, math.ceil(config.min_count / epochs))
+        return extend_tokenizer(load_tokenizer(str(config.extend)), everything, min_count=min_count)
     if config.kind == "char":
         return train.train_char(everything, config.vocab_size)
     assert config.vocab_size is not None
     if config.extend is not None:
         return extend_tokenizer(load_tokenizer(config.extend), everything, config.vocab_size)
     if config.kind == "parity-bpe":
-        parallel = _parallel_lines(config.balance_on, list(streams))
+        parallel = _parallel_lines(config.balance_on, list(streams), unseen)
         return train.train_parity_bpe(streams, parallel, config.vocab_size)
     return _TRAINERS[str(config.kind)](everything, config.vocab_size)
 
 
-def _parallel_lines(corpus: str | None, languages: list[str]) -> dict[str, list[str]]:
+def _parallel_lines(
+    corpus: str | None, languages: list[str], unseen: Callable[[str], bool]
+) -> dict[str, list[str]]:
     codes = {language: code for language in languages if (code := find_language(language))}
     if len(languages) < 2 or len(codes) < len(languages):
         raise UserError(
@@ -56,10 +71,11 @@ def _parallel_lines(corpus: str | None, languages: list[str]) -> dict[str, list[
     name = "flores200:dev" if corpus in (None, "flores200") else str(corpus)
     parallel = load_parallel(name, codes.values())
     # Line by line, as fertility counts them.
-    return {
-        language: [line for document in parallel.documents(code) for line in document.split("\n")]
-        for language, code in codes.items()
-    }
+    columns = ("\n".join(parallel.documents(code)).split("\n") for code in codes.values())
+    rows = [row for row in zip_longest(*columns, fillvalue="") if all(map(unseen, row))]
+    if not rows:
+        raise UserError(f"Every line of {name} is also test text. Give balance_on another parallel corpus.")
+    return {language: [row[index] for row in rows] for index, language in enumerate(codes)}
 
 
 def _weighted_streams(texts: Mapping[str, Stream], config: TokenizerConfig) -> dict[str, Stream]:

@@ -18,8 +18,11 @@ class TokenizerConfig(Config):
     """The kind of tokenizer to train on the text."""
     extend: str | None = None
     """A BPE tokenizer that keeps its ids and learns further merges from the text."""
-    vocab_size: Annotated[int, Field(gt=0, le=2**22)] | None = None
-    """Entries in all, control tokens included. Little text may yield fewer. `char` needs no limit."""
+    vocab_size: Annotated[int, Field(gt=0, le=2**22)] | Literal["auto"] | None = None
+    """Entries in all, control tokens included. Little text may yield fewer. `char` needs no limit.
+    With `extend`, `auto` adds the entries that training will meet at least `min_count` times."""
+    min_count: Annotated[int, Field(gt=0)] = 100
+    """For `vocab_size = "auto"`: how often training must meet an entry for it to be added."""
     weights: dict[str, Annotated[float, Field(ge=0, le=1000)]] = Field(default_factory=dict)
     """How many times each language's text counts: 3 repeats it, 0.1 takes a tenth. Others count once."""
     languages: Names = ()
@@ -38,6 +41,8 @@ class TokenizerConfig(Config):
             raise ValueError(
                 "vocab_size, weights and languages are for training, so they do not go with name"
             )
+        if self.vocab_size == "auto" and self.extend is None:
+            raise ValueError('vocab_size = "auto" is only for extend; give a number')
         if self.balance_on is not None and self.kind != "parity-bpe":
             raise ValueError("balance_on is only for the kind parity-bpe")
         return self

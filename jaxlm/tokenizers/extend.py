@@ -1,48 +1,140 @@
-"""Teaching a BPE tokenizer further merges, while every old id keeps its meaning."""
+"""Teaching a BPE tokenizer further entries, while every old id keeps its meaning."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
-import tokenizers
-from tokenizers import models, pre_tokenizers, trainers
+from fontTools import unicodedata
+from tokenizers import models
 
 from jaxlm.errors import UserError
-from jaxlm.progress import console
+from jaxlm.tokenizers.characters import dearer_after_a_space, is_split, with_characters
 from jaxlm.tokenizers.hugging_face import FALLBACK_BYTE, HuggingFaceTokenizer
+from jaxlm.tokenizers.merges import MergeLearner, own_merges, with_entries, with_every_split, with_merges
 from jaxlm.tokenizers.protocol import Tokenizer
-from jaxlm.tokenizers.train import Stream, characters_by_frequency
+from jaxlm.tokenizers.sentence_piece import SentencePieceTokenizer
+from jaxlm.tokenizers.text import Stream, character_counts
 
-_FIRST_SYMBOL = 0x10000  # no blanks and no surrogates from here on
+MOST_NEW_ENTRIES = 2**17
+"""The limit where no size is given."""
+LONGEST_PIECE = 16
+"""In characters: SentencePiece's default, for a base of its kind that no longer states one."""
 
 
-def extend_tokenizer(base: Tokenizer, texts: Stream, vocab_size: int) -> HuggingFaceTokenizer:
-    """New merges rank after all the old ones, so no text ever takes more tokens than before."""
-    tokenizer = base.to_hugging_face()
-    steps = tokenizer.decoding_steps
-    knows_bytes = "ByteLevel" in steps or "ByteFallback" in steps
-    if not isinstance(tokenizer.pipeline.model, models.BPE) or not knows_bytes:
+def extend_tokenizer(
+    base: Tokenizer, texts: Stream, vocab_size: int | None = None, min_count: int = 1
+) -> Tokenizer:
+    """Add the commonest characters and merges, up to `vocab_size`, that occur at least `min_count` times.
+
+    Characters are made whole first, and merges join only whole characters. So few entries are mere steps
+    towards others, and none holds parts of two characters.
+    """
+    old = base.to_hugging_face()
+    if not isinstance(old.pipeline.model, models.BPE) or not (
+        {"ByteLevel", "ByteFallback"} & old.decoding_steps.keys()
+    ):
         raise UserError(
             "Only a BPE tokenizer that works on bytes, or falls back on them, can be extended. "
             "Choose such a base, or train a new tokenizer."
         )
-    if vocab_size <= base.vocab_size:
+    if vocab_size is not None and vocab_size <= base.vocab_size:
         raise UserError(
             f"The base already has {base.vocab_size:,} entries, and the vocabulary size is the new total. "
             f"For {vocab_size:,} more, give {base.vocab_size + vocab_size:,}."
         )
-    if "ByteFallback" in steps:
-        # Fallback bytes cannot merge, so the commonest characters that need them get up to half the room.
-        missing = [
-            character
-            for character in characters_by_frequency(texts())
-            if tokenizer.pipeline.token_to_id(character) is None
-            and character.encode()
-            == b"".join(map(tokenizer.token_bytes, tokenizer.encode(character))).lstrip()
-        ]
-        tokenizer = _with_entries(tokenizer, missing[: (vocab_size - base.vocab_size + 1) // 2], [])
-    merges = _learn_merges(tokenizer, texts, vocab_size - tokenizer.vocab_size)
-    return _with_entries(tokenizer, [left + right for left, right in merges], merges)
+    longest = base.longest_piece if isinstance(base, SentencePieceTokenizer) else LONGEST_PIECE
+    size = vocab_size or base.vocab_size + MOST_NEW_ENTRIES
+    counts = {
+        character: count
+        for character, count in character_counts(texts()).items()
+        if count >= min_count and is_split(old, character)
+    }
+    characters = list(counts) if vocab_size is None else _commonest(old, texts, counts, size, longest)
+    new = _with_characters_that_fit(old, characters, size)
+    new = with_merges(new, _learner(new, longest).by_frequency(texts, size - new.vocab_size, min_count))
+    if isinstance(base, SentencePieceTokenizer):
+        return base.with_pieces(
+            [new.pipeline.id_to_token(id) for id in range(old.vocab_size, new.vocab_size)]
+        )
+    return new if "ByteLevel" in old.decoding_steps else _joining_any_split(old, new)
+
+
+def _joining_any_split(old: HuggingFaceTokenizer, new: HuggingFaceTokenizer) -> HuggingFaceTokenizer:
+    """SentencePiece's kind joins any neighbours that spell a piece, and llama.cpp runs it so."""
+    merges, vocabulary = own_merges(new.description()), new.pipeline.get_vocab()
+    fresh = vocabulary.keys() - old.pipeline.get_vocab().keys()
+    known, every = set(merges), with_every_split(merges, vocabulary, set(map("".join, merges)))
+    return with_entries(new, [], [each for each in every if each in known or fresh & {*each, "".join(each)}])
+
+
+def _commonest(
+    base: HuggingFaceTokenizer, texts: Stream, counts: Mapping[str, int], size: int, longest: int
+) -> list[str]:
+    """The characters that earn a place when they compete with merges, by frequency, for the room."""
+    room = size - base.vocab_size
+    characters = list(counts)[:room]
+    if not characters:
+        return []
+    learner = _learner(trial := with_characters(base, characters), longest)
+    learner.by_frequency(texts, room)
+    # An entry for a character's first bytes comes just before the first character that needs it.
+    entries: list[tuple[int, str]] = [(count, "") for count in learner.counts(texts)]
+    steps = 0
+    for id in range(base.vocab_size, trial.vocab_size):
+        if (character := trial.token_bytes(id).decode(errors="ignore")) in counts:
+            entries += [(counts[character], "")] * steps + [(counts[character], character)]
+        steps = 0 if character else steps + 1
+    entries.sort(key=lambda entry: -entry[0])
+    return [character for _, character in entries[:room] if character]
+
+
+def _with_characters_that_fit(
+    base: HuggingFaceTokenizer, characters: list[str], size: int
+) -> HuggingFaceTokenizer:
+    rare: list[str] = []
+    while True:
+        extended = with_characters(base, characters + rare)
+        if (excess := extended.vocab_size - size) > 0:
+            characters, rare = characters[:-excess], []
+        elif dearer := [each for each in dearer_after_a_space(base, extended) if each not in rare]:
+            rare += dearer
+        else:
+            return extended
+
+
+def _learner(tokenizer: HuggingFaceTokenizer, longest: int) -> MergeLearner:
+    if "ByteLevel" in tokenizer.decoding_steps:  # its pattern holds all of its rules for cutting
+        return MergeLearner(tokenizer, lambda left, right: bool(_whole(left) and _whole(right)))
+    return MergeLearner(
+        tokenizer, _in_one_word, lambda piece: len(piece) <= longest and not FALLBACK_BYTE.search(piece)
+    )
+
+
+def _whole(data: bytes) -> str:
+    """The text, or nothing if it holds part of a character."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return ""
+
+
+def _in_one_word(left: bytes, right: bytes) -> bool:
+    """SentencePiece's strictest rules, which show only in its pieces: a space opens a word, a digit stands
+    alone, and a word is in one script.
+    """
+    before, after = _whole(left)[-1:], _whole(right)[:1]
+    if not before or not after or after.isspace() or before.isdigit() or after.isdigit():
+        return False
+    if _script(after) == "Zinh" or left == b" ":  # a combining mark takes its letter's script
+        return True
+    scripts = [script for character in _whole(left) if (script := _script(character)) != "Zinh"]
+    return not before.isspace() and scripts[-1:] in ([], [_script(after)])
+
+
+@cache
+def _script(character: str) -> str:
+    script = unicodedata.script(character)
+    return "Hani" if script in ("Hira", "Kana") or character == "ー" else script
 
 
 def new_token_pieces(base: Tokenizer, extended: Tokenizer) -> dict[int, list[int]]:
@@ -55,28 +147,32 @@ def new_token_pieces(base: Tokenizer, extended: Tokenizer) -> dict[int, list[int
             f"The tokenizer is not an extension of the model's own: {difference}. "
             "Make one with `jaxlm train-tokenizer --extend`."
         )
+    added = new.pipeline.get_added_tokens_decoder()
     return {
-        id: [token.id for token in old.pipeline.model.tokenize(new.pipeline.id_to_token(id))]
+        id: base.encode(added[id].content)
+        if id in added
+        else [token.id for token in old.pipeline.model.tokenize(new.pipeline.id_to_token(id))]
         for id in range(old.vocab_size, new.vocab_size)
     }
 
 
 def _difference(old: HuggingFaceTokenizer, new: HuggingFaceTokenizer) -> str | None:
-    """The first way in which `new` is more than `old` with further entries and merges."""
+    """The first way in which `new` is more than `old` with further entries, merges and added tokens."""
     vocabulary = new.pipeline.get_vocab()
     for piece, id in sorted(old.pipeline.get_vocab().items(), key=lambda item: item[1]):
         if vocabulary.get(piece) != id:
             return f"id {id} is no longer {piece!r}"
-    before, after = old.description(), new.description()
-    if before["added_tokens"] != after["added_tokens"] or old.unassigned_ids != new.unassigned_ids:
+    added = new.pipeline.get_added_tokens_decoder()
+    if old.pipeline.get_added_tokens_decoder().keys() - added or old.unassigned_ids != new.unassigned_ids:
         return "its control or added tokens differ"
+    before, after = old.description(), new.description()
+    entries = [piece for piece, id in vocabulary.items() if id >= old.vocab_size and id not in added]
     if before["model"]["type"] != "BPE":
-        return "only BPE can be extended"
-    merges = before["model"]["merges"]
-    if _cutting(before) != _cutting(after) or after["model"]["merges"][: len(merges)] != merges:
+        return "only BPE can be extended" if entries or _cutting(before) != _cutting(after) else None
+    if _cutting(before) != _cutting(after) or not set(own_merges(before)) <= set(own_merges(after)):
         return "it cuts or merges text in another way"
-    for piece, id in vocabulary.items():
-        if id >= old.vocab_size and not old.pipeline.model.tokenize(piece):
+    for piece in entries:
+        if not old.pipeline.model.tokenize(piece):
             return f"the model's own cannot spell {piece!r}"
     return None
 
@@ -84,53 +180,3 @@ def _difference(old: HuggingFaceTokenizer, new: HuggingFaceTokenizer) -> str | N
 def _cutting(description: dict[str, Any]) -> list[Any]:
     options = {key: value for key, value in description["model"].items() if key not in ("vocab", "merges")}
     return [description["normalizer"], description["pre_tokenizer"], options]
-
-
-def _learn_merges(tokenizer: HuggingFaceTokenizer, texts: Stream, count: int) -> list[tuple[str, str]]:
-    """The library trains only from single characters, so each old token is spelt as one."""
-    pipeline = tokenizer.pipeline
-    vocabulary = pipeline.get_vocab()
-    added = pipeline.get_added_tokens_decoder()
-    pieces = {
-        chr(_FIRST_SYMBOL + id): piece
-        for piece, id in vocabulary.items()
-        if id not in added and not FALLBACK_BYTE.fullmatch(piece)
-    }
-    # A blank keeps merges from crossing. Under SentencePiece only the ▁ tells where a word starts.
-    spelling = {vocabulary[piece]: " " * piece.startswith("▁") + symbol for symbol, piece in pieces.items()}
-
-    def respelt() -> Iterator[str]:
-        for text in texts():
-            encoding = pipeline.encode(text, add_special_tokens=False)
-            words = encoding.word_ids
-            steps = zip(encoding.ids, words, [None, *words], strict=False)
-            yield "".join(" " * (word != previous) + spelling.get(id, " ") for id, word, previous in steps)
-
-    learner = tokenizers.Tokenizer(models.BPE())
-    learner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    spare = count // 10 + 100  # for merges that spell a token which the base has but never reaches
-    trainer = trainers.BpeTrainer(
-        vocab_size=len(pieces) + count + spare,
-        initial_alphabet=list(pieces),
-        show_progress=console.is_terminal,
-    )
-    learner.train_from_iterator(respelt(), trainer)
-
-    merges = []
-    for left, right in json.loads(learner.to_str())["model"]["merges"]:
-        if left in pieces and right in pieces and (piece := pieces[left] + pieces[right]) not in vocabulary:
-            pieces[left + right] = piece
-            vocabulary[piece] = len(vocabulary)
-            merges.append((pieces[left], pieces[right]))
-    return merges[:count]
-
-
-def _with_entries(
-    tokenizer: HuggingFaceTokenizer, pieces: list[str], merges: list[tuple[str, str]]
-) -> HuggingFaceTokenizer:
-    description = tokenizer.description()
-    # Added tokens join the model's vocabulary: otherwise loading would renumber them to follow it.
-    entries = {piece: id for id, piece in enumerate(pieces, tokenizer.vocab_size)}
-    description["model"]["vocab"] = tokenizer.pipeline.get_vocab() | entries
-    description["model"]["merges"] += merges
-    return HuggingFaceTokenizer(tokenizers.Tokenizer.from_str(json.dumps(description)), tokenizer.settings)

@@ -22,7 +22,7 @@ from jaxlm.tokenizers.load import save_for_transformers
 from jaxlm.tokenizers.protocol import Tokenizer
 from jaxlm.tokenizers.ranks import to_tiktoken
 from jaxlm.tokenizers.record import FORMAT_VERSION
-from jaxlm.tokenizers.train import Stream
+from jaxlm.tokenizers.text import Stream
 
 
 def train_tokenizer(corpus: CorpusConfig, config: TokenizerConfig, out: Path) -> Tokenizer:
@@ -43,7 +43,7 @@ def train_into(
     require_room(out)
     tokenizer = build_tokenizer(config, texts)
     record = {
-        "tokenizer": config.model_dump(exclude_defaults=True),
+        "tokenizer": config.model_dump(mode="json", exclude_defaults=True),
         **made_from,
         "languages": list(texts),
         "tokenizers_version": tokenizers.__version__,

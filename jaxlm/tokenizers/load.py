@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import decoders, models
 
 from jaxlm.errors import UserError
-from jaxlm.storage import read_record
+from jaxlm.storage import as_damage, read_record
 from jaxlm.tokenizers.hub import download
 from jaxlm.tokenizers.hugging_face import DOCUMENT_START, ROLES, HuggingFaceTokenizer
 from jaxlm.tokenizers.protocol import Tokenizer
@@ -65,8 +65,10 @@ def save_for_transformers(tokenizer: Tokenizer, folder: Path) -> None:
 
 def _read_folder(folder: Path, name: str) -> Tokenizer:
     if (folder / RECORD_FILE).exists():
-        back_end = read_record(folder / RECORD_FILE, "tokenizer", FORMAT_VERSION)["back_end"]
-        return ByteTokenizer() if back_end == "bytes" else _read_file(folder / _BACK_END_FILES[back_end])
+        with as_damage(folder / RECORD_FILE):
+            back_end = read_record(folder / RECORD_FILE, "tokenizer", FORMAT_VERSION)["back_end"]
+            file = None if back_end == "bytes" else _BACK_END_FILES[back_end]
+        return _read_file(folder / file) if file else ByteTokenizer()
     for pattern in ("tokenizer.json", "*.model", "*.tiktoken"):
         if paths := sorted(folder.glob(pattern)):
             return _read_file(paths[0])

@@ -9,7 +9,7 @@ from pathlib import Path
 from tiktoken_ext.openai_public import ENCODING_CONSTRUCTORS
 
 from jaxlm.errors import UserError
-from jaxlm.storage import atomic, read_record
+from jaxlm.storage import as_damage, atomic, read_record
 from jaxlm.tokenizers.byte_level import EOS
 from jaxlm.tokenizers.patterns import PATTERNS
 from jaxlm.tokenizers.ranks import RankTokenizer, rank_digest
@@ -69,7 +69,8 @@ def read_rank_file(path: Path, pattern: str | None = None) -> RankTokenizer:
     published, controls = _PUBLISHED.get(rank_digest(ranks)[:16], (None, {EOS: max(ranks.values()) + 1}))
     if pattern is None and path.with_suffix(".json").exists() and path.suffix == ".tiktoken":
         rest = read_record(path.with_suffix(".json"), "encoding", FORMAT_VERSION)
-        return RankTokenizer(rest["pat_str"], ranks, rest["special_tokens"])
+        with as_damage(path.with_suffix(".json")):
+            return RankTokenizer(rest["pat_str"], ranks, rest["special_tokens"])
     if (name := pattern or published) not in PATTERNS:
         problem = f"There is no pattern {pattern}" if pattern else f"{path} does not say how it cuts text"
         raise UserError(

@@ -1,16 +1,20 @@
 """SentencePiece `.model` files, run by the `sentencepiece` extra."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tokenizers
-from tokenizers import decoders, models, normalizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from jaxlm.errors import UserError
 from jaxlm.storage import atomic, fingerprint
 from jaxlm.tokenizers.byte_level import start_each_text
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
+from jaxlm.tokenizers.merges import splits
 from jaxlm.tokenizers.protocol import after_start
 from jaxlm.tokenizers.record import record_back_end
 from jaxlm.tokenizers.text import well_formed
@@ -71,16 +75,35 @@ class SentencePieceTokenizer:
             scratch.write_bytes(self.model)
         record_back_end(folder, "sentencepiece")
 
+    def proto(self) -> Any:
+        """The model's protocol buffer: a copy, which may be changed."""
+        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
+
+        return ModelProto.FromString(self.model)
+
+    @property
+    def longest_piece(self) -> int:
+        return self.proto().trainer_spec.max_sentencepiece_length
+
+    def with_pieces(self, pieces: Sequence[str]) -> "SentencePieceTokenizer":
+        """They take the next ids, and score below all the others. Ties and user symbols stay as they are."""
+        proto = self.proto()
+        score = np.float32(min(piece.score for piece in proto.pieces))
+        for piece in pieces:
+            score = min(score - 1, np.nextafter(score, -np.inf, dtype=np.float32))
+            proto.pieces.add(piece=piece, score=score)
+        proto.trainer_spec.vocab_size = len(proto.pieces)
+        return SentencePieceTokenizer(proto.SerializeToString())
+
     def to_hugging_face(self) -> HuggingFaceTokenizer:
         return self._converted
 
     @cached_property
     def _converted(self) -> HuggingFaceTokenizer:
-        from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
-
-        proto = ModelProto.FromString(self.model)
+        proto = self.proto()
         training, normalizing = proto.trainer_spec, proto.normalizer_spec
         scores = {piece.piece: piece.score for piece in proto.pieces}
+        symbols = [piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED]
         if training.model_type not in (training.UNIGRAM, training.BPE) or training.treat_whitespace_as_suffix:
             raise UserError(
                 "This SentencePiece model has no tokenizer.json form. Use a Unigram or BPE model."
@@ -88,8 +111,11 @@ class SentencePieceTokenizer:
         pipeline = tokenizers.Tokenizer(
             models.Unigram(list(scores.items()), self.unk_id, training.byte_fallback)
             if training.model_type == training.UNIGRAM
-            else _bpe(scores, training.unk_piece, training.byte_fallback)
+            else _bpe(scores, symbols, training.unk_piece, training.byte_fallback)
         )
+        if symbols:  # as added tokens, each would start a new text, with its opening space
+            longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
+            pipeline.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(longest_first), "isolated")
         steps: list[normalizers.Normalizer] = []
         if normalizing.precompiled_charsmap:
             steps.append(normalizers.Precompiled(normalizing.precompiled_charsmap))
@@ -114,13 +140,16 @@ class SentencePieceTokenizer:
         return HuggingFaceTokenizer(pipeline, roles)
 
 
-def _bpe(scores: dict[str, float], unknown: str, byte_fallback: bool) -> models.BPE:
+def _bpe(scores: dict[str, float], symbols: list[str], unknown: str, byte_fallback: bool) -> models.BPE:
     """SentencePiece joins whichever neighbours make the best-scoring piece, so every split is a merge."""
-    merges = [
-        (piece[:cut], piece[cut:])
-        for piece in sorted(scores, key=lambda piece: -scores[piece])
-        for cut in range(1, len(piece))
-        if piece[:cut] in scores and piece[cut:] in scores
-    ]
+    ranked = sorted(scores, key=lambda piece: -scores[piece])
+    merges = [merge for piece in ranked for merge in splits(piece, scores)]
     vocabulary = {piece: id for id, piece in enumerate(scores)}
-    return models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=byte_fallback)
+    return models.BPE(
+        vocabulary,
+        merges,
+        unk_token=unknown,
+        fuse_unk=True,
+        byte_fallback=byte_fallback,
+        ignore_merges=bool(symbols),  # a user symbol is looked up whole
+    )

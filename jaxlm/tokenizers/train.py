@@ -1,8 +1,7 @@
 """Training a tokenizer of each kind. The same text always gives the same tokenizer."""
 
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import regex
 import tokenizers
@@ -12,9 +11,7 @@ from jaxlm.errors import UserError
 from jaxlm.progress import console
 from jaxlm.tokenizers.byte_level import BOS, EOS, UNK, byte_level, start_each_text
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
-from jaxlm.tokenizers.text import well_formed
-
-Stream = Callable[[], Iterable[str]]
+from jaxlm.tokenizers.text import Stream, character_counts, well_formed
 
 # Marks and joiners belong to their word: GPT-2's pattern cuts किताब at every vowel sign.
 _LETTER = "\\p{L}\\p{M}\u200c\u200d"
@@ -88,7 +85,7 @@ def train_wordpiece(texts: Stream, vocab_size: int) -> HuggingFaceTokenizer:
     require_size(vocab_size, len(roles) + 3)
     letters: list[str] = []
     continuations: list[str] = []
-    for letter in characters_by_frequency(texts()):
+    for letter in character_counts(texts()):
         if (
             not letter.isspace()
             and len(letters) + len(continuations) + 2 <= (vocab_size - len(roles)) * 3 // 4
@@ -127,7 +124,7 @@ def train_word(texts: Stream, vocab_size: int) -> HuggingFaceTokenizer:
 def train_char(texts: Stream, vocab_size: int | None) -> HuggingFaceTokenizer:
     """The commonest characters, in code point order."""
     require_size(vocab_size or 4, 4)
-    characters = sorted(characters_by_frequency(texts())[: vocab_size - 3 if vocab_size else None])
+    characters = sorted(list(character_counts(texts()))[: vocab_size - 3 if vocab_size else None])
     vocabulary = {token: id for id, token in enumerate([BOS, EOS, UNK, *characters])}
     pipeline = tokenizers.Tokenizer(models.BPE(vocabulary, [], unk_token=UNK))
     pipeline.decoder = decoders.Fuse()
@@ -150,10 +147,3 @@ def _by_words(model: models.Model) -> tokenizers.Tokenizer:
     pipeline = tokenizers.Tokenizer(model)
     pipeline.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(WORD_PATTERN), "removed", invert=True)
     return pipeline
-
-
-def characters_by_frequency(texts: Iterable[str]) -> list[str]:
-    counts: Counter[str] = Counter()
-    for text in texts:
-        counts.update(text)
-    return sorted(counts, key=lambda character: (-counts[character], character))

@@ -1,3 +1,5 @@
+import io
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -14,6 +16,8 @@ from jaxlm.tokenizers import (
     save_for_transformers,
 )
 from jaxlm.tokenizers.extend import extend_tokenizer
+from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
+from jaxlm.tokenizers.sentence_piece import SentencePieceTokenizer
 
 BASES = ["bytes", "bpe", "smollm2", "r50k_base", "sentencepiece-bpe"]
 MORE = 300
@@ -38,9 +42,9 @@ def test_old_ids_stay_and_each_new_token_is_made_of_old_ones(made, extended, nam
 
 @pytest.mark.parametrize("name", BASES)
 def test_every_new_token_is_reached_by_merges_and_none_is_added(made, extended, name):
-    description = extended(name).description()
+    description = extended(name).to_hugging_face().description()
     assert description["added_tokens"] == made(name).to_hugging_face().description()["added_tokens"]
-    pipeline = extended(name).pipeline
+    pipeline = extended(name).to_hugging_face().pipeline
     for id in range(made(name).vocab_size, extended(name).vocab_size):
         assert [token.id for token in pipeline.model.tokenize(pipeline.id_to_token(id))] == [id]
 
@@ -57,6 +61,104 @@ def test_the_language_gets_cheaper_and_no_text_dearer(made, extended, name, samp
         assert len(after) <= len(before) and new.decode(after) == base.decode(before)
 
     check()
+
+
+@pytest.mark.parametrize("name", BASES)
+def test_a_new_han_token_stays_whole_after_a_space_or_a_word(made, extended, name):
+    base, new = made(name), extended(name)
+    tokens = {
+        id: new.token_bytes(id).decode(errors="ignore") for id in range(base.vocab_size, new.vocab_size)
+    }
+    words = {id: word for id, word in tokens.items() if word.isalpha()}
+    assert len(words) > MORE / 3
+    for id, word in words.items():
+        assert len(new.encode(f"a {word}")) <= len(new.encode("a")) + 2
+        assert new.encode(f"a{word}")[-1] == id
+
+
+@pytest.mark.parametrize("name", ["smollm2", "r50k_base"])
+def test_no_han_character_gets_dearer_and_other_scripts_keep_their_ids(made, extended, name, sample):
+    base, new = made(name), extended(name)
+    texts = [space + chr(point) for point in range(0x4E00, 0xA000) for space in ("", " ")]
+    assert all(
+        len(a) <= len(b) for a, b in zip(new.encode_batch(texts), base.encode_batch(texts), strict=True)
+    )
+    others = [line for language in ("eng_Latn", "rus_Cyrl", "hin_Deva") for line in sample[language]]
+    assert new.encode_batch(others) == base.encode_batch(others)
+
+
+def test_a_new_letter_of_two_bytes_stays_whole_after_a_space(made):
+    new = extend_tokenizer(made("r50k_base"), ["ж ж"].copy, made("r50k_base").vocab_size + 1)
+    assert new.encode(" ж") == [*new.encode(" "), new.vocab_size - 1]
+
+
+def test_no_new_entry_holds_parts_of_two_characters(made, extended):
+    new = extended("bytes")
+    for data in map(new.token_bytes, range(258, new.vocab_size)):
+        whole = data.decode(errors="ignore").encode()
+        assert whole == data or (not whole and data[0] >= 0xE0)
+
+
+def sentence_piece(lines, **options):
+    sentencepiece = pytest.importorskip("sentencepiece", reason="needs the sentencepiece extra")
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=600,
+        byte_fallback=True,
+        minloglevel=2,
+        num_threads=1,
+        **options,
+    )
+    return SentencePieceTokenizer(model.getvalue())
+
+
+def test_a_sentencepiece_base_keeps_its_ids_through_ties_and_user_symbols(sample, streams, tmp_path):
+    proto = sentence_piece(sample["eng_Latn"], user_defined_symbols=["<turn>", "<t>"]).proto()
+    for piece in proto.pieces:
+        piece.score = piece.score // 100
+    base = SentencePieceTokenizer(proto.SerializeToString())
+    texts = [*sample["eng_Latn"], "the <turn> the", "<t><turn>a"]
+    assert base.to_hugging_face().encode_batch(texts) != base.processor.encode(texts), "ties must matter"
+    save_for_transformers(extend_tokenizer(base, streams["zho_Hant"], 700), tmp_path)
+    assert load_tokenizer(tmp_path).encode_batch(texts) == base.processor.encode(texts)
+
+
+def test_user_symbols_survive_as_a_tokenizer_json(sample):
+    base = sentence_piece(sample["eng_Latn"], user_defined_symbols=["<turn>", "<t>", "a.b"])
+    texts = ["the <turn> the", "<t><turn>a", "<turn>", "a.b axb"]
+    assert base.to_hugging_face().encode_batch(texts) == base.processor.encode(texts)
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_sentencepiece_base_keeps_digits_scripts_and_words_apart(sample, as_json):
+    base = sentence_piece(sample["eng_Latn"], split_digits=True)
+    text = "2024年 貓cat貓。 the the " + "ж" * 40
+    new = extend_tokenizer(base.to_hugging_face() if as_json else base, [text].copy, 700)
+    pieces = [new.token_bytes(id).decode(errors="replace") for id in new.encode(text)]
+    assert pieces[:9] == [" ", "2", "0", "2", "4", "年", " 貓", "cat", "貓"]
+    assert pieces[9:12] == ["。", " the", " the"] and max(map(len, pieces)) == 16
+
+
+def test_auto_adds_what_training_will_meet_often_enough(made, sample, streams, tmp_path):
+    made("bytes").save(tmp_path)
+    config = TokenizerConfig(extend=str(tmp_path), vocab_size="auto", min_count=20, languages=("zho_Hant",))
+    text = "\n".join(sample["zho_Hant"])
+    size = len(text.encode()) - text.count("\n")
+    for share, least in (1, 20), (0.5, 40), (4, 5):
+        new = build_tokenizer(config, streams, training_bytes=share * size)
+        assert all(text.encode().count(new.token_bytes(id)) >= least for id in range(258, new.vocab_size))
+        for character, count in Counter(text.replace("\n", "")).items():
+            assert len(new.encode(character)) == 1 or count < least
+
+
+def test_control_tokens_that_are_added_later_are_spelt_by_the_base(made, extended):
+    pipeline = extended("bpe").pipeline.from_str(extended("bpe").pipeline.to_str())
+    pipeline.add_special_tokens(["<|turn|>"])
+    pieces = new_token_pieces(made("bpe"), HuggingFaceTokenizer(pipeline, extended("bpe").settings))
+    assert len(pieces) == MORE + 1 and made("bpe").decode(pieces[max(pieces)]) == "<|turn|>"
 
 
 def test_an_extension_survives_export_with_its_chat_template(made, extended, texts, transformers, tmp_path):
