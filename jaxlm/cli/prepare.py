@@ -1,89 +1,97 @@
 """`jaxlm prepare`: documents → a token store, with an account of what was dropped."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
+from jaxlm.cli import text_options as options
 from jaxlm.cli.output import JsonFlag, print_json, printable, stdout, table
+from jaxlm.cli.text_options import Unit
 from jaxlm.errors import UserError
 from jaxlm.progress import console
 
-EXAMPLES_SHOWN, LANGUAGES_SHOWN = 12, 40
-
-
-class Unit(StrEnum):
-    document = "document"
-    lines = "lines"
-    paragraphs = "paragraphs"
+EXAMPLES_SHOWN, LANGUAGES_SHOWN, SKIPPED_SHOWN = 12, 40, 10
 
 
 def command(
-    files: Annotated[list[str], Argument(help="Files, folders, globs, URLs or named corpora.")],
+    files: options.Files,
     tokenizer: Annotated[str, Option("--tokenizer", "-t", help="bytes, an encoding, a hub id or a path.")],
     out: Annotated[str, Option(help="The store's folder. Run the command again to resume.")],
-    clean: Annotated[bool, Option(help="Normalise to NFC and remove control characters.")] = True,
-    filter: Annotated[bool, Option(help="Drop garbled, repetitive and letterless text.")] = True,
-    deduplicate: Annotated[bool, Option(help="Drop exact and near copies.")] = True,
-    validation_fraction: Annotated[float, Option(help="The share of each language to hold out.")] = 0.05,
-    seed: Annotated[int, Option(help="Chooses the held-out documents.")] = 0,
-    unit: Annotated[Unit, Option(help="What one document of a text file is.")] = Unit.document,
-    encoding: Annotated[str, Option(help="The files' encoding, such as cp950 for Big5.")] = "utf-8",
-    language: Annotated[str | None, Option(help="The language of every document.")] = None,
-    text_field: Annotated[str, Option(help="The field that holds a record's text.")] = "text",
-    prompt_field: Annotated[str, Option(help="The field that holds a prompt; a+b joins two.")] = "prompt",
-    response_field: Annotated[str, Option(help="The field that holds its response.")] = "response",
-    group_by: Annotated[str, Option(help="language, file, folder or a record's field.")] = "language",
-    skip_malformed: Annotated[bool, Option(help="Count malformed records, and go on.")] = False,
-    settings: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Any other setting, as in similarity=0.9."),
+    template: Annotated[
+        str | None, Option(help="Borrow the chat template of this model, or of a .jinja file.")
     ] = None,
-    workers: Annotated[int | None, Option(min=1, help="How many processes. [default: every core]")] = None,
+    variable: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="A template variable, as in enable_thinking=false."),
+    ] = None,
+    chat_date: Annotated[
+        str | None, Option(metavar="YYYY-MM-DD", help="The day that chat templates print.")
+    ] = None,
+    test_text: options.TestText = None,
+    clean: options.Clean = True,
+    filter: options.Filter = True,
+    deduplicate: options.Deduplicate = True,
+    validation_fraction: options.ValidationFraction = 0.05,
+    seed: options.Seed = 0,
+    settings: options.Settings = None,
+    cleaned: options.Cleaned = None,
+    unit: options.TextUnit = Unit.document,
+    encoding: options.Encoding = "utf-8",
+    format: options.Format = None,
+    language: options.Language = None,
+    text_field: options.TextField = "text",
+    prompt_field: options.PromptField = "prompt",
+    response_field: options.ResponseField = "response",
+    group_by: options.GroupBy = "language",
+    skip_malformed: options.SkipMalformed = False,
+    workers: options.Workers = None,
     job: Annotated[
-        str | None, Option(metavar="I/N", help="Scan share I of N, from 0. A run without --job joins them.")
+        str | None, Option(metavar="I/N", help="Do share I of N, from 0. A run without --job joins them.")
     ] = None,
     json: JsonFlag = False,
 ) -> None:
     """Clean, deduplicate, split and tokenize documents into a token store."""
-    from jaxlm.corpus import CorpusConfig
-    from jaxlm.prepare import PrepareConfig, prepare, prepare_share
+    from jaxlm.prepare import prepare, prepare_share, read_test_texts
     from jaxlm.tokenizers import load_tokenizer
+    from jaxlm.tokenizers.chat_setup import ChatConfig, with_chat
 
+    corpus, config = options.text_configs(locals())
     if "://" in out:
         raise UserError(f"A store is made on a disk. Give --out a folder, and then copy that to {out}.")
-    values = {
-        "files": files,
-        "unit": unit.value,
-        "encoding": encoding,
-        "language": language,
-        "text_field": text_field,
-        "prompt_field": prompt_field,
-        "response_field": response_field,
-        "group_by": group_by,
-        "clean": clean,
-        "filter": filter,
-        "deduplicate": deduplicate,
-        "skip_malformed": skip_malformed,
-        "validation_fraction": validation_fraction,
-        "seed": seed,
-    } | dict(setting.partition("=")[::2] for setting in settings or ())
-    corpus = CorpusConfig.parse({key: values.pop(key) for key in CorpusConfig.model_fields if key in values})
-    config = PrepareConfig.parse(values)
+    loaded = with_chat(load_tokenizer(tokenizer), ChatConfig.from_options(template, variable))
+    pool, test_texts = options.parse_workers(workers), read_test_texts(test_text or (), corpus)
     if job is not None:
-        scanned = prepare_share(corpus, config, load_tokenizer(tokenizer), out, *_share(job), workers)
+        done = prepare_share(
+            corpus, config, loaded, out, *_share(job), pool, test_texts=test_texts, cleaned=cleaned
+        )
         if json:
-            print_json({"files": scanned})
+            print_json({"files": done})
         else:
-            stdout.print(f"Scanned {len(scanned):,} file(s). When all jobs are done, run this without --job.")
+            stdout.print(f"Scanned {len(done):,} file(s). When all jobs are done, run this without --job.")
         return
-    store = prepare(corpus, config, load_tokenizer(tokenizer), out, workers)
+    store = prepare(corpus, config, loaded, out, pool, test_texts=test_texts, cleaned=cleaned)
     if json:
         print_json({"store": str(store.folder), **store.report})
     else:
         _print_report(store.report, store.folder)
-    for warning in store.report["warnings"]:
+    print_remarks(store.report)
+
+
+def print_remarks(report: dict[str, Any]) -> None:
+    """What was passed over or removed, and what looks wrong. A store of version 1 has only the last."""
+    skipped = [f"Skipped {name}: {reason}" for name, reason in report.get("skipped", {}).items()]
+    remarks = [*skipped, *report.get("notes", ())]
+    for remark in remarks[:SKIPPED_SHOWN]:
+        console.print(printable(remark))
+    if len(remarks) > SKIPPED_SHOWN:
+        console.print(f"--json lists {len(remarks) - SKIPPED_SHOWN:,} more.")
+    if (removed := report.get("test_text")) and removed["bytes"]:
+        console.print(
+            f"Test text: left out {removed['documents']:,} document(s), and lines of "
+            f"{removed['trimmed']:,} long one(s): {removed['bytes']:,} bytes."
+        )
+    for warning in report["warnings"]:
         console.print(f"Warning: {printable(warning)}", style="yellow")
 
 

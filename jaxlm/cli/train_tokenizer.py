@@ -3,15 +3,18 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
+from jaxlm.cli import text_options as options
 from jaxlm.cli.output import JsonFlag, print_json, printable, stdout
+from jaxlm.cli.prepare import print_remarks
+from jaxlm.cli.text_options import Unit
 from jaxlm.errors import UserError
 from jaxlm.progress import console
 
 
 def command(
-    files: Annotated[list[str], Argument(help="Files, folders, globs, URLs or named corpora.")],
+    files: options.Files,
     out: Annotated[Path, Option(help="A new or empty folder, which then serves as a TOKENIZER.")],
     kind: Annotated[str | None, Option(help="bpe, parity-bpe, unigram, wordpiece, word or char.")] = None,
     extend: Annotated[
@@ -33,22 +36,33 @@ def command(
             metavar="CORPUS", help="The parallel text that parity-bpe evens out. [default: flores200:dev]"
         ),
     ] = None,
-    unit: Annotated[
-        str, Option(help="One document of a text file: document (the whole file), lines or paragraphs.")
-    ] = "document",
-    encoding: Annotated[str, Option(help="The files' encoding, such as cp950 for Big5.")] = "utf-8",
-    text_field: Annotated[str, Option(help="The field that holds a record's text.")] = "text",
+    test_text: options.TestText = None,
+    clean: options.Clean = True,
+    filter: options.Filter = True,
+    deduplicate: options.Deduplicate = True,
+    validation_fraction: options.ValidationFraction = 0.05,
+    seed: options.Seed = 0,
+    settings: options.Settings = None,
+    cleaned: options.Cleaned = None,
+    unit: options.TextUnit = Unit.document,
+    encoding: options.Encoding = "utf-8",
+    format: options.Format = None,
+    language: options.Language = None,
+    text_field: options.TextField = "text",
+    prompt_field: options.PromptField = "prompt",
+    response_field: options.ResponseField = "response",
+    group_by: options.GroupBy = "language",
+    skip_malformed: options.SkipMalformed = False,
+    workers: options.Workers = None,
     json: JsonFlag = False,
 ) -> None:
-    """Train a tokenizer on your text, or extend one."""
-    from jaxlm.corpus import CorpusConfig
-    from jaxlm.tokenizers import TokenizerConfig, train_tokenizer
+    """Train a tokenizer on your cleaned text, or extend one."""
+    from jaxlm.prepare import read_test_texts, train_tokenizer
+    from jaxlm.tokenizers import TokenizerConfig
 
     if (kind is None) == (extend is None):
         raise UserError("Give either --kind, such as bpe, or --extend with the tokenizer to extend.")
-    corpus = CorpusConfig.parse(
-        {"files": files, "unit": unit, "encoding": encoding, "text_field": text_field}
-    )
+    corpus, cleaning = options.text_configs(locals())
     config = TokenizerConfig.parse(
         {
             "kind": kind,
@@ -59,13 +73,19 @@ def command(
             "balance_on": balance_on,
         }
     )
-    tokenizer = train_tokenizer(corpus, config, out)
+    out, pool = out.expanduser(), options.parse_workers(workers)
+    test_texts = read_test_texts(test_text or (), corpus)
+    tokenizer, report = train_tokenizer(
+        corpus, cleaning, config, out, pool, test_texts=test_texts, cleaned=cleaned
+    )
+    print_remarks(report)
     size, written = tokenizer.vocab_size, sorted(path.name for path in out.iterdir())
     if vocab_size and size < vocab_size and kind != "char":
         console.print(f"Warning: the text yields only {size:,} of {vocab_size:,} entries.", style="yellow")
     if json:
         print_json(
             {"vocab_size": size, "fingerprint": tokenizer.fingerprint, "folder": str(out), "files": written}
+            | {"text": report}
         )
     else:
         stdout.print(printable(f"{size:,} entries are in {out}: {', '.join(written)}"), soft_wrap=True)

@@ -1,17 +1,30 @@
-"""Documents → token store: cleaning, filtering, deduplication and the validation split."""
+"""Documents → cleaned text → token store: filtering, deduplication, test text and the validation split."""
 
+from jaxlm.prepare.cleaned import CleanedCorpus, clean_corpus
 from jaxlm.prepare.cleaning import clean_text
 from jaxlm.prepare.config import PrepareConfig
-from jaxlm.prepare.pipeline import prepare, prepare_share, training_texts
+from jaxlm.prepare.contamination import trained_shares, without_test_text
+from jaxlm.prepare.overlap import document_texts, holds_test_text, read_test_texts, texts_fingerprint
+from jaxlm.prepare.pipeline import make_store, prepare, prepare_share, train_tokenizer, training_texts
 from jaxlm.prepare.store import TokenizedDocuments, TokenStore, open_store
 
 __all__ = [
+    "CleanedCorpus",
     "PrepareConfig",
     "TokenStore",
     "TokenizedDocuments",
+    "clean_corpus",
     "clean_text",
+    "document_texts",
+    "holds_test_text",
+    "make_store",
     "open_store",
     "prepare",
     "prepare_share",
+    "read_test_texts",
+    "texts_fingerprint",
+    "train_tokenizer",
+    "trained_shares",
     "training_texts",
+    "without_test_text",
 ]

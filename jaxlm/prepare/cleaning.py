@@ -4,6 +4,7 @@ import re
 import sys
 import unicodedata
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from jaxtyping import UInt8, UInt32
@@ -17,6 +18,7 @@ CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff]")
 COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 LINE_ENDS = "\r\x0b\x0c\x85"
 REPEAT_LENGTH = 32
+TEXT_FIELDS = ("text", "prompt", "response", "messages", "rejected", "tools", "variables")
 
 UNSEEN, LETTER, SPACE, GARBLED, OTHER = range(5)
 _kinds = np.full(sys.maxunicode + 1, UNSEEN, np.uint8)
@@ -30,17 +32,19 @@ def clean_text(text: str) -> str:
 
 
 def clean_document(document: Document) -> Document:
+    if document.is_dialogue:
+        return replace(document, **{name: _clean_strings(getattr(document, name)) for name in TEXT_FIELDS})
     text = clean_text(document.text)
-    if text == document.text:
-        return document
-    return replace(
-        document,
-        text=text,
-        prompt=document.prompt and clean_text(document.prompt),
-        response=document.response and clean_text(document.response),
-        messages=document.messages
-        and tuple({**message, "content": clean_text(message["content"])} for message in document.messages),
-    )
+    return document if text == document.text else replace(document, text=text)
+
+
+def _clean_strings(value: Any) -> Any:
+    """At any depth, so that a tool call's arguments are written like the turns round it."""
+    if isinstance(value, dict):
+        return {key: _clean_strings(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_clean_strings, value))
+    return clean_text(value) if isinstance(value, str) else value
 
 
 def quality_fault(text: str, config: PrepareConfig) -> str | None:

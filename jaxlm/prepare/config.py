@@ -1,8 +1,13 @@
 """How documents become a token store."""
 
-from pydantic import Field
+import datetime
+from typing import Annotated, Any
+
+from pydantic import Field, PlainSerializer
 
 from jaxlm.config import Config
+
+USUAL_FRACTION = 0.05
 
 
 class PrepareConfig(Config):
@@ -26,9 +31,15 @@ class PrepareConfig(Config):
     """Count a malformed record as dropped, where it would otherwise stop the preparation."""
     chat_template: bool = True
     """Frame a prompt and its response as a chat when the tokenizer has a chat template."""
-    validation_fraction: float = Field(default=0.05, ge=0, lt=1)
-    """The share of each language's documents that is held out, or of its text if it is one document."""
+    chat_date: Annotated[datetime.date, PlainSerializer(str)] = datetime.date(2026, 1, 1)
+    """The day that chat templates print, so that the tokens do not depend on when they are made."""
+    validation_fraction: float = Field(default=USUAL_FRACTION, ge=0, lt=1)
+    """The share of each language's documents that is held out. At 0.05, a small corpus holds out more."""
     max_validation_bytes: int = Field(default=20_000_000, gt=0)
     """The most text that a language holds out, though never less than one document."""
     seed: int = 0
     """Chooses the held-out documents."""
+
+    def cleaning_settings(self) -> dict[str, Any]:
+        """Those that decide the cleaned text, whatever the tokenizer."""
+        return self.non_defaults("chat_template", "chat_date")

@@ -12,6 +12,9 @@ PERMUTATIONS = 128
 MULTIPLIER = 0x9E3779B97F4A7C15
 COMPARED_AT_ONCE = 1 << 14
 
+Pairs = Int[np.ndarray, "pairs 2"]
+"""Each row is a document's number, and that of an earlier one."""
+
 
 def hash64(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8])
@@ -32,52 +35,50 @@ def ngram_hashes(points: UInt32[np.ndarray, "characters"], n: int) -> UInt64[np.
     return hashes
 
 
-def signatures(texts: Sequence[str], scopes: Sequence[int]) -> UInt8[np.ndarray, "texts permutations"]:
-    """The low byte of each MinHash value.
-
-    Two rows of one scope agree about as often as their texts share n-grams; rows of two scopes do not.
-    """
+def signatures(texts: Sequence[str]) -> UInt8[np.ndarray, "texts permutations"]:
+    """The low byte of each MinHash value. Two rows agree about as often as their texts share n-grams."""
     if not texts:
         return np.zeros((0, PERMUTATIONS), np.uint8)
     ngrams = [ngram_hashes(code_points(text), NGRAM) for text in texts]
-    ngrams = [each ^ np.uint64(scope) if scope else each for each, scope in zip(ngrams, scopes, strict=True)]
     offsets = np.cumsum([0, *map(len, ngrams)], dtype=np.uint64)
     digests = RMinHash.digest_matrix_from_flat_token_hashes(np.concatenate(ngrams), offsets, PERMUTATIONS, 0)
     return np.array(digests.to_rows(), np.uint32).astype(np.uint8)
 
 
-def exact_copies(
-    hashes: UInt64[np.ndarray, "documents"], among: Int[np.ndarray, "candidates"]
-) -> Int[np.ndarray, "copies"]:
+def equal_pairs(hashes: UInt64[np.ndarray, "documents"], among: Int[np.ndarray, "candidates"]) -> Pairs:
     """Those of `among` whose hash an earlier one has."""
-    return np.delete(among, np.unique(hashes[among], return_index=True)[1])
+    _, firsts, numbers = np.unique(hashes[among], return_index=True, return_inverse=True)
+    return np.delete(np.column_stack([among, among[firsts[numbers]]]), firsts, axis=0)
 
 
-def near_copies(
+def similar_pairs(
     rows: UInt8[np.ndarray, "documents permutations"], among: Int[np.ndarray, "candidates"], similarity: float
-) -> Int[np.ndarray, "copies"]:
+) -> Pairs:
     """Those of `among` whose signature is like an earlier one's.
 
     Eight bytes make a band. Sorting by each band brings likely pairs together, and whole signatures decide.
     """
-    is_copy = np.zeros(len(rows), bool)
+    originals = np.full(len(among), -1)
     for band in rows.view(np.uint64).T:
-        order = among[np.argsort(band[among], kind="stable")]
-        keys = band[order]
+        keys = band[among]
+        order = np.argsort(keys, kind="stable")
+        keys = keys[order]
         followers = np.flatnonzero(keys[1:] == keys[:-1]) + 1
         for earlier in (followers - 1, np.searchsorted(keys, keys[followers])):
-            is_copy[order[followers]] |= _alike(rows, order[followers], order[earlier], similarity)
-    return np.flatnonzero(is_copy)
+            these, those = order[followers], among[order[earlier]]
+            is_similar = _are_similar(rows, among[these], those, similarity)
+            originals[these[is_similar]] = those[is_similar]
+    return np.column_stack([among, originals])[originals >= 0]
 
 
-def _alike(
+def _are_similar(
     rows: UInt8[np.ndarray, "documents permutations"],
     these: Int[np.ndarray, "pairs"],
     those: Int[np.ndarray, "pairs"],
     similarity: float,
 ) -> Bool[np.ndarray, "pairs"]:
-    alike = np.empty(len(these), bool)
+    is_similar = np.empty(len(these), bool)
     for start in range(0, len(these), COMPARED_AT_ONCE):
         pairs = slice(start, start + COMPARED_AT_ONCE)
-        alike[pairs] = (rows[these[pairs]] == rows[those[pairs]]).mean(axis=1) >= similarity
-    return alike
+        is_similar[pairs] = (rows[these[pairs]] == rows[those[pairs]]).mean(axis=1) >= similarity
+    return is_similar

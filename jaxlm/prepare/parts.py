@@ -1,16 +1,24 @@
-"""A part: a megabyte or so of documents, with all that can be worked out without seeing the others."""
+"""A part: a megabyte or so of cleaned documents, with all that is known without seeing the others."""
 
 import json
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from jaxtyping import Bool, Int, Shaped, UInt8
+import zstandard
+from jaxtyping import Int, Shaped, UInt8
 
-from jaxlm.storage import atomic
+from jaxlm.corpus import Document
+from jaxlm.prepare.duplicates import PERMUTATIONS
+from jaxlm.prepare.overlap import Hits
+from jaxlm.prepare.sections import read_sections, write_sections
+
+Rows = Shaped[np.ndarray, "documents"]
+Indices = Int[np.ndarray, "some"]
 
 
 class Fate(IntEnum):
@@ -18,7 +26,7 @@ class Fate(IntEnum):
 
     TRAIN = 0
     VALIDATION = 1
-    HEAD_AND_TAIL = 2
+    REPLACED = 2  # by its pieces
     MALFORMED = 3
     EMPTY = 4
     NOTHING_TO_SCORE = 5
@@ -28,60 +36,102 @@ class Fate(IntEnum):
     REPETITIVE = 9
     EXACT_DUPLICATE = 10
     NEAR_DUPLICATE = 11
+    TEST_TEXT = 12
 
 
-LAST_KEPT = Fate.HEAD_AND_TAIL
+class Kind(IntEnum):
+    PROSE = 0
+    PROMPT = 1
+    CHAT = 2
+    PREFERENCE = 3
+
+
+LAST_KEPT = Fate.REPLACED
 
 ROW = np.dtype(
     [
         ("hash", "<u8"),  # of the content
-        ("article", "<u8"),  # a hash of its name in a parallel corpus, or 0
+        ("link", "<u8"),  # a hash of its prompt, or of its name in a parallel corpus, or 0
         ("line", "<u8"),
         ("source", "<u4"),  # these three index `names`
         ("language", "<u4"),
         ("group", "<u4"),
         ("bytes", "<u4"),
-        ("tokens", "<u4"),
+        ("lines", "<u4"),
+        ("test_bytes", "<u4"),  # that were removed from it
         ("fate", "u1"),
-        ("is_dialogue", "?"),
+        ("kind", "u1"),
+        ("is_piece", "?"),  # of a document that has a row of its own
     ]
 )
 NAMED_COLUMNS = ("source", "language", "group")
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    rows: Shaped[np.ndarray, "documents"]
-    names: list[str]
-    signatures: UInt8[np.ndarray, "documents permutations"]
-    utf8: UInt8[np.ndarray, "bytes"]
-    tokens: Int[np.ndarray, "tokens"]
-    scored: Bool[np.ndarray, "tokens"]
+class Contents:
+    """A part's documents. They stay compressed on their way to a worker."""
 
-    @cached_property
-    def _text_ends(self) -> Int[np.ndarray, "documents"]:
-        return np.cumsum(self.rows["bytes"], dtype=np.int64)
+    ends: bytes
+    compressed: bytes
+    dialogues: bytes
 
-    def text(self, document: int) -> str:
-        end = self._text_ends[document]
-        return str(self.utf8[end - self.rows["bytes"][document] : end].data, "utf-8")
-
-    def save(self, path: Path) -> None:
-        with atomic(path) as scratch, scratch.open("wb") as file:
-            np.save(file, self.rows)
-            np.save(file, np.frombuffer(json.dumps(self.names).encode(), np.uint8))
-            for array in (self.signatures, self.utf8, self.tokens, np.packbits(self.scored)):
-                np.save(file, array)
+    @classmethod
+    def of(cls, documents: Sequence[Document], utf8: Sequence[bytes]) -> Self:
+        dialogues = {number: asdict(each) for number, each in enumerate(documents) if each.is_dialogue}
+        return cls(
+            np.cumsum([0, *map(len, utf8)], dtype="<i8").tobytes(),
+            zstandard.compress(b"".join(utf8), -1),
+            zstandard.compress(json.dumps(dialogues, default=str).encode(), -1),
+        )
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        with path.open("rb") as file:
-            rows, names, signatures, utf8, tokens, scored = (np.load(file) for _ in range(6))
-        scored = np.unpackbits(scored, count=len(tokens)).view(bool)
-        return cls(rows, json.loads(names.tobytes()), signatures, utf8, tokens, scored)
+        return cls(*read_sections(path, 4, 7))
+
+    def text(self, number: int) -> str:
+        utf8, ends = self._texts
+        return str(utf8[ends[number] : ends[number + 1]], "utf-8")
+
+    def dialogue(self, number: int) -> Document | None:
+        if (fields := self._dialogues.get(str(number))) is None:
+            return None
+        return Document(
+            **{key: tuple(each) if isinstance(each, list) else each for key, each in fields.items()}
+        )
+
+    @cached_property
+    def _texts(self) -> tuple[memoryview, list[int]]:
+        return memoryview(zstandard.decompress(self.compressed)), np.frombuffer(self.ends, "<i8").tolist()
+
+    @cached_property
+    def _dialogues(self) -> dict[str, dict[str, Any]]:
+        return json.loads(zstandard.decompress(self.dialogues))
 
 
-def load_head(path: Path) -> tuple[Shaped[np.ndarray, "documents"], list[str], Any]:
-    """A part's rows, names and signatures, without its text and tokens."""
-    with path.open("rb") as file:
-        return np.load(file), json.loads(np.load(file).tobytes()), np.load(file)
+@dataclass(frozen=True, eq=False)
+class Part:
+    rows: Rows
+    names: list[str]
+    signatures: UInt8[np.ndarray, "documents permutations"]
+    """Without deduplication, it has no rows."""
+    hits: Hits
+    contents: Contents
+
+    def save(self, path: Path) -> None:
+        index = self.rows.tobytes(), json.dumps(self.names).encode(), self.signatures.tobytes()
+        contents = self.contents.ends, self.contents.compressed, self.contents.dialogues
+        write_sections(path, [*index, self.hits.astype("<i8").tobytes(), *contents])
+
+
+def load_rows(path: Path) -> Rows:
+    return np.frombuffer(read_sections(path, 0, 1)[0], ROW)
+
+
+def load_index(path: Path) -> tuple[list[str], UInt8[np.ndarray, "documents permutations"], Hits]:
+    """A part's names, signatures and hits."""
+    names, signatures, hits = read_sections(path, 1, 4)
+    return (
+        json.loads(names),
+        np.frombuffer(signatures, np.uint8).reshape(-1, PERMUTATIONS),
+        np.frombuffer(hits, "<i8").reshape(-1, 2),
+    )

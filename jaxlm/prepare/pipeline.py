@@ -1,36 +1,40 @@
-"""The whole preparation: scan the files into parts, select among their documents, write the store."""
+"""The whole preparation: clean the text once, and make stores and tokenizers from it."""
 
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from filelock import FileLock
+import numpy as np
 
 from jaxlm.corpus import CorpusConfig
 from jaxlm.errors import UserError
+from jaxlm.prepare.assembly import assemble
+from jaxlm.prepare.cleaned import CleanedCorpus, Recipe, clean
 from jaxlm.prepare.config import PrepareConfig
-from jaxlm.prepare.parts import Fate
-from jaxlm.prepare.report import make_report, require_documents
-from jaxlm.prepare.scan import Scanner
-from jaxlm.prepare.selection import Indices, Selection, cut_long_texts, select
-from jaxlm.prepare.shards import Shard, find_shards, scan_shards
+from jaxlm.prepare.encoding import Encoder, encode_parts
+from jaxlm.prepare.parts import Fate, Indices, Rows, load_rows
+from jaxlm.prepare.shards import find_shards, scan_shards
 from jaxlm.prepare.store import (
     MANIFEST,
-    STORE_FILES,
-    VERSION,
     TokenStore,
+    identities,
     open_store,
+    read_manifest,
     token_dtype,
     tokenizer_identity,
 )
-from jaxlm.prepare.writing import write_store
-from jaxlm.storage import fingerprint, read_record
-from jaxlm.tokenizers.protocol import Tokenizer
+from jaxlm.prepare.writing import UNFINISHED, make_once, require_room
+from jaxlm.progress import console
+from jaxlm.storage import as_damage
+from jaxlm.tokenizers import Tokenizer, TokenizerConfig, from_files
+from jaxlm.workers import Workers
 
-UNFINISHED = ".unfinished"
+CLEANED = ".cleaned"
+# Smaller files are cleaned again in less time than a command takes to start.
+WORTH_KEEPING_BYTES = 1_000_000
 
 
 def prepare(
@@ -38,31 +42,29 @@ def prepare(
     config: PrepareConfig,
     tokenizer: Tokenizer,
     folder: Path | str,
-    workers: int | None = None,
+    workers: Workers = None,
+    *,
+    test_texts: Sequence[str] = (),
+    cleaned: Path | str | None = None,
 ) -> TokenStore:
     """Make the store in `folder`, or finish it, or open it if it is already made.
 
+    `test_texts` are kept out of it. The cleaned text is kept in `cleaned`, or else beside the store.
     The result does not depend on `workers`, which is every core unless given.
     """
-    folder, scanner = Path(folder).absolute(), Scanner(corpus, config, tokenizer)
-    shards = find_shards(scanner)
-    made_from = {
-        "corpus": fingerprint([each for shard in shards for each in shard.file_hashes]),
-        "tokenizer": tokenizer_identity(tokenizer),
-        **config.model_dump(),
-    }
-    if not (folder / MANIFEST).exists():  # a finished store may be read-only, and needs no lock
-        _require_room(folder)
-        with FileLock(folder / ".lock"):
-            if not (folder / MANIFEST).exists():
-                work = folder / UNFINISHED
-                read = _select(shards, scanner, work, workers)
-                stored = cut_long_texts(read, scanner, work)
-                about = {"made_from": made_from, "report": make_report(read, stored, config)}
-                write_store(folder, stored, token_dtype(tokenizer.vocab_size), about)
-                shutil.rmtree(work, ignore_errors=True)
-    _require_same(folder, made_from)
-    return open_store(folder, tokenizer)
+    recipe, folder = Recipe(corpus, config, test_texts), _absolute(folder)
+
+    def cleaned_corpus(work: Path) -> CleanedCorpus:
+        return clean(recipe, _kept_in(recipe, folder, cleaned) or work, workers)
+
+    return _store(recipe, cleaned_corpus, tokenizer, folder, workers)
+
+
+def make_store(
+    cleaned: CleanedCorpus, tokenizer: Tokenizer, folder: Path | str, workers: Workers = None
+) -> TokenStore:
+    """`prepare`, for text that is already cleaned."""
+    return _store(cleaned.recipe, lambda work: cleaned, tokenizer, _absolute(folder), workers)
 
 
 def prepare_share(
@@ -72,50 +74,116 @@ def prepare_share(
     folder: Path | str,
     job: int,
     jobs: int,
-    workers: int | None = None,
+    workers: Workers = None,
+    *,
+    test_texts: Sequence[str] = (),
+    cleaned: Path | str | None = None,
 ) -> list[str]:
-    """Scan the files that fall to job `job` of `jobs`, and name them. `prepare` joins the results."""
+    """Clean and tokenize the files that fall to job `job` of `jobs`, and name them. `prepare` joins them."""
     if not 0 <= job < jobs:
         raise UserError(f"There is no job {job} among {jobs}. Jobs count from 0.")
-    folder, scanner = Path(folder).absolute(), Scanner(corpus, config, tokenizer)
+    recipe, folder = Recipe(corpus, config, test_texts), _absolute(folder)
     if (folder / MANIFEST).exists():
-        prepare(corpus, config, tokenizer, folder)
+        prepare(corpus, config, tokenizer, folder, test_texts=test_texts)
         return []
-    _require_room(folder)
-    shards = find_shards(scanner, job, jobs)
-    scan_shards(shards, scanner, folder / UNFINISHED, workers)
+    require_room(folder)
+    shards, work = find_shards(recipe.listing.files, corpus, job, jobs), folder / UNFINISHED
+    paths, _ = scan_shards(shards, recipe.scanner, _kept_in(recipe, folder, cleaned) or work, workers)
+    parts = [(path, _stored(load_rows(path))) for path in paths]
+    encode_parts(parts, Encoder(tokenizer, config), work, workers)
     return [file.name for shard in shards for file in shard.files]
 
 
-def training_texts(corpus: CorpusConfig, config: PrepareConfig) -> dict[str, Callable[[], Iterable[str]]]:
-    """By language, the cleaned text that `prepare` puts in the training split, whatever the tokenizer."""
-    scanner, scratch = Scanner(corpus, config, None), TemporaryDirectory(prefix="jaxlm-")
-    work = Path(scratch.name)
-    selection = cut_long_texts(_select(find_shards(scanner), scanner, work), scanner, work)
+def training_texts(
+    corpus: CorpusConfig, config: PrepareConfig, test_texts: Sequence[str] = ()
+) -> dict[str, Callable[[], Iterable[str]]]:
+    """By language, the text that `prepare` puts in the training split. It lasts as long as the result."""
+    scratch = TemporaryDirectory(prefix="jaxlm-")
+    streams = clean(Recipe(corpus, config, test_texts), Path(scratch.name), None).training_texts()
 
-    def texts(documents: Indices, keep_alive: object = scratch) -> Iterator[str]:
-        yield from selection.texts(documents)
+    def texts(name: str, keep_alive: object = scratch) -> Iterable[str]:
+        yield from streams[name]()
 
-    groups = selection.by_name("group", selection.having(Fate.TRAIN))
-    return {name: partial(texts, documents) for name, documents in groups.items()}
-
-
-def _select(shards: Sequence[Shard], scanner: Scanner, work: Path, workers: int | None = None) -> Selection:
-    selection = select(scan_shards(shards, scanner, work, workers), scanner.config)
-    require_documents(selection)
-    return selection
+    return {name: partial(texts, name) for name in streams}
 
 
-def _require_room(folder: Path) -> None:
-    taken = [name for name in STORE_FILES if (folder / name).exists()]
-    if taken and not (folder / UNFINISHED).exists() and not (folder / MANIFEST).exists():
-        raise UserError(f"{folder} already holds a file called {taken[0]}. Choose another folder.")
-    folder.mkdir(parents=True, exist_ok=True)
+def train_tokenizer(
+    corpus: CorpusConfig,
+    config: PrepareConfig,
+    training: TokenizerConfig,
+    folder: Path | str,
+    workers: Workers = None,
+    *,
+    test_texts: Sequence[str] = (),
+    cleaned: Path | str | None = None,
+) -> tuple[Tokenizer, dict[str, Any]]:
+    """Train on the text that `prepare` would put in the training split. Also gives the cleaning's report."""
+    recipe, folder = Recipe(corpus, config, test_texts), _absolute(folder)
+    from_files.require_room(folder)
+    made_from = {
+        "corpus": corpus.model_dump(mode="json", exclude_defaults=True),
+        "corpus_fingerprint": recipe.corpus_fingerprint,
+        "prepare": config.cleaning_settings(),
+        "test_texts": recipe.tests_fingerprint if test_texts else None,
+    }
+    with TemporaryDirectory(prefix="jaxlm-") as scratch:
+        text = clean(recipe, _kept_in(recipe, folder, cleaned) or Path(scratch), workers)
+        return from_files.train_into(folder, training, text.training_texts(), made_from), text.report
 
 
-def _require_same(folder: Path, wanted: dict[str, Any]) -> None:
-    found = read_record(folder / MANIFEST, "store", VERSION)["made_from"]
-    if differences := [name for name in wanted if found.get(name) != wanted[name]]:
+def _store(
+    recipe: Recipe,
+    cleaned_corpus: Callable[[Path], CleanedCorpus],
+    tokenizer: Tokenizer,
+    folder: Path,
+    workers: Workers,
+) -> TokenStore:
+    made_from = {
+        "corpus": recipe.corpus_fingerprint,
+        "tokenizer": tokenizer_identity(tokenizer),
+        "test text": recipe.tests_fingerprint if recipe.test_texts else None,
+        **recipe.config.model_dump(mode="json"),
+    }
+
+    def make(work: Path) -> None:
+        cleaned = cleaned_corpus(work)
+        parts = [(path, _stored(cleaned.index.part_rows(n))) for n, path in enumerate(cleaned.index.paths)]
+        encoded = encode_parts(parts, Encoder(tokenizer, recipe.config), work, workers)
+        assemble(cleaned, encoded, folder, token_dtype(tokenizer.vocab_size), made_from)
+
+    make_once(folder, make)
+    _require_same(folder, made_from, tokenizer)
+    return open_store(folder, tokenizer)
+
+
+def _stored(rows: Rows) -> Indices:
+    return np.flatnonzero(rows["fate"] <= Fate.VALIDATION)
+
+
+def _absolute(folder: Path | str) -> Path:
+    return Path(os.path.abspath(Path(folder).expanduser()))
+
+
+def _kept_in(recipe: Recipe, out: Path, cleaned: Path | str | None) -> Path | None:
+    """Where cleaned text outlasts the command: beside its result, and so on a disk with room for it."""
+    if cleaned is not None:
+        return _absolute(cleaned)
+    folder = out.parent / CLEANED
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    if sum(file.size for file in recipe.listing.files) < WORTH_KEEPING_BYTES or not os.access(
+        nearest, os.W_OK
+    ):
+        return None
+    console.print(f"Cleaned text is kept in {folder}, for other tokenizers. It can be deleted afterwards.")
+    return folder
+
+
+def _require_same(folder: Path, wanted: dict[str, Any], tokenizer: Tokenizer) -> None:
+    with as_damage(folder / MANIFEST):
+        found = PrepareConfig().model_dump(mode="json") | read_manifest(folder)["made_from"]
+        if found["tokenizer"] in identities(tokenizer):
+            found["tokenizer"] = wanted["tokenizer"]
+    if differences := [name for name in wanted | found if found.get(name) != wanted.get(name)]:
         raise UserError(
             f"{folder} holds another preparation, which differs in: {', '.join(differences)}. "
             "Choose another folder, or delete that one."

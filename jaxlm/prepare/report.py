@@ -4,84 +4,116 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from jaxlm.errors import UserError
 from jaxlm.prepare.config import PrepareConfig
-from jaxlm.prepare.parts import LAST_KEPT, Fate
-from jaxlm.prepare.selection import Indices, Selection
+from jaxlm.prepare.index import Index
+from jaxlm.prepare.parts import LAST_KEPT, Fate, Indices, Kind, Rows
+from jaxlm.prepare.split import MOST_OF_A_SMALL_CORPUS
 
 EXAMPLES_EACH, EXAMPLE_CHARACTERS = 3, 200
 # Web text loses its copies as a matter of course; only the other rules are suspect.
 WARN_ABOVE_SHARE_FILTERED = 0.1
 WARN_BELOW_SHARE_KEPT = 0.5
-WARN_ABOVE_EXTRA_HELD_OUT = 0.15
 
 
-def make_report(read: Selection, stored: Selection, config: PrepareConfig) -> dict[str, Any]:
-    """`read` has a row for each document; `stored` adds the heads and tails of long texts."""
-    languages = read.by_name("language", np.arange(len(read.rows)))
-    pieces = stored.by_name("language", np.flatnonzero(stored.rows["fate"] <= Fate.VALIDATION))
-    tokens = {language: int(stored.rows["tokens"][each].sum()) for language, each in pieces.items()}
-    counts = {name: _counts(read, each) | {"tokens": tokens.get(name, 0)} for name, each in languages.items()}
-    losses = [warning for name, each in languages.items() if (warning := _warning(name, read, each))]
-    return _counts(read, np.arange(len(read.rows))) | {
-        "tokens": sum(tokens.values()),
-        "validation_tokens": int(stored.rows["tokens"][stored.having(Fate.VALIDATION)].sum()),
-        "languages": counts,
-        "warnings": [*losses, *_large_splits(read, config.validation_fraction)],
-        "examples": _examples(read),
+def make_report(
+    index: Index, config: PrepareConfig, tokens: Int[np.ndarray, "documents"] | None = None
+) -> dict[str, Any]:
+    def describe(documents: Indices) -> dict[str, Any]:
+        return _counts(index.rows[documents]) | (
+            {} if tokens is None else {"tokens": int(tokens[documents].sum())}
+        )
+
+    everything = np.arange(len(index.rows))
+    languages = index.by_name("language", everything)
+    losses = [warning for name, each in languages.items() if (warning := _warning(name, index.rows[each]))]
+    held_out = (
+        {} if tokens is None else {"validation_tokens": int(tokens[index.having(Fate.VALIDATION)].sum())}
+    )
+    return {
+        **describe(everything),
+        **held_out,
+        "languages": {name: describe(each) for name, each in languages.items()},
+        "warnings": [*losses, *_large_splits(index, config.validation_fraction)],
     }
 
 
-def require_documents(selection: Selection) -> None:
+def require_documents(index: Index) -> None:
     """Refuse a corpus of which nothing is left, and say what took it."""
-    if not len(selection.rows):
+    if not len(index.rows):
         raise UserError("All the files are empty. Name files that hold text.")
-    fates = selection.rows["fate"]
-    if fates.min() <= LAST_KEPT:
-        return
-    dropped = _spell(_counts(selection, np.arange(len(fates)))["dropped"])
+    fates = index.rows["fate"]
+    if Fate.TRAIN in fates:
+        return _require_pairs_alone(index)
+    dropped = _spell(_counts(index.rows)["dropped"])
     if Fate.NOTHING_TO_SCORE in fates:
         raise UserError(
             f"There is nothing to score ({dropped}). A record needs a response or an assistant's turn."
         )
-    remedy = "Turn the filter off to keep them." if fates.max() >= Fate.TOO_SHORT else "Check the text field."
+    if Fate.TEST_TEXT in fates:
+        remedy = "Text that will be scored is never trained on: train on other text, or score other text."
+    elif fates.max() >= Fate.TOO_SHORT:
+        remedy = "Turn the filter off to keep them."
+    else:
+        remedy = "Check the text field."
     raise UserError(f"Every document was dropped ({dropped}). {remedy}")
 
 
-def _counts(selection: Selection, documents: Indices) -> dict[str, Any]:
-    fates, sizes = selection.rows["fate"][documents], selection.rows["bytes"][documents]
-    counts = np.bincount(fates, minlength=len(Fate))
+def _require_pairs_alone(index: Index) -> None:
+    rows = index.rows[index.rows["fate"] <= LAST_KEPT]
+    is_pair = rows["kind"] == Kind.PREFERENCE
+    if is_pair.any() and not is_pair.all():
+        pair, other = (
+            f"{index.names[row['source']]}, line {row['line']}"
+            for row in (rows[is_pair][0], rows[~is_pair][0])
+        )
+        raise UserError(
+            f"{pair} has a chosen and a rejected reply, and {other} has not. "
+            "Prepare preferences apart from other text."
+        )
+
+
+def _counts(rows: Rows) -> dict[str, Any]:
+    """Pieces count towards what is stored, and the documents that they came from towards the rest."""
+    read = rows[~rows["is_piece"]]
+    counts = np.bincount(read["fate"], minlength=len(Fate))
     return {
-        "documents_read": len(documents),
+        "documents_read": len(read),
         "documents_kept": int(counts[: LAST_KEPT + 1].sum()),
-        "bytes_read": int(sizes[fates != Fate.MALFORMED].sum()),
-        "bytes_kept": int(sizes[fates <= LAST_KEPT].sum()),
+        "validation_documents": int(np.count_nonzero(rows["fate"] == Fate.VALIDATION)),
+        "bytes_read": int(read["bytes"][read["fate"] != Fate.MALFORMED].sum()),
+        "bytes_kept": int(rows["bytes"][rows["fate"] <= Fate.VALIDATION].sum()),
         "dropped": {
             fate.name.lower(): int(counts[fate]) for fate in Fate if fate > LAST_KEPT and counts[fate]
+        },
+        "test_text": {
+            "documents": int(counts[Fate.TEST_TEXT]),
+            "trimmed": int(np.count_nonzero(read["test_bytes"][read["fate"] == Fate.REPLACED])),
+            "bytes": int(read["test_bytes"].sum()),
         },
     }
 
 
-def _warning(language: str, selection: Selection, documents: Indices) -> str | None:
-    counts, fates = _counts(selection, documents), selection.rows["fate"][documents]
-    filtered = selection.rows["bytes"][
-        documents[(fates >= Fate.TOO_SHORT) & (fates < Fate.EXACT_DUPLICATE)]
-    ].sum()
+def _warning(language: str, rows: Rows) -> str | None:
+    counts, fates = _counts(rows), rows["fate"]
+    filtered = rows["bytes"][(fates >= Fate.TOO_SHORT) & (fates < Fate.EXACT_DUPLICATE)].sum()
     read, kept = counts["bytes_read"], counts["bytes_kept"]
     if filtered > WARN_ABOVE_SHARE_FILTERED * read or kept < WARN_BELOW_SHARE_KEPT * read:
-        return f"{language} keeps only {kept / read:.0%} of its bytes ({_spell(counts['dropped'])})."
+        causes = counts["dropped"] | ({"trimmed": n} if (n := counts["test_text"]["trimmed"]) else {})
+        return f"{language} keeps only {kept / read:.0%} of its bytes ({_spell(causes)})."
     if Fate.MALFORMED in fates:
         return f"{language} had {counts['dropped']['malformed']:,} malformed record(s), which were skipped."
     return None
 
 
-def _large_splits(selection: Selection, fraction: float) -> Iterator[str]:
-    """Whole documents are held out, so of two books one is."""
-    fates, sizes = selection.rows["fate"], selection.rows["bytes"]
-    for name, documents in selection.by_name("group", np.flatnonzero(fates <= Fate.VALIDATION)).items():
+def _large_splits(index: Index, fraction: float) -> Iterator[str]:
+    """Whole documents are held out, so of two short ones one is."""
+    fates, sizes = index.rows["fate"], index.rows["bytes"]
+    for name, documents in index.by_name("group", np.flatnonzero(fates <= Fate.VALIDATION)).items():
         share = sizes[documents[fates[documents] == Fate.VALIDATION]].sum() / sizes[documents].sum()
-        if share > fraction + WARN_ABOVE_EXTRA_HELD_OUT:
+        if share > fraction + 1.25 * MOST_OF_A_SMALL_CORPUS:
             yield (
                 f"{name} holds out {share:.0%} of its bytes, since it has only {len(documents):,} documents. "
                 "To train on more, read text files by lines or paragraphs (unit)."
@@ -92,21 +124,24 @@ def _spell(dropped: dict[str, int]) -> str:
     return ", ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
 
 
-def _examples(selection: Selection) -> list[dict[str, Any]]:
+def find_examples(index: Index) -> list[dict[str, Any]]:
+    """The first few documents that each rule took from each language."""
     chosen = sorted(
         document
         for fate in Fate
         if fate > LAST_KEPT
-        for documents in selection.by_name("language", selection.having(fate)).values()
+        for documents in index.by_name("language", index.having(fate)).values()
         for document in documents[:EXAMPLES_EACH]
     )
-    return [
-        {
-            "reason": Fate(row["fate"]).name.lower(),
-            "language": selection.names[row["language"]],
-            "source": selection.names[row["source"]],
-            "line": int(row["line"]),
-            "text": text[:EXAMPLE_CHARACTERS],
-        }
-        for row, text in zip(selection.rows[chosen], selection.texts(np.array(chosen, int)), strict=True)
-    ]
+    return [example(index, *each) for each in zip(chosen, index.texts(np.array(chosen, int)), strict=True)]
+
+
+def example(index: Index, document: int, text: str) -> dict[str, Any]:
+    row = index.rows[document]
+    return {
+        "reason": Fate(row["fate"]).name.lower(),
+        "language": index.names[row["language"]],
+        "source": index.names[row["source"]],
+        "line": int(row["line"]),
+        "text": text[:EXAMPLE_CHARACTERS],
+    }

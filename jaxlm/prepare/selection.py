@@ -1,131 +1,102 @@
-"""What needs the whole corpus in view: which documents are copies, and which are held out."""
+"""What needs the whole corpus in view: which documents are copies, hold test text, or are held out."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Int, Shaped, UInt8, UInt64
+from jaxtyping import Bool, Int, UInt8
 
-from jaxlm.corpus import Document
 from jaxlm.prepare.config import PrepareConfig
-from jaxlm.prepare.duplicates import PERMUTATIONS, exact_copies, hash64, near_copies
-from jaxlm.prepare.parts import NAMED_COLUMNS, ROW, Fate, Part, load_head
-from jaxlm.prepare.scan import Scanner
+from jaxlm.prepare.duplicates import PERMUTATIONS, Pairs, equal_pairs, similar_pairs
+from jaxlm.prepare.index import Index, Piece
+from jaxlm.prepare.overlap import LINE, Hits, Passages, is_worth_trimming
+from jaxlm.prepare.parts import NAMED_COLUMNS, ROW, Fate, Indices, Kind, Rows, load_index, load_rows
+from jaxlm.prepare.split import hold_out
 
-# A lone document shorter than this is no long text, and its tail would measure nothing.
-SHORTEST_TEXT_TO_CUT = 200
-
-Rows = Shaped[np.ndarray, "documents"]
-Indices = Int[np.ndarray, "some"]
+Signatures = UInt8[np.ndarray, "documents permutations"]
 
 
-@dataclass(frozen=True, eq=False)
-class Selection:
-    """Every document's row, with its final fate, and the parts that hold their text and tokens."""
-
-    rows: Rows
-    names: list[str]
-    paths: list[Path]
-    starts: Int[np.ndarray, "parts+1"]
-
-    def part(self, number: int) -> Part:
-        rows = self.rows[self.starts[number] : self.starts[number + 1]]
-        return replace(Part.load(self.paths[number]), rows=rows, names=self.names)
-
-    def texts(self, documents: Indices) -> Iterator[str]:
-        """The text of each of these documents, which are in ascending order."""
-        bounds = np.searchsorted(documents, self.starts)
-        for number in np.flatnonzero(np.diff(bounds)).tolist():
-            inside = documents[bounds[number] : bounds[number + 1]] - self.starts[number]
-            yield from map(self.part(number).text, inside)
-
-    def by_name(self, column: str, among: Indices) -> dict[str, Indices]:
-        """These documents by their language or group, with the names in order."""
-        order = among[np.argsort(self.rows[column][among], kind="stable")]
-        numbers, firsts = np.unique(self.rows[column][order], return_index=True)
-        pieces = {self.names[n]: piece for n, piece in zip(numbers, np.split(order, firsts)[1:], strict=True)}
-        return dict(sorted(pieces.items()))
-
-    def having(self, fate: Fate) -> Indices:
-        return np.flatnonzero(self.rows["fate"] == fate)
-
-
-def select(paths: Sequence[Path], config: PrepareConfig) -> Selection:
-    selection, signatures = _load_index(paths, config.deduplicate)
-    rows, fates = selection.rows, selection.rows["fate"]
+def select(
+    paths: Sequence[Path], config: PrepareConfig, passages: Passages, folder: Path
+) -> tuple[Index, Int[np.ndarray, "stock_phrases"]]:
+    """Every document's fate, and the stock phrases' checksums. Pieces of documents go to `folder`."""
+    index, signatures, hits = _load(paths, config.deduplicate)
+    copies = np.zeros((0, 2), np.int64)
     if config.deduplicate:
-        fates[exact_copies(rows["hash"], selection.having(Fate.TRAIN))] = Fate.EXACT_DUPLICATE
-        # Dialogues that share a long system prompt or template are alike, and still teach different things.
-        prose = np.flatnonzero((fates == Fate.TRAIN) & ~rows["is_dialogue"])
-        fates[near_copies(signatures, prose, config.similarity)] = Fate.NEAR_DUPLICATE
+        copies = _drop_copies(index, signatures, config.similarity)
+    del signatures
+    index, is_stock, heirs = _remove_test_text(index, hits, passages, folder)
     if config.validation_fraction:
-        kept = selection.having(Fate.TRAIN)
-        parallel = rows["article"][kept] != 0
-        fates[_held_out_articles(rows, kept[parallel], config)] = Fate.VALIDATION
-        for documents in selection.by_name("group", kept[~parallel]).values():
-            if len(documents) > 1:
-                fates[_held_out_documents(rows, documents, config)] = Fate.VALIDATION
-            elif rows["bytes"][documents] >= SHORTEST_TEXT_TO_CUT and not rows["is_dialogue"][documents]:
-                fates[documents] = Fate.HEAD_AND_TAIL
-    return selection
+        index = hold_out(index, np.concatenate([copies, heirs]), config, folder)
+    return index, passages.checksums()[is_stock]
 
 
-def cut_long_texts(selection: Selection, scanner: Scanner, folder: Path) -> Selection:
-    """Add a part for each text that is its group's only one: its head to train on, and its tail held out."""
-    config, documents = scanner.config, selection.having(Fate.HEAD_AND_TAIL)
-    rows, paths, starts = [selection.rows], list(selection.paths), list(selection.starts)
-    for document, text in zip(documents, selection.texts(documents), strict=True):
-        longest_tail = max(1, config.max_validation_bytes * len(text) // len(text.encode()))
-        cut = min(
-            max(int((1 - config.validation_fraction) * len(text)), len(text) - longest_tail, 1), len(text) - 1
-        )
-        part = scanner.make_part([Document(text[:cut]), Document(text[cut:])], [Fate.TRAIN, Fate.VALIDATION])
-        for column in NAMED_COLUMNS:
-            part.rows[column] = selection.rows[column][document]
-        paths.append(folder / f"cut-{document}.npy")
-        part.save(paths[-1])
-        rows.append(part.rows)
-        starts.append(starts[-1] + 2)
-    return Selection(np.concatenate(rows), selection.names, paths, np.array(starts))
-
-
-def _load_index(
-    paths: Sequence[Path], sketched: bool
-) -> tuple[Selection, UInt8[np.ndarray, "documents permutations"]]:
-    starts = np.cumsum([0, *(len(np.load(path)) for path in paths)])
-    rows, signatures = np.empty(starts[-1], ROW), np.empty((starts[-1], PERMUTATIONS * sketched), np.uint8)
+def _load(paths: Sequence[Path], is_sketched: bool) -> tuple[Index, Signatures, Hits]:
+    starts = np.cumsum([0, *(len(load_rows(path)) for path in paths)])
+    rows = np.empty(starts[-1], ROW)
+    signatures = np.empty((starts[-1] * is_sketched, PERMUTATIONS), np.uint8)
     names: dict[str, int] = {}
-    for path, start, end in zip(paths, starts, starts[1:], strict=False):
-        rows[start:end], own_names, signatures[start:end] = load_head(path)
+    hits = [np.zeros((0, 2), np.int64)]
+    for path, (start, end) in zip(paths, pairwise(starts), strict=True):
+        rows[start:end] = load_rows(path)
+        own_names, signatures[start:end], own_hits = load_index(path)
+        hits.append(own_hits + np.array([start, 0]))
         numbers = np.array([names.setdefault(name, len(names)) for name in own_names])
         for column in NAMED_COLUMNS:
             rows[column][start:end] = numbers[rows[column][start:end]]
-    return Selection(rows, list(names), list(paths), starts), signatures
+    return Index(rows, list(names), list(paths), starts), signatures, np.concatenate(hits)
 
 
-def _held_out_documents(rows: Rows, documents: Indices, config: PrepareConfig) -> Indices:
-    sizes = rows["bytes"][documents].astype(np.int64)
-    drawn = _shuffled(rows["hash"][documents], config)
-    drawn = drawn[2 * sizes[drawn] <= sizes.sum()]  # never the one book that is most of its language
-    chosen = documents[drawn[: _share(len(documents), config)]]
-    within_cap = np.count_nonzero(np.cumsum(rows["bytes"][chosen]) <= config.max_validation_bytes)
-    return chosen[: max(1, within_cap)]
+def _drop_copies(index: Index, signatures: Signatures, similarity: float) -> Pairs:
+    """Each variety and group keeps its own text. The copies that this leaves between them are returned."""
+    rows, fates = index.rows, index.rows["fate"]
+
+    def near(documents: Indices) -> Pairs:
+        # Dialogues that share a long system prompt or template are alike, and still teach different things.
+        is_prose = (fates[documents] == Fate.TRAIN) & (rows["kind"][documents] == Kind.PROSE)
+        return similar_pairs(signatures, documents[is_prose], similarity)
+
+    scopes = [
+        documents
+        for group in index.by_name("group", index.having(Fate.TRAIN)).values()
+        for documents in index.by_name("language", group).values()
+    ]
+    for documents in scopes:
+        fates[equal_pairs(rows["hash"], documents)[:, 0]] = Fate.EXACT_DUPLICATE
+        fates[near(documents)[:, 0]] = Fate.NEAR_DUPLICATE
+    kept = index.having(Fate.TRAIN) if len(scopes) > 1 else np.zeros(0, int)
+    return np.concatenate([equal_pairs(rows["hash"], kept), near(kept)])
 
 
-def _held_out_articles(rows: Rows, documents: Indices, config: PrepareConfig) -> Indices:
-    """Whole articles, so that no language trains on the translation of what another holds out."""
-    articles = np.unique(rows["article"][documents])
-    chosen = articles[_shuffled(articles, config)[: _share(len(articles), config)]]
-    return documents[np.isin(rows["article"][documents], chosen)]
+def _remove_test_text(
+    index: Index, hits: Hits, passages: Passages, folder: Path
+) -> tuple[Index, Bool[np.ndarray, "passages"], Pairs]:
+    """Also which passages are stock phrases, and each trimmed document's new row beside its old one."""
+    rows, kept = index.rows, index.having(Fate.TRAIN)
+    hits = hits[rows["fate"][hits[:, 0]] == Fate.TRAIN]
+    is_stock = passages.stock_phrases(hits, len(kept))
+    holders = passages.holders(hits, is_stock)
+    long = holders[_is_long_prose(rows, holders, kept)]
+    rows["fate"][holders], rows["test_bytes"][holders] = Fate.TEST_TEXT, rows["bytes"][holders]
+
+    def trimmed() -> Iterator[tuple[int, list[Piece]]]:
+        for document, text in zip(long.tolist(), index.texts(long), strict=True):
+            lines = LINE.findall(text)
+            covered = passages.covers(lines, is_stock)
+            rest = "".join(line for line, goes in zip(lines, covered, strict=True) if not goes)
+            if rest.strip():
+                rows["test_bytes"][document] -= len(rest.encode())
+                yield document, [(rest, Fate.TRAIN)]
+
+    index = index.with_pieces(trimmed(), folder)
+    return (
+        index,
+        is_stock,
+        np.column_stack([index.having(Fate.REPLACED), np.arange(len(rows), len(index.rows))]),
+    )
 
 
-def _share(count: int, config: PrepareConfig) -> int:
-    """How many to hold out: at least one, and never all."""
-    return min(max(round(config.validation_fraction * count), 1), count - 1)
-
-
-def _shuffled(hashes: UInt64[np.ndarray, "items"], config: PrepareConfig) -> Indices:
-    """An order that depends on content and seed, and not on the order of reading."""
-    keys = (hashes ^ np.uint64(hash64(str(config.seed).encode()))) * np.uint64(0xBF58476D1CE4E5B9)
-    return np.argsort(keys, kind="stable")
+def _is_long_prose(rows: Rows, documents: Indices, kept: Indices) -> Bool[np.ndarray, "some"]:
+    group_bytes = np.bincount(rows["group"][kept], rows["bytes"][kept])[rows["group"][documents]]
+    return is_worth_trimming(rows["bytes"][documents], group_bytes) & (rows["kind"][documents] == Kind.PROSE)

@@ -1,24 +1,33 @@
 """Files → parts on disk. Work that an earlier run or another job finished is not done again."""
 
+import json
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from jaxlm.corpus.files import CorpusFile, find_files
+from fsspec.implementations.local import LocalFileSystem
+
+from jaxlm.corpus import CorpusConfig
+from jaxlm.corpus.files import CorpusFile
 from jaxlm.corpus.fingerprints import file_fingerprints
 from jaxlm.corpus.records import Record, read_records
+from jaxlm.errors import UserError
 from jaxlm.prepare.scan import Scanner
-from jaxlm.prepare.store import VERSION, tokenizer_identity
-from jaxlm.prepare.workers import run_each
+from jaxlm.prepare.sections import read_sections, write_sections
 from jaxlm.progress import progress_bar
-from jaxlm.storage import fingerprint, write_text
+from jaxlm.storage import fingerprint
+from jaxlm.storage.digests import file_stamp
+from jaxlm.workers import Workers, parallel_map
 
 T = TypeVar("T")
+VERSION = 1
 PART_CHARACTERS = 1 << 19
 RECORD_OVERHEAD = 100
+SPLIT_SETTINGS = ("similarity", "validation_fraction", "max_validation_bytes", "seed")
 
 
 @dataclass(frozen=True)
@@ -27,66 +36,96 @@ class Shard:
 
     files: list[CorpusFile]
     file_hashes: list[str]
-    key: str
-    """Names its parts. It changes with anything that would change them, so none is ever stale."""
+    stamps: list[Any]
+    """From before the files were hashed."""
 
-    def part_path(self, folder: Path, number: int) -> Path:
-        return folder / self.key / f"{number}.part"
+    def folder(self, root: Path, scanner: Scanner) -> Path:
+        """Its name changes with anything that would change its parts, so none is ever stale."""
+        settings = {
+            key: value
+            for key, value in scanner.config.cleaning_settings().items()
+            if key not in SPLIT_SETTINGS
+        }
+        names = [file.name for file in self.files]
+        made_from = [
+            VERSION,
+            PART_CHARACTERS,
+            names,
+            self.file_hashes,
+            settings,
+            scanner.passages.fingerprint,
+        ]
+        return root / f"parts-{fingerprint(made_from)}"
 
-    def count_path(self, folder: Path) -> Path:
-        return folder / self.key / "count"
-
-    def finished_parts(self, folder: Path) -> list[Path] | None:
-        if not self.count_path(folder).exists():
-            return None
-        paths = [self.part_path(folder, number) for number in range(int(self.count_path(folder).read_text()))]
-        return paths if all(path.exists() for path in paths) else None
+    def require_unchanged(self) -> None:
+        for file, stamp in zip(self.files, self.stamps, strict=True):
+            if _stamp(file) != stamp:
+                raise corpus_changed(file.name)
 
 
-def find_shards(scanner: Scanner, job: int = 0, jobs: int = 1) -> list[Shard]:
-    runs = list(enumerate(_runs(find_files(scanner.corpus))))[job::jobs]
-    hashes = iter(file_fingerprints([file for _, run in runs for file in run], scanner.corpus))
-    settings = [VERSION, PART_CHARACTERS, scanner.config.model_dump()]
-    tokenizer = scanner.tokenizer and tokenizer_identity(scanner.tokenizer)
-    shards = []
-    for number, run in runs:
-        own = list(islice(hashes, len(run)))
-        shards.append(Shard(run, own, f"{number}-{fingerprint([own, settings, tokenizer])}"))
-    return shards
+def corpus_changed(name: str) -> UserError:
+    return UserError(f"{name} changed while it was being prepared. Run the command again once it is written.")
 
 
-def scan_shards(shards: Sequence[Shard], scanner: Scanner, folder: Path, workers: int | None) -> list[Path]:
-    """The paths of all their parts, in reading order."""
+def find_shards(
+    files: Sequence[CorpusFile], corpus: CorpusConfig, job: int = 0, jobs: int = 1
+) -> list[Shard]:
+    runs = list(_batches(((file, file.size + RECORD_OVERHEAD) for file in files), PART_CHARACTERS))[job::jobs]
+    stamps = [list(map(_stamp, run)) for run in runs]
+    hashes = iter(file_fingerprints(list(chain(*runs)), corpus))
+    return [Shard(run, list(islice(hashes, len(run))), own) for run, own in zip(runs, stamps, strict=True)]
 
-    def missing_parts() -> Iterator[tuple[Path, list[Record]]]:
+
+def scan_shards(
+    shards: Sequence[Shard], scanner: Scanner, root: Path, workers: Workers
+) -> tuple[list[Path], list[str]]:
+    """The paths of all their parts, in reading order, and what the reader passed over in the files."""
+    folders, paths = [shard.folder(root, scanner) for shard in shards], deque[Path]()
+
+    def missing_blocks() -> Iterator[list[Record]]:
         documents = 0
-        for shard in shards:
-            if shard.finished_parts(folder) is None:
-                count = 0
-                records = chain.from_iterable(read_records(file, scanner.corpus) for file in shard.files)
-                for count, block in enumerate(_blocks(records), 1):
-                    if not (path := shard.part_path(folder, count - 1)).exists():
-                        yield path, block
-                    advance(0, f"{(documents := documents + len(block)):,} documents")
-                write_text(shard.count_path(folder), str(count))
+        for shard, folder in zip(shards, folders, strict=True):
+            if not _is_finished(folder):
+                count, notes = 0, list[str]()
+                records = (read_records(file, scanner.corpus) for file in shard.files)
+                try:
+                    for count, block in enumerate(_blocks(chain.from_iterable(records)), 1):
+                        if not (path := folder / f"{count - 1}.part").exists():
+                            shard.require_unchanged()
+                            paths.append(path)
+                            yield block
+                        advance(0, f"{(documents := documents + len(block)):,} documents")
+                except UserError:  # a file that is being written looks damaged
+                    shard.require_unchanged()
+                    raise
+                shard.require_unchanged()
+                write_sections(folder / "summary", [json.dumps([count, notes]).encode()])
             advance(len(shard.files))
 
-    with progress_bar("Preparing files", sum(len(shard.files) for shard in shards)) as advance:
-        run_each(partial(_write_part, scanner), missing_parts(), workers)
-    return [
-        shard.part_path(folder, number)
-        for shard in shards
-        for number in range(int(shard.count_path(folder).read_text()))
-    ]
+    with progress_bar("Cleaning files", sum(len(shard.files) for shard in shards)) as advance:
+        for part in parallel_map(scanner, missing_blocks(), workers):
+            part.save(paths.popleft())
+    for shard in shards:
+        shard.require_unchanged()
+    summaries = list(map(_summary, folders))
+    return [path for own, _ in summaries for path in own], [note for _, own in summaries for note in own]
 
 
-def _write_part(scanner: Scanner, task: tuple[Path, list[Record]]) -> None:
-    path, records = task
-    scanner(records).save(path)
+def _summary(folder: Path) -> tuple[list[Path], list[str]]:
+    count, notes = json.loads(read_sections(folder / "summary", 0, 1)[0])
+    return [folder / f"{number}.part" for number in range(count)], notes
 
 
-def _runs(files: Iterable[CorpusFile]) -> Iterator[list[CorpusFile]]:
-    return _batches(((file, file.size) for file in files), PART_CHARACTERS)
+def _is_finished(folder: Path) -> bool:
+    return (folder / "summary").exists() and all(path.exists() for path in _summary(folder)[0])
+
+
+def _stamp(file: CorpusFile) -> Any:
+    """None for a remote file, which is listed again instead, and for one that is gone."""
+    if isinstance(file.filesystem, LocalFileSystem):
+        with suppress(OSError):
+            return file_stamp(file.path)
+    return None
 
 
 def _blocks(records: Iterable[Record]) -> Iterator[list[Record]]:

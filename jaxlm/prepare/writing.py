@@ -1,75 +1,124 @@
-"""Parts → the files of a token store."""
+"""Tokens → the files of a token store."""
 
-import hashlib
-import json
 import os
-from collections import defaultdict
+import shutil
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from filelock import FileLock
+from jaxtyping import Bool, Int
 
-from jaxlm.prepare.parts import Fate
-from jaxlm.prepare.selection import Selection
-from jaxlm.prepare.store import LENGTH_DTYPE, LENGTHS, MANIFEST, SCORED, TOKENS, VALIDATION, VERSION
-from jaxlm.progress import track
-from jaxlm.storage import fingerprint, write_record
+from jaxlm.errors import UserError
+from jaxlm.prepare.store import (
+    LENGTH_DTYPE,
+    LENGTHS,
+    MANIFEST,
+    SCORED,
+    STORE_FILES,
+    TOKENS,
+    VALIDATION,
+    VERSION,
+    content_fingerprint,
+)
+from jaxlm.storage import fingerprint_file, write_record
+
+UNFINISHED = ".unfinished"
 
 
-def write_store(folder: Path, selection: Selection, dtype: np.dtype, about: dict[str, Any]) -> None:
+class Group(NamedTuple):
+    """One split of one language."""
+
+    split: str
+    name: str
+    lengths: Int[np.ndarray, "documents"]
+    text_bytes: int
+    has_prompts: bool
+    paired: bool
+
+
+class Chunk(NamedTuple):
+    """A group's next tokens."""
+
+    split: str
+    name: str
+    tokens: Int[np.ndarray, "tokens"]
+    scored: Bool[np.ndarray, "tokens"] | None
+    """None when all are."""
+
+
+def require_room(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UserError(f"{folder} is a file. Choose a folder for the store.")
+    taken = [name for name in STORE_FILES if (folder / name).exists()]
+    if taken and not (folder / UNFINISHED).exists() and not (folder / MANIFEST).exists():
+        raise UserError(f"{folder} already holds a file called {taken[0]}. Choose another folder.")
+
+
+def make_once(folder: Path, make: Callable[[Path], None]) -> None:
+    """Unless the folder holds a store, `make` writes one, given a place for work that outlasts a kill."""
+    if (folder / MANIFEST).exists():  # a finished store may be read-only, and needs no lock
+        return
+    require_room(folder)
+    (folder / UNFINISHED).mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if not (folder / MANIFEST).exists():
+            make(folder / UNFINISHED)
+        shutil.rmtree(folder / UNFINISHED, ignore_errors=True)
+
+
+def write_store(
+    folder: Path,
+    groups: Sequence[Group],
+    chunks: Iterable[Chunk],
+    validation_lines: Iterable[bytes],
+    dtype: np.dtype,
+    about: dict[str, Any],
+) -> None:
     """The manifest comes last: until it is there, the folder holds no store."""
-    groups, lengths = _lay_out(selection)
-    names = [TOKENS, LENGTHS, VALIDATION] + [SCORED] * any(group["has_prompts"] for group in groups)
-    cursors = {(group["split"], group["group"]): group["tokens"][0] for group in groups}
-    digests: dict[tuple[str, ...], Any] = defaultdict(hashlib.sha256)
+    layout = _lay_out(groups)
+    names = [TOKENS, LENGTHS, VALIDATION] + [SCORED] * any(group.has_prompts for group in groups)
+    cursors = {(group["split"], group["group"]): group["tokens"][0] for group in layout}
     with ExitStack() as stack:
         files = {name: stack.enter_context((folder / name).open("wb")) for name in names}
-        files[LENGTHS].write(lengths.tobytes())
-        for number in track(range(len(selection.paths)), "Writing", len(selection.paths)):
-            part = selection.part(number)
-            arrays = {TOKENS: part.tokens, SCORED: part.scored}
-            keys = part.rows["group"].astype(np.int64) * len(Fate) + part.rows["fate"]
-            for key in np.unique(keys[part.rows["fate"] <= Fate.VALIDATION]).tolist():
-                place = Fate(key % len(Fate)).name.lower(), part.names[key // len(Fate)]
-                wanted = np.repeat(keys == key, part.rows["tokens"])
-                for name in arrays.keys() & files.keys():
-                    values = arrays[name][wanted]
-                    files[name].seek(cursors[place] * values.itemsize)
-                    files[name].write(values.data)
-                    digests[*place, name].update(values.data)
-                cursors[place] += np.count_nonzero(wanted)
-            for document in np.flatnonzero(part.rows["fate"] == Fate.VALIDATION).tolist():
-                line = {"group": part.names[part.rows["group"][document]], "text": part.text(document)}
-                files[VALIDATION].write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
+        files[LENGTHS].writelines(group.lengths.astype(LENGTH_DTYPE).tobytes() for group in groups)
+        files[VALIDATION].writelines(validation_lines)
+        for split, name, tokens, scored in chunks:
+            files[TOKENS].seek(cursors[split, name] * dtype.itemsize)
+            files[TOKENS].write(tokens.data)
+            if SCORED in files:
+                files[SCORED].seek(cursors[split, name])
+                files[SCORED].write(b"\1" * len(tokens) if scored is None else scored.data)
+            cursors[split, name] += len(tokens)
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())
 
-    content = sorted((key, digest.hexdigest()) for key, digest in digests.items())
-    manifest = {
-        "fingerprint": fingerprint([groups, fingerprint(lengths.tobytes()), content]),
+    manifest: dict[str, Any] = {
         "dtype": dtype.str,
         "sizes": {name: (folder / name).stat().st_size for name in names},
-        "groups": groups,
+        "validation_checksum": fingerprint_file(folder / VALIDATION),
+        "groups": layout,
     }
-    write_record(folder / MANIFEST, "store", VERSION, manifest | about)
+    manifest = {"fingerprint": content_fingerprint(folder, manifest), **manifest, **about}
+    write_record(folder / MANIFEST, "store", VERSION, manifest, checked=True)
 
 
-def _lay_out(selection: Selection) -> tuple[list[dict[str, Any]], np.ndarray]:
-    """The span of documents and of tokens that each split of each group takes, and all their lengths."""
-    groups, lengths, documents, tokens = [], [], 0, 0
-    for fate in (Fate.TRAIN, Fate.VALIDATION):
-        for name, members in selection.by_name("group", selection.having(fate)).items():
-            lengths.append(selection.rows["tokens"][members].astype(LENGTH_DTYPE))
-            groups.append(
-                {
-                    "split": fate.name.lower(),
-                    "group": name,
-                    "documents": [documents, documents := documents + len(members)],
-                    "tokens": [tokens, tokens := tokens + int(lengths[-1].sum())],
-                    "text_bytes": int(selection.rows["bytes"][members].sum()),
-                    "has_prompts": bool(selection.rows["is_dialogue"][members].any()),
-                }
-            )
-    return groups, np.concatenate(lengths)
+def _lay_out(groups: Sequence[Group]) -> list[dict[str, Any]]:
+    """The span of documents and of tokens that each takes."""
+    layout, documents, tokens = [], 0, 0
+    for group in groups:
+        layout.append(
+            {
+                "split": group.split,
+                "group": group.name,
+                "documents": [documents, documents := documents + len(group.lengths)],
+                "tokens": [tokens, tokens := tokens + int(group.lengths.sum())],
+                "text_bytes": group.text_bytes,
+                "has_prompts": group.has_prompts,
+                **({"paired": True} if group.paired else {}),
+            }
+        )
+    return layout

@@ -3,6 +3,7 @@ import json
 import random
 import string
 
+import numpy as np
 import pytest
 
 from jaxlm.corpus import CorpusConfig
@@ -22,6 +23,17 @@ def prose():
     return ["".join(draw.choices(string.ascii_lowercase + "    ", k=300)) for _ in range(200)]
 
 
+@pytest.fixture(scope="session")
+def texts_of():
+    """The text of each document that the `bytes` tokenizer stored."""
+
+    def decode(documents):
+        rows = np.split(documents.tokens, documents.offsets[1:-1])
+        return [bytes(row[1:-1].tolist()).decode() for row in rows]
+
+    return decode
+
+
 @pytest.fixture
 def corpus_of(tmp_path):
     def write(records, name="corpus.jsonl", **settings):
@@ -37,9 +49,10 @@ def store_of(tmp_path, corpus_of, tokenizer):
     """Prepares a corpus, or a list of records, in a new folder. Nothing is held out unless asked."""
     numbers = itertools.count()
 
-    def make(corpus, tokenizer=tokenizer, workers=1, **settings):
+    def make(corpus, tokenizer=tokenizer, workers=1, test_texts=(), **settings):
         corpus = corpus_of(corpus) if isinstance(corpus, list) else corpus
         config = PrepareConfig(**{"validation_fraction": 0} | settings)
-        return prepare(corpus, config, tokenizer, tmp_path / f"store{next(numbers)}", workers)
+        folder = tmp_path / f"store{next(numbers)}"
+        return prepare(corpus, config, tokenizer, folder, workers, test_texts=test_texts)
 
     return make

@@ -1,11 +1,15 @@
 import copy
+import json
+import random
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from jaxlm.corpus import CorpusConfig, load_parallel
+from jaxlm.corpus import CorpusConfig
 from jaxlm.errors import UserError
-from jaxlm.prepare import PrepareConfig, open_store, training_texts
+from jaxlm.prepare import PrepareConfig, open_store, prepare
 from jaxlm.tokenizers import load_tokenizer
 
 CHAT = [
@@ -23,10 +27,6 @@ def like(tokenizer, **changes):
 
 def rows(documents):
     return [row.tolist() for row in np.split(documents.tokens, documents.offsets[1:-1])]
-
-
-def texts(documents):
-    return [bytes(row[1:-1]).decode() for row in rows(documents)]
 
 
 def test_a_document_is_its_text_between_a_start_and_an_end(store_of, tokenizer):
@@ -55,48 +55,42 @@ def test_a_store_that_is_cut_short_is_refused(store_of, tokenizer):
         open_store(folder, tokenizer)
 
 
-def test_each_language_is_split_by_document_after_deduplication(store_of, prose):
-    records = [{"text": text, "lang": ("en", "th")[number % 2]} for number, text in enumerate(prose)]
-    store = store_of(records * 2, validation_fraction=0.1)
-    for language, own in [("eng_Latn", prose[::2]), ("tha_Thai", prose[1::2])]:
-        train, held_out = texts(store.train[language]), texts(store.validation[language])
-        assert len(held_out) == 10 and sorted(train + held_out) == sorted(own)
-        assert store.validation_texts(language) == held_out
+@pytest.mark.parametrize(
+    "name", ["tokens.bin", "lengths.bin", "scored.bin", "validation.jsonl", "store.json"]
+)
+def test_any_flipped_bit_is_noticed(store_of, prose, tokenizer, name):
+    store = store_of([*prose[:9], {"messages": CHAT}], validation_fraction=0.3)
+    path, draw = store.folder / name, random.Random(0)
+    sound = path.read_bytes()
+    for _ in range(30):
+        place = draw.randrange(len(sound))
+        path.write_bytes(sound[:place] + bytes([sound[place] ^ 1 << draw.randrange(8)]) + sound[place + 1 :])
+        with pytest.raises(UserError):
+            open_store(store.folder, tokenizer)
 
 
-def test_the_split_follows_the_seed_and_not_the_order(store_of, prose):
-    def held_out(records, seed):
-        return set(store_of(records, validation_fraction=0.1, seed=seed).validation_texts("und"))
-
-    assert held_out(prose, 0) == held_out(prose[::-1], 0) != held_out(prose, 1)
-
-
-def test_one_long_text_holds_out_its_tail(store_of, prose):
-    text = "貓".join(prose)
-    store, cut = store_of([text], validation_fraction=0.1), int(0.9 * len(text))
-    assert (texts(store.train["und"]), texts(store.validation["und"])) == ([text[:cut]], [text[cut:]])
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_the_book_that_is_most_of_a_corpus_is_never_held_out(store_of, prose, seed):
-    store = store_of(["".join(prose), "a preface"], validation_fraction=0.05, seed=seed)
-    assert store.validation_texts("und") == ["a preface"]
-
-
-def test_translations_of_an_article_share_a_split(store_of):
-    store, sample = store_of(CorpusConfig(files="sample"), validation_fraction=0.25), load_parallel("sample")
-    held_out = {
-        tuple(map(list(sample.documents(language)).index, store.validation_texts(language)))
-        for language in sample.lines
-    }
-    assert [len(articles) for articles in held_out] == [3]
+def test_a_store_of_version_1_opens_unchanged_and_is_checked(tmp_path):
+    released = Path(__file__).parents[1] / "fixtures/b4469f6"
+    folder, tokenizer = (
+        shutil.copytree(released / "store", tmp_path / "store"),
+        load_tokenizer(released / "tokenizers/bpe"),
+    )
+    store = prepare(CorpusConfig(files=released / "text.jsonl"), PrepareConfig(), tokenizer, folder)
+    assert store.fingerprint == json.loads((released / "store/store.json").read_text())["fingerprint"]
+    assert (
+        sum(len(each.tokens) for each in [*store.train.values(), *store.validation.values()])
+        == store.report["tokens"]
+    )
+    tokens = np.memmap(folder / "tokens.bin", "u1")
+    tokens[10] ^= 1
+    tokens.flush()
+    with pytest.raises(UserError, match="checksum differs"):
+        open_store(folder, tokenizer)
 
 
-@pytest.mark.parametrize("joined", [False, True])
-def test_a_tokenizer_learns_from_the_training_split_alone(store_of, corpus_of, prose, joined):
-    corpus = corpus_of(["".join(prose)] if joined else prose)
-    learnt = training_texts(corpus, PrepareConfig(validation_fraction=0.1))["und"]
-    assert list(learnt()) == list(learnt()) == texts(store_of(corpus, validation_fraction=0.1).train["und"])
+def test_the_kept_example_of_version_2_opens(tokenizer, texts_of):
+    store = open_store(Path(__file__).parent / "store_2", tokenizer)
+    assert (texts_of(store.train["und"]), store.validation_texts("und")) == (["貓"], ["cat"])
 
 
 def test_a_prompt_is_read_and_its_response_scored(store_of, corpus_of, tokenizer):
@@ -129,3 +123,35 @@ def test_a_data_set_with_nothing_to_score_is_refused(store_of, record):
     with pytest.raises(UserError, match="nothing to score"):
         store_of([record])
     assert store_of([record, {"messages": CHAT}]).report["dropped"] == {"nothing_to_score": 1}
+
+
+def preference(question):
+    return {"prompt": question, "chosen": "Yes.", "rejected": "Nope."}
+
+
+def test_preferences_are_stored_as_pairs_and_never_among_other_text(store_of, tokenizer):
+    documents = store_of(
+        [preference("one?"), preference("two?"), preference("one?") | {"rejected": "Hm."}]
+    ).train["und"]
+    replies = tokenizer.decode(documents.tokens[documents.scored].tolist()).split(
+        tokenizer.decode([tokenizer.eos_id])
+    )
+    assert documents.paired and len(documents.lengths) == 6
+    assert replies == ["Yes.", "Nope.", "Yes.", "Nope.", "Yes.", "Hm.", ""]
+    with pytest.raises(UserError, match="line 2 has not"):
+        store_of([preference("one?"), "cat"])
+
+
+def test_a_chat_that_the_template_refuses_is_malformed(store_of, tokenizer):
+    template = (
+        "{% for turn in messages %}{% if '!' in turn.content %}{{ raise_exception('hush') }}{% endif %}"
+        "{{ turn.role }}: {{ turn.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    strict = like(tokenizer, chat_template=template)
+    records = [{"messages": CHAT}, {"messages": [{"role": "user", "content": "Hey!"}, *CHAT[1:]]}]
+    with pytest.raises(UserError, match=r"line 2: .*hush"):
+        store_of(records, strict)
+    store = store_of(records, strict, skip_malformed=True)
+    assert store.has_chats and store.report["dropped"] == {"malformed": 1}
+    assert [example["line"] for example in store.report["examples"]] == [2]

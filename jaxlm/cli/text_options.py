@@ -1,0 +1,83 @@
+"""The options with which `prepare` and `train-tokenizer` read and clean text."""
+
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from jaxlm.errors import UserError
+
+if TYPE_CHECKING:
+    from jaxlm.corpus import CorpusConfig
+    from jaxlm.prepare import PrepareConfig
+
+
+class Unit(StrEnum):
+    document = "document"
+    lines = "lines"
+    paragraphs = "paragraphs"
+
+
+def _reading(help: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="Reading", **more)
+
+
+def _cleaning(help: str, *names: str, **more: Any) -> Any:
+    return Option(*names, help=help, rich_help_panel="Cleaning", **more)
+
+
+Files = Annotated[list[str], Argument(help="Files, folders, globs, URLs or named corpora.")]
+TextUnit = Annotated[Unit, _reading("What one document of a text file is.")]
+Encoding = Annotated[str, _reading("The files' encoding, such as cp950 for Big5.")]
+Format = Annotated[str | None, _reading("The files' format, where their ending does not say it.")]
+Language = Annotated[str | None, _reading("The language of every document.")]
+TextField = Annotated[str, _reading("The field that holds a record's text.")]
+PromptField = Annotated[str, _reading("The field that holds a prompt; a+b joins two.")]
+ResponseField = Annotated[str, _reading("The field that holds its response.")]
+GroupBy = Annotated[str, _reading("language, file, folder or a record's field.")]
+SkipMalformed = Annotated[bool, _reading("Count malformed records, and go on.")]
+
+TestText = Annotated[
+    list[str] | None,
+    _cleaning("Text that you will score, to keep out of training. May be repeated.", metavar="FILE"),
+]
+Clean = Annotated[bool, _cleaning("Normalise to NFC and remove control characters.")]
+Filter = Annotated[bool, _cleaning("Drop garbled, repetitive and letterless text.")]
+Deduplicate = Annotated[bool, _cleaning("Drop exact and near copies.")]
+ValidationFraction = Annotated[float, _cleaning("The share of each language to hold out.")]
+Seed = Annotated[int, _cleaning("Chooses the held-out documents.")]
+Settings = Annotated[
+    list[str] | None, _cleaning("Any other setting, as in similarity=0.9.", "--set", metavar="KEY=VALUE")
+]
+Cleaned = Annotated[
+    str | None, _cleaning("Where cleaned text is kept. [default: .cleaned beside --out]", metavar="FOLDER")
+]
+Workers = Annotated[
+    str | None,
+    Option(
+        metavar="N", help="How many processes, or a Dask scheduler's tcp:// address. [default: every core]"
+    ),
+]
+
+
+def text_configs(options: dict[str, Any]) -> tuple["CorpusConfig", "PrepareConfig"]:
+    """From a command's arguments by name, and its `--set` settings."""
+    from jaxlm.corpus import CorpusConfig
+    from jaxlm.prepare import PrepareConfig
+
+    keys = CorpusConfig.model_fields.keys() | PrepareConfig.model_fields.keys()
+    values = {key: value for key, value in options.items() if key in keys and value is not None}
+    values |= {"unit": options["unit"].value}
+    values |= dict(setting.partition("=")[::2] for setting in options["settings"] or ())
+    corpus = CorpusConfig.parse({key: values.pop(key) for key in CorpusConfig.model_fields if key in values})
+    return corpus, PrepareConfig.parse(values)
+
+
+def parse_workers(workers: str | None) -> int | str | None:
+    if workers is None or "://" in workers:
+        return workers
+    if not workers.isdecimal() or not int(workers):
+        raise UserError(
+            f"--workers {workers} is neither a number from 1 nor an address like tcp://HOST:8786."
+        )
+    return int(workers)

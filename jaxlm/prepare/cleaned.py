@@ -1,0 +1,159 @@
+"""Cleaning once: the cleaned, deduplicated and split text, from which every tokenizer and store is made."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from filelock import FileLock
+
+from jaxlm.corpus import CorpusConfig
+from jaxlm.corpus.files import CorpusFile, find_files
+from jaxlm.prepare.config import PrepareConfig
+from jaxlm.prepare.index import Index
+from jaxlm.prepare.overlap import Passages, texts_fingerprint
+from jaxlm.prepare.parts import ROW, Fate
+from jaxlm.prepare.report import find_examples, make_report, require_documents
+from jaxlm.prepare.scan import Scanner
+from jaxlm.prepare.sections import read_sections, write_sections
+from jaxlm.prepare.selection import select
+from jaxlm.prepare.shards import VERSION, Shard, corpus_changed, find_shards, scan_shards
+from jaxlm.storage import as_damage, fingerprint, read_record, write_record
+from jaxlm.workers import Workers
+
+RECORD, ROWS = "cleaned.json", "rows"
+
+
+class Listing(NamedTuple):
+    files: list[CorpusFile]
+    skipped: dict[str, str]
+
+
+def list_files(corpus: CorpusConfig) -> Listing:
+    return Listing(find_files(corpus), {})
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """All that decides the cleaned text."""
+
+    corpus: CorpusConfig
+    config: PrepareConfig
+    test_texts: Sequence[str]
+
+    @cached_property
+    def listing(self) -> Listing:
+        return list_files(self.corpus)
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return find_shards(self.listing.files, self.corpus)
+
+    @cached_property
+    def corpus_fingerprint(self) -> str:
+        return fingerprint([each for shard in self.shards for each in shard.file_hashes])
+
+    @cached_property
+    def tests_fingerprint(self) -> str:
+        return texts_fingerprint(self.test_texts)
+
+    @cached_property
+    def scanner(self) -> Scanner:
+        return Scanner(self.corpus, self.config, Passages(self.test_texts))
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint([self.corpus_fingerprint, self.config.cleaning_settings(), self.tests_fingerprint])
+
+
+@dataclass(frozen=True, eq=False)
+class CleanedCorpus:
+    recipe: Recipe
+    index: Index
+    stock_phrases: list[int]
+    """The checksums of the test passages that were too common to cost a document."""
+    remarks: dict[str, Any]
+    """The report's `examples`, `skipped` and `notes`."""
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the files' content, the settings and the test texts."""
+        return self.recipe.fingerprint
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """A store's report, without its tokens."""
+        return make_report(self.index, self.recipe.config) | self.remarks
+
+    def training_texts(self) -> dict[str, Callable[[], Iterable[str]]]:
+        """By language, a function that streams the text of the training split."""
+        groups = self.index.by_name("group", self.index.having(Fate.TRAIN))
+        return {name: partial(self.index.texts, documents) for name, documents in groups.items()}
+
+
+def clean_corpus(
+    corpus: CorpusConfig,
+    config: PrepareConfig,
+    folder: Path | str,
+    test_texts: Sequence[str] = (),
+    workers: Workers = None,
+) -> CleanedCorpus:
+    """Clean a corpus, or finish or open that work. One `folder` serves any corpora and settings."""
+    return clean(Recipe(corpus, config, test_texts), Path(folder).expanduser().absolute(), workers)
+
+
+def clean(recipe: Recipe, root: Path, workers: Workers) -> CleanedCorpus:
+    names = [file.name for file in recipe.listing.files]  # the report's examples name them
+    folder = root / f"corpus-{fingerprint([VERSION, recipe.fingerprint, names])}"
+    if not (cleaned := _open(recipe, folder)):
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            cleaned = _open(recipe, folder) or _make(recipe, folder, workers)
+    return cleaned
+
+
+def _make(recipe: Recipe, folder: Path, workers: Workers) -> CleanedCorpus:
+    paths, notes = scan_shards(recipe.shards, recipe.scanner, folder.parent, workers)
+    _require_same_files(recipe)
+    index, stock_phrases = select(paths, recipe.config, recipe.scanner.passages, folder)
+    require_documents(index)
+    write_sections(folder / ROWS, [index.rows.tobytes()])
+    record = {
+        "names": index.names,
+        "parts": [path.relative_to(folder.parent).as_posix() for path in index.paths],
+        "starts": index.starts.tolist(),
+        "stock_phrases": stock_phrases.tolist(),
+        "remarks": {"examples": find_examples(index), "notes": notes},
+    }
+    write_record(folder / RECORD, "cleaned", VERSION, record, checked=True)
+    return _assemble(recipe, index, record)
+
+
+def _open(recipe: Recipe, folder: Path) -> CleanedCorpus | None:
+    """None unless it is all there: any of it may be deleted, and is then made again."""
+    if not (folder / RECORD).exists() or not (folder / ROWS).exists():
+        return None
+    record = read_record(folder / RECORD, "cleaned", VERSION)
+    with as_damage(folder / RECORD):
+        paths = [folder.parent / name for name in record["parts"]]
+        if not all(path.exists() for path in paths):
+            return None
+        rows = np.frombuffer(read_sections(folder / ROWS, 0, 1)[0], ROW)
+        return _assemble(recipe, Index(rows, record["names"], paths, np.array(record["starts"])), record)
+
+
+def _assemble(recipe: Recipe, index: Index, record: dict[str, Any]) -> CleanedCorpus:
+    remarks = record["remarks"] | {"skipped": recipe.listing.skipped}
+    return CleanedCorpus(recipe, index, record["stock_phrases"], remarks)
+
+
+def _require_same_files(recipe: Recipe) -> None:
+    """This finds files that came or went, and remote ones that changed."""
+    before, now = (
+        {(file.name, file.size, file.checksum) for file in listing.files}
+        for listing in (recipe.listing, list_files(recipe.corpus))
+    )
+    if before != now:
+        raise corpus_changed(min(name for name, _, _ in before ^ now))

@@ -1,0 +1,100 @@
+"""Cleaned parts → tokens on disk. Work that an earlier run or another job finished is not done again."""
+
+import json
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from jaxlm.corpus.documents import MalformedRecord
+from jaxlm.prepare.config import PrepareConfig
+from jaxlm.prepare.framing import boundaries, encode_dialogue
+from jaxlm.prepare.parts import Contents, Indices
+from jaxlm.prepare.sections import read_sections, write_sections
+from jaxlm.prepare.store import VERSION, token_dtype, tokenizer_identity
+from jaxlm.progress import track
+from jaxlm.storage import fingerprint
+from jaxlm.tokenizers import Tokenizer
+from jaxlm.workers import Workers, parallel_map
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Tokenizer
+    config: PrepareConfig
+
+    def __call__(self, task: tuple[Contents, list[int]]) -> list[bytes]:
+        """The sections that `load_lengths` and `load_tokens` read. A dialogue may give several rows."""
+        contents, numbers = task
+        start, end = boundaries(self.tokenizer)
+        dialogues = {number: each for number in numbers if (each := contents.dialogue(number))}
+        prose = iter(self.tokenizer.encode_batch([contents.text(n) for n in numbers if n not in dialogues]))
+        ids, scored, owners, ends, refusals = array("I"), {}, [], [0], {}
+        for number in numbers:
+            if number not in dialogues:
+                for piece in (start, next(prose), end):
+                    ids.fromlist(piece)
+                owners.append(number)
+                ends.append(len(ids))
+                continue
+            try:
+                rows = encode_dialogue(dialogues[number], self.tokenizer, self.config)
+            except MalformedRecord as error:
+                if not self.config.skip_malformed:
+                    raise
+                rows, refusals[number] = [], str(error)
+            for row in rows:
+                scored[len(ids)] = row.scored
+                ids.fromlist(list(row.ids))
+                owners.append(number)
+                ends.append(len(ids))
+        flags = np.ones(len(ids) if scored else 0, bool)
+        for first, own in scored.items():
+            flags[first : first + len(own)] = own
+        return [
+            np.array([owners, np.diff(ends)], "<i8").tobytes(),
+            json.dumps(refusals).encode(),
+            np.asarray(ids).astype(token_dtype(self.tokenizer.vocab_size)).tobytes(),
+            np.packbits(flags).tobytes(),
+        ]
+
+
+def encode_parts(
+    parts: Sequence[tuple[Path, Indices]], encoder: Encoder, folder: Path, workers: Workers
+) -> list[Path]:
+    """For each part, a file with the tokens of at least these of its documents."""
+    settings = [VERSION, tokenizer_identity(encoder.tokenizer), encoder.config.model_dump(mode="json")]
+    paths = [folder / f"{fingerprint([part.parts[-2:], settings])}.tokens" for part, _ in parts]
+    missing = [
+        number for number, path in enumerate(paths) if not path.exists() or _lacks(path, parts[number][1])
+    ]
+    tasks = ((Contents.load(parts[number][0]), parts[number][1].tolist()) for number in missing)
+    encoded = track(parallel_map(encoder, tasks, workers), "Tokenizing", len(missing))
+    for sections, number in zip(encoded, missing, strict=True):
+        write_sections(paths[number], sections)
+    return paths
+
+
+def _lacks(path: Path, documents: Indices) -> bool:
+    owners, _, refusals = load_lengths(path)
+    return not np.isin(documents, [*owners, *refusals]).all()
+
+
+def load_lengths(path: Path) -> tuple[Int[np.ndarray, "rows"], Int[np.ndarray, "rows"], dict[int, str]]:
+    """Each row's document and length, and why the chat template refused any documents."""
+    rows, refusals = read_sections(path, 0, 2)
+    owners, lengths = np.frombuffer(rows, "<i8").reshape(2, -1)
+    return owners, lengths, {int(number): why for number, why in json.loads(refusals).items()}
+
+
+def load_tokens(
+    path: Path, dtype: np.dtype
+) -> tuple[Int[np.ndarray, "tokens"], Bool[np.ndarray, "tokens"] | None]:
+    ids, flags = read_sections(path, 2, 4)
+    tokens = np.frombuffer(ids, dtype)
+    return tokens, np.unpackbits(np.frombuffer(flags, np.uint8), count=len(tokens)).view(
+        bool
+    ) if flags else None

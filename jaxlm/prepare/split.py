@@ -1,0 +1,135 @@
+"""The validation split. Intervals resample held-out documents, so it aims at enough independent ones."""
+
+import re
+from collections.abc import Iterator
+from itertools import pairwise
+from math import ceil
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Bool, Int, UInt64
+
+from jaxlm.prepare.config import USUAL_FRACTION, PrepareConfig
+from jaxlm.prepare.duplicates import Pairs, equal_pairs, hash64
+from jaxlm.prepare.index import Index, Piece
+from jaxlm.prepare.parts import Fate, Indices, Kind, Rows
+
+ENOUGH_PIECES = 20
+MOST_OF_A_SMALL_CORPUS = 0.2
+# With fewer documents than this, long ones each give a tail, which makes more pieces than whole ones would.
+FEW_DOCUMENTS, LONG_DOCUMENT_BYTES = 50, 4000
+# A shorter piece would measure nothing.
+SHORTEST_PIECE = 200
+
+Families = Int[np.ndarray, "documents"]
+"""For each document, the first of those that must share its side of the split."""
+
+
+def hold_out(index: Index, copies: Pairs, config: PrepareConfig, folder: Path) -> Index:
+    """`copies` share a side, like translations and records with one prompt. Pieces go to `folder`."""
+    rows, kept = index.rows, index.having(Fate.TRAIN)
+    linked = equal_pairs(rows["link"], np.flatnonzero(rows["link"]))
+    families = _components(len(rows), np.concatenate([copies, linked]))
+    draws = np.full(len(rows), np.iinfo(np.uint64).max)
+    np.minimum.at(draws, families[kept], _draws(rows[kept], config))
+    shortest = rows["bytes"].copy()
+    np.minimum.at(shortest, families[kept], rows["bytes"][kept])
+
+    groups = list(index.by_name("group", kept).values())
+    is_held, is_cut = np.zeros(len(rows), bool), np.zeros(len(rows), bool)
+    for documents in groups:
+        if len(long := _texts_to_cut(rows, documents, shortest[families[documents]])):
+            is_cut[families[long]] = True
+        else:
+            is_held[_families_to_hold(rows, documents, families, draws, config)] = True
+    is_held &= ~is_cut
+    for documents in groups:  # what other languages chose never takes all of one
+        if is_held[own := families[documents]].all():
+            is_held[own[draws[own].argmax()]] = False
+    rows["fate"][kept[is_held[families[kept]]]] = Fate.VALIDATION
+    cut = kept[is_cut[families[kept]] & (rows["kind"][kept] == Kind.PROSE)]
+    return index.with_pieces(_heads_and_tails(index, cut, config), folder)
+
+
+def _components(count: int, pairs: Pairs) -> Families:
+    roots = np.arange(count)
+    while ((ends := roots[pairs])[:, 0] != ends[:, 1]).any():
+        np.minimum.at(roots, ends.max(axis=1), ends.min(axis=1))
+        while (roots[roots] != roots).any():
+            roots = roots[roots]
+    return roots
+
+
+def _draws(rows: Rows, config: PrepareConfig) -> UInt64[np.ndarray, "documents"]:
+    """Lots that depend on content and seed, and not on the order of reading."""
+    hashes = np.where(rows["link"], rows["link"], rows["hash"])
+    return (hashes ^ np.uint64(hash64(str(config.seed).encode()))) * np.uint64(0xBF58476D1CE4E5B9)
+
+
+def _families_to_hold(
+    rows: Rows,
+    documents: Indices,
+    families: Families,
+    draws: UInt64[np.ndarray, "documents"],
+    config: PrepareConfig,
+) -> Indices:
+    own, members = np.unique(families[documents], return_inverse=True)
+    sizes = np.bincount(members, rows["bytes"][documents])
+    order = np.argsort(draws[own], kind="stable")
+    order = order[2 * sizes[order] <= sizes.sum()]  # never the one book that is most of its language
+    chosen = order[: _how_many(len(own), config)]
+    within_cap = np.count_nonzero(np.cumsum(sizes[chosen]) <= config.max_validation_bytes)
+    return own[chosen[: max(1, within_cap)]]
+
+
+def _how_many(count: int, config: PrepareConfig) -> int:
+    """At least one, and never all. A share other than the usual one is kept to."""
+    wanted = max(round(config.validation_fraction * count), 1)
+    if config.validation_fraction == USUAL_FRACTION:
+        wanted = max(wanted, min(ENOUGH_PIECES, int(MOST_OF_A_SMALL_CORPUS * count)))
+    return min(wanted, count - 1)
+
+
+def _texts_to_cut(rows: Rows, documents: Indices, shortest: Int[np.ndarray, "some"]) -> Indices:
+    """The long texts of a group that is mostly a few of them. `shortest` counts their translations too."""
+    least = SHORTEST_PIECE if len(documents) == 1 else LONG_DOCUMENT_BYTES
+    long = documents[(shortest >= least) & (rows["kind"][documents] == Kind.PROSE)]
+    is_mostly_long = 2 * rows["bytes"][long].sum() > rows["bytes"][documents].sum()
+    return long if len(documents) < FEW_DOCUMENTS and is_mostly_long else long[:0]
+
+
+def _heads_and_tails(
+    index: Index, documents: Indices, config: PrepareConfig
+) -> Iterator[tuple[int, list[Piece]]]:
+    rows = index.rows[documents]
+    totals = np.bincount(rows["group"], rows["bytes"])[rows["group"]]
+    shares = np.minimum(config.validation_fraction, config.max_validation_bytes / totals)
+    is_aligned = _is_aligned(rows)
+    for number, text in enumerate(index.texts(documents)):
+        if is_aligned[number]:  # at the same line in every language
+            lines = int(rows["lines"][number])
+            tail_lines = min(max(round(shares[is_aligned].min() * lines), 1), lines - 1)
+            cut = len(text.rstrip().rsplit("\n", tail_lines)[0]) + 1
+        else:
+            cut = min(max(int((1 - shares[number]) * len(text)), 1), len(text) - 1)
+        count = ceil(ENOUGH_PIECES * int(rows["bytes"][number]) / totals[number])
+        tails = [(piece, Fate.VALIDATION) for piece in _pieces(text[cut:], count)]
+        yield int(documents[number]), [(text[:cut], Fate.TRAIN), *tails]
+
+
+def _is_aligned(rows: Rows) -> Bool[np.ndarray, "documents"]:
+    """Whether a text in another language has as many lines."""
+    lines, languages = np.unique(np.unique(rows[["lines", "language"]])["lines"], return_counts=True)
+    return np.isin(rows["lines"], lines[languages > 1]) & (rows["lines"] > 1)
+
+
+def _pieces(text: str, count: int) -> list[str]:
+    """Of about one length. Each ends at a line's end if one is near, or else after a word or a sentence."""
+    count = max(1, min(count, len(text.encode()) // SHORTEST_PIECE))
+    cuts = [0]
+    for piece in range(1, count):
+        aim = len(text) * piece // count
+        near = text[aim : aim + len(text) // count // 2]
+        end = re.search(r"\n+", near) or re.search(r"。|(?= )", near)
+        cuts.append(aim + (end.end() if end else 0))
+    return [text[start:end] for start, end in pairwise([*cuts, len(text)]) if start < end]
