@@ -14,14 +14,9 @@ from jaxlm.tokenizers.config import TokenizerConfig
 from jaxlm.tokenizers.extend import extend_tokenizer
 from jaxlm.tokenizers.load import load_tokenizer
 from jaxlm.tokenizers.protocol import Tokenizer
+from jaxlm.tokenizers.superbpe import merge_across_words
 from jaxlm.tokenizers.text import Stream, well_formed
 
-_TRAINERS = {
-    "bpe": train.train_bpe,
-    "unigram": train.train_unigram,
-    "wordpiece": train.train_wordpiece,
-    "word": train.train_word,
-}
 # Up to 2,000 characters, ending where no word is cut if there is such a place.
 _PASSAGE = re.compile(r".{1,2000}(?:\Z|(?<=\n)(?=\S)|(?<=\S)(?= )|(?=。))|.{2000}", re.DOTALL)
 
@@ -53,10 +48,25 @@ def build_tokenizer(
     assert config.vocab_size is not None
     if config.extend is not None:
         return extend_tokenizer(load_tokenizer(config.extend), everything, config.vocab_size)
-    if config.kind == "parity-bpe":
-        parallel = _parallel_lines(config.balance_on, list(streams), unseen)
-        return train.train_parity_bpe(streams, parallel, config.vocab_size)
-    return _TRAINERS[str(config.kind)](everything, config.vocab_size)
+    match config.kind:
+        case "word":
+            return train.train_word(everything, config.vocab_size)
+        case "wordpiece":
+            return train.train_wordpiece(everything, config.vocab_size)
+        case "unigram":
+            return train.train_unigram(everything, config.vocab_size, config.pattern)
+        case "char-bpe":
+            return train.train_char_bpe(everything, config.vocab_size, config.pattern)
+    size = config.vocab_size
+    if config.crosses_words:
+        size -= round((1 - config.word_share) * max(0, size - train.SMALLEST_BYTE_LEVEL))
+    parallel = _parallel_lines(config.balance_on, list(streams), unseen) if config.is_parity_aware else None
+    words = (
+        train.train_parity_bpe(streams, parallel, size, config.pattern)
+        if parallel
+        else train.train_bpe(everything, size, config.pattern)
+    )
+    return merge_across_words(words, streams, config.vocab_size, parallel) if config.crosses_words else words
 
 
 def _parallel_lines(
@@ -65,7 +75,7 @@ def _parallel_lines(
     codes = {language: code for language in languages if (code := find_language(language))}
     if len(languages) < 2 or len(codes) < len(languages):
         raise UserError(
-            f"parity-bpe balances two or more known languages, and the text is in {', '.join(languages)}. "
+            f"Parity needs two or more known languages, and the text is in {', '.join(languages)}. "
             "Name each file for its language, as in tha_Thai.txt, or give records a lang field."
         )
     name = "flores200:dev" if corpus in (None, "flores200") else str(corpus)
@@ -75,7 +85,7 @@ def _parallel_lines(
     rows = [row for row in zip_longest(*columns, fillvalue="") if all(map(unseen, row))]
     if not rows:
         raise UserError(f"Every line of {name} is also test text. Give balance_on another parallel corpus.")
-    return {language: [row[index] for row in rows] for index, language in enumerate(codes)}
+    return {language: [well_formed(row[index]) for row in rows] for index, language in enumerate(codes)}
 
 
 def _weighted_streams(texts: Mapping[str, Stream], config: TokenizerConfig) -> dict[str, Stream]:

@@ -22,12 +22,12 @@ def unspell(piece: str) -> bytes:
         return piece.encode()
 
 
-def byte_level(model: tokenizers.models.Model, pattern: str) -> tokenizers.Tokenizer:
-    """A tokenizer that cuts text into matches of `pattern` and gives their bytes to `model`."""
+def byte_level(model: tokenizers.models.Model, *patterns: str) -> tokenizers.Tokenizer:
+    """A tokenizer that cuts text by each pattern in turn, and gives the parts' bytes to `model`."""
     pipeline = tokenizers.Tokenizer(model)
     pipeline.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"),
+            *(pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )

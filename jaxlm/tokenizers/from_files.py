@@ -19,6 +19,7 @@ from jaxlm.storage import write_record
 from jaxlm.tokenizers.build import build_tokenizer
 from jaxlm.tokenizers.config import TokenizerConfig
 from jaxlm.tokenizers.load import save_for_transformers
+from jaxlm.tokenizers.patterns import PATTERNS
 from jaxlm.tokenizers.protocol import Tokenizer
 from jaxlm.tokenizers.ranks import to_tiktoken
 from jaxlm.tokenizers.record import FORMAT_VERSION
@@ -50,7 +51,7 @@ def train_into(
     }
     save_for_transformers(tokenizer, out)
     write_record(out / "training.json", "tokenizer_training", FORMAT_VERSION, record)
-    if config.kind in ("bpe", "parity-bpe"):
+    if config.kind in ("bpe", "parity-bpe") and config.pattern in PATTERNS:
         to_tiktoken(tokenizer.to_hugging_face()).write_files(out)
     return tokenizer
 

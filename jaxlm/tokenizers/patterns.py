@@ -23,3 +23,17 @@ PATTERNS = {
         rf"[^\r\n\p{{N}}{_JOINED}]?[{_JOINED}]+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"
     ),
 }
+"""Each matches all of any text, as tiktoken needs."""
+
+SPLITS = {
+    **{name: (pattern,) for name, pattern in PATTERNS.items()},
+    "deepseek-v3": (
+        r"\p{N}{1,3}",
+        "[一-龥぀-ゟ゠-ヿ]+",
+        "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+"
+        "| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
+    ),
+    "bloom": (r" ?[^(\s|.,!?…。，、।۔،)]+",),
+    "superbpe": (r"\p{N}+", r"(?=(\d{3})+(?!\d))"),
+}
+"""Each in turn cuts the text round its matches."""

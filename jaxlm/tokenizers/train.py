@@ -10,24 +10,22 @@ from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 from jaxlm.errors import UserError
 from jaxlm.progress import console
 from jaxlm.tokenizers.byte_level import BOS, EOS, UNK, byte_level, start_each_text
+from jaxlm.tokenizers.extend import extend_tokenizer
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
-from jaxlm.tokenizers.text import Stream, character_counts, well_formed
+from jaxlm.tokenizers.patterns import SPLITS
+from jaxlm.tokenizers.protocol import Tokenizer
+from jaxlm.tokenizers.text import Stream, character_counts
 
-# Marks and joiners belong to their word: GPT-2's pattern cuts किताब at every vowel sign.
-_LETTER = "\\p{L}\\p{M}\u200c\u200d"
-PATTERN = (
-    rf"[^\r\n\p{{N}}{_LETTER}]?[{_LETTER}]+"
-    + r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+_LETTER = "\\p{L}\\p{M}\u200c\u200d"  # marks and joiners belong to their word
 # Chinese has no spaces to cut at, so each Han character stands for a word, as in BERT.
 WORD_PATTERN = rf"(?:(?!\p{{Han}})[{_LETTER}\p{{N}}])+|\S"
 BYTE_ALPHABET = sorted(pre_tokenizers.ByteLevel.alphabet())
 SMALLEST_BYTE_LEVEL = 258
 
 
-def train_bpe(texts: Stream, vocab_size: int) -> HuggingFaceTokenizer:
+def train_bpe(texts: Stream, vocab_size: int, pattern: str) -> HuggingFaceTokenizer:
     require_size(vocab_size, SMALLEST_BYTE_LEVEL)
-    pipeline = byte_level(models.BPE(), PATTERN)
+    pipeline = byte_level(models.BPE(), *SPLITS[pattern])
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         special_tokens=[BOS, EOS],
@@ -39,11 +37,11 @@ def train_bpe(texts: Stream, vocab_size: int) -> HuggingFaceTokenizer:
 
 
 def train_parity_bpe(
-    texts: Mapping[str, Stream], parallel: Mapping[str, Sequence[str]], vocab_size: int
+    texts: Mapping[str, Stream], parallel: Mapping[str, Sequence[str]], vocab_size: int, pattern: str
 ) -> HuggingFaceTokenizer:
     """Each merge is learnt from whichever language then needs the most tokens for the `parallel` lines."""
     require_size(vocab_size, SMALLEST_BYTE_LEVEL)
-    pipeline = byte_level(models.BPE(), PATTERN)
+    pipeline = byte_level(models.BPE(), *SPLITS[pattern])
     trainer = trainers.ParityBpeTrainer(
         num_merges=vocab_size - SMALLEST_BYTE_LEVEL,
         special_tokens=[BOS, EOS],
@@ -53,15 +51,21 @@ def train_parity_bpe(
     trainer.train_from_iterator(
         pipeline,
         train_iterators=[iter(stream()) for stream in texts.values()],
-        dev_iterators=[map(well_formed, parallel[language]) for language in texts],
+        dev_iterators=[iter(parallel[language]) for language in texts],
     )
     return finish(pipeline)
 
 
-def train_unigram(texts: Stream, vocab_size: int) -> HuggingFaceTokenizer:
+def train_char_bpe(texts: Stream, vocab_size: int, pattern: str) -> Tokenizer:
+    """Bytes join only within a character, and after that only whole characters join."""
+    base = train_bpe(list, min(vocab_size, SMALLEST_BYTE_LEVEL), pattern)
+    return extend_tokenizer(base, texts, vocab_size) if vocab_size > base.vocab_size else base
+
+
+def train_unigram(texts: Stream, vocab_size: int, pattern: str) -> HuggingFaceTokenizer:
     """Over bytes, so that nothing is unknown and Chinese needs no room for its whole alphabet."""
     require_size(vocab_size, SMALLEST_BYTE_LEVEL)
-    pipeline = byte_level(models.Unigram(), PATTERN)
+    pipeline = byte_level(models.Unigram(), *SPLITS[pattern])
     trainer = trainers.UnigramTrainer(
         vocab_size=vocab_size,
         initial_alphabet=BYTE_ALPHABET,

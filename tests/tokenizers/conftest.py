@@ -56,7 +56,7 @@ def made(request, sample, streams, tmp_path_factory):
             return load_tokenizer(request.getfixturevalue("hub")(PUBLISHED[name]))
         if name.startswith("sentencepiece-"):
             return sentence_piece(name.partition("-")[2])
-        balance_on = "sample" if name == "parity-bpe" else None
+        balance_on = "sample" if name.startswith("parity") else None
         return build_tokenizer(TokenizerConfig(kind=name, vocab_size=1500, balance_on=balance_on), streams)
 
     return make

@@ -9,7 +9,17 @@ from hypothesis import strategies as st
 
 from jaxlm.tokenizers import StreamDecoder, decode_after, load_tokenizer, save_for_transformers
 
-LOSSLESS = ["bytes", "bpe", "parity-bpe", "unigram", "r50k_base", "gpt2", "sentencepiece-bpe"]
+LOSSLESS = [
+    "bytes",
+    "bpe",
+    "parity-bpe",
+    "superbpe",
+    "char-bpe",
+    "unigram",
+    "r50k_base",
+    "gpt2",
+    "sentencepiece-bpe",
+]
 EVERY = [*LOSSLESS, "word", "char", "wordpiece", "bert", "t5", "smollm2", "sentencepiece-unigram"]
 
 
@@ -97,6 +107,9 @@ def test_ids_framing_and_roles_equal_transformers(made, reference, name, texts):
     [
         "bytes",
         "bpe",
+        "superbpe",
+        "parity-superbpe",
+        "char-bpe",
         "char",
         "word",
         "wordpiece",

@@ -192,7 +192,7 @@ def test_an_unknown_rank_file_is_refused_until_its_pattern_is_named(made, texts,
     path = tmp_path / "encoding.tiktoken"
     assert "name its pattern" in refusal(path) and "name its pattern" in refusal(tmp_path)
     assert "no pattern gpt5" in refusal(f"{path}:gpt5")
-    assert load_tokenizer(f"{path}:joiners").encode_batch(texts) == made("bpe").encode_batch(texts)
+    assert load_tokenizer(f"{path}:qwen35").encode_batch(texts) == made("bpe").encode_batch(texts)
     assert load_tokenizer(f"{path}:cl100k_base").encode_batch(texts) != made("bpe").encode_batch(texts)
 
 

@@ -10,7 +10,17 @@ from jaxlm.errors import UserError
 from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer, token_labels
 from jaxlm.tokenizers.ranks import to_tiktoken
 
-KINDS = ["bpe", "parity-bpe", "unigram", "wordpiece", "word", "char"]
+KINDS = [
+    "bpe",
+    "parity-bpe",
+    "superbpe",
+    "parity-superbpe",
+    "char-bpe",
+    "unigram",
+    "wordpiece",
+    "word",
+    "char",
+]
 
 
 def train(texts, **settings):
@@ -25,7 +35,7 @@ def count(tokenizer, lines):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_same_text_gives_the_same_tokenizer_of_the_size_asked(made, streams, kind):
     config = TokenizerConfig(
-        kind=kind, vocab_size=1500, balance_on="sample" if kind == "parity-bpe" else None
+        kind=kind, vocab_size=1500, balance_on="sample" if kind.startswith("parity") else None
     )
     again = build_tokenizer(config, dict(reversed(streams.items())))
     assert again.fingerprint == made(kind).fingerprint
@@ -50,9 +60,49 @@ def test_wordpiece_frames_texts_as_bert_does(made, name):
 
 
 @pytest.mark.parametrize("kind", KINDS[:-1])
-@pytest.mark.parametrize("word", ["किताब", "می‌خواهم", "น้ำ"])
-def test_marks_and_joiners_do_not_cut_a_word(made, kind, word):
+@pytest.mark.parametrize("word", ["किताब", "น้ำ"])
+def test_marks_do_not_cut_a_word(made, kind, word):
     assert len(made(kind).pipeline.pre_tokenizer.pre_tokenize_str(word)) == 1
+
+
+@pytest.mark.parametrize(
+    ("pattern", "persian"), [("qwen35", 2), ("deepseek-v3", 2), ("bloom", 1), ("joiners", 1)]
+)
+def test_every_pattern_keeps_marks_and_some_keep_joiners(pattern, persian):
+    words = ["किताब", "น้ำ", "می‌خواهم"]
+    tokenizer = train({"und": "\n".join(words)}, kind="bpe", vocab_size=400, pattern=pattern)
+    assert [len(ids) for ids in tokenizer.encode_batch(words)] == [1, 1, persian]
+
+
+def test_superbpe_starts_as_bpe_and_then_crosses_spaces_but_not_sentences_or_numbers():
+    text = {"und": "by the way it is one of the best in 2024. by the way\nit is. " * 20}
+    words = train(text, kind="bpe", vocab_size=279)
+    tokenizer = train(text, kind="superbpe", vocab_size=300, word_share=0.5)
+    assert all(tokenizer.token_bytes(id) == words.token_bytes(id) for id in range(279))
+    pieces = [tokenizer.token_bytes(id) for id in tokenizer.encode(text["und"])]
+    assert b" by the way" in pieces and max(len(piece.split()) for piece in pieces) <= 4
+    assert all(len(piece) == 1 for piece in pieces if b"\n" in piece or b"2" in piece)
+    assert not any(b"." in piece[:-1] for piece in pieces)
+
+
+def test_char_bpe_never_joins_parts_of_two_characters_as_bpe_does(made):
+    def straddling(tokenizer):
+        pieces = map(tokenizer.token_bytes, range(tokenizer.vocab_size))
+        broken = [piece for piece in pieces if piece.decode(errors="ignore").encode() != piece]
+        return [piece for piece in broken if any(byte & 0xC0 != 0x80 for byte in piece[1:])]
+
+    assert straddling(made("bpe")) and not straddling(made("char-bpe"))
+
+
+def test_languages_are_not_balanced_on_test_text(streams, sample):
+    config = TokenizerConfig(kind="parity-bpe", vocab_size=400, balance_on="sample", languages=("en", "th"))
+    unseen = set(sample["eng_Latn"][:3] + sample["tha_Thai"]).__contains__
+    assert (
+        build_tokenizer(config, streams, unseen=unseen).fingerprint
+        != build_tokenizer(config, streams).fingerprint
+    )
+    with pytest.raises(UserError, match="test text"):
+        build_tokenizer(config, streams, unseen=set(sample["tha_Thai"]).__contains__)
 
 
 def test_characters_take_one_token_each_and_the_rarest_go_first():
@@ -66,6 +116,7 @@ def test_parity_bpe_evens_out_what_plain_bpe_does_not(made, sample):
         return max(counts) / min(counts)
 
     assert spread(made("parity-bpe")) < 1.03 and spread(made("bpe")) > 1.25
+    assert spread(made("parity-superbpe")) < 1.03 and spread(made("superbpe")) > 1.25
 
 
 def test_parity_bpe_goes_on_when_a_language_runs_out_of_merges(sample):
