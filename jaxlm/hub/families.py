@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import jaxlm.hub.layer_settings as layer_settings
+from jaxlm.hub.layer_settings import LayerSettings
+
 QKV = frozenset({"query", "key", "value"})
 ATTENTION = QKV | {"output"}
 MLP = frozenset({"gate", "up", "down"})
 NORMS = frozenset({"attention_norm", "mlp_norm", "final_norm"})
-WINDOW_SWITCHES = frozenset({"use_sliding_window", "max_window_layers", "layer_types"})
 
 # A field of ModelConfig → its key in config.json.
 LLAMA_KEYS = {
@@ -35,8 +37,22 @@ GPT2_KEYS = {
     "tied_head": "tie_word_embeddings",
 }
 WINDOW_KEYS = LLAMA_KEYS | {"window": "sliding_window"}
+GEMMA_KEYS = WINDOW_KEYS | {
+    "mlp": "hidden_activation",
+    "attention_scalar": "query_pre_attn_scalar",
+    "logit_soft_cap": "final_logit_softcapping",
+}
+COHERE_KEYS = LLAMA_KEYS | {"norm_epsilon": "layer_norm_eps", "logit_scale": "logit_scale"}
+EXPERT_KEYS = WINDOW_KEYS | {
+    "experts": "num_experts",
+    "experts_per_token": "num_experts_per_tok",
+    "expert_width": "moe_intermediate_size",
+    "normalize_router": "norm_topk_prob",
+    "balancing_weight": "router_aux_loss_coef",
+}
 
 # A module of theirs → ours. With +, several of ours stand side by side in one of theirs.
+# With {e}, theirs is one expert, and ours holds them all.
 LLAMA_MODULES = {
     "lm_head": "head",
     "model.embed_tokens": "embedding",
@@ -70,7 +86,19 @@ STARCODER2_MODULES = {name: ours for name, ours in LLAMA_MODULES.items() if ".ml
     "model.layers.{n}.mlp.c_fc": "layer_{n}/mlp/up",
     "model.layers.{n}.mlp.c_proj": "layer_{n}/mlp/down",
 }
+SANDWICH_MODULES = LLAMA_MODULES | {
+    "model.layers.{n}.post_attention_layernorm": "layer_{n}/attention_output_norm",
+    "model.layers.{n}.pre_feedforward_layernorm": "layer_{n}/mlp_norm",
+    "model.layers.{n}.post_feedforward_layernorm": "layer_{n}/mlp_output_norm",
+}
+EXPERT_MODULES = LLAMA_MODULES | {
+    "model.layers.{n}.mlp.gate": "layer_{n}/mlp/router",
+    "model.layers.{n}.mlp.experts.{e}.gate_proj": "layer_{n}/mlp/expert_gate",
+    "model.layers.{n}.mlp.experts.{e}.up_proj": "layer_{n}/mlp/expert_up",
+    "model.layers.{n}.mlp.experts.{e}.down_proj": "layer_{n}/mlp/expert_down",
+}
 
+GEGLU = {"gelu_pytorch_tanh": "geglu", "gelu_new": "geglu"}
 GATED = {"silu": "swiglu", "swish": "swiglu"}
 PLAIN = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "gelu_fast": "gelu_tanh"}
 
@@ -85,19 +113,28 @@ class Family:
     """Their activation → our kind of MLP."""
     defaults: dict[str, Any]
     """What transformers assumes where config.json is silent."""
-    norm: str = "rms"
-    positions: str = "rotary"
-    qk_norm: bool = False
+    fixed: dict[str, Any] = field(default_factory=dict)
+    """The fields of ModelConfig that the type itself decides, where they are not our defaults."""
+    layers: LayerSettings = layer_settings.ALIKE
+    """How config.json says which layers have a window, rotation or experts."""
     biases: frozenset[str] = frozenset()
     """The modules that always have a bias."""
     bias_switches: dict[str, frozenset[str]] = field(default_factory=dict)
     """A key of config.json → the modules that it gives a bias."""
     transposed: bool = True
     """Whether kernels are stored as [out, in]."""
-    window_switches: frozenset[str] = frozenset()
-    """The keys of config.json that can turn its window off."""
     needs_even_heads: bool = False
     """Whether transformers insists that the heads divide the width."""
+    last_resort: bool = False
+    """Whether other programs assume more of the type than config.json says, so that an export avoids it."""
+
+    @property
+    def norm(self) -> str:
+        return self.fixed.get("norm", "rms")
+
+    @property
+    def positions(self) -> str:
+        return self.fixed.get("positions", "rotary")
 
     def biased_modules(self, settings: dict[str, Any]) -> frozenset[str]:
         switched = (
@@ -120,6 +157,19 @@ _GPT2 = {
     "tie_word_embeddings": True,
     "n_inner": None,
 }
+_GEMMA = {
+    "hidden_activation": "gelu_pytorch_tanh",
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": True,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+}
+_COHERE = _LLAMA | {"layer_norm_eps": 1e-5, "logit_scale": 0.0625, "tie_word_embeddings": True}
+GEMMA_BLOCK = {"norm": "offset_rms", "block_layout": "sandwich", "scale_embedding": True}
+COHERE_BLOCK = {"norm": "layer", "block_layout": "parallel", "rope_interleaved": True}
+ATTENTION_BIAS = {"attention_bias": ATTENTION}
 
 # An export takes the first that fits.
 FAMILIES = {
@@ -138,7 +188,7 @@ FAMILIES = {
         LLAMA_MODULES,
         GATED,
         _LLAMA | {"sliding_window": 4096},
-        window_switches=frozenset({"layer_types"}),
+        layers=layer_settings.MISTRAL,
     ),
     "qwen2": Family(
         "Qwen2ForCausalLM",
@@ -147,7 +197,7 @@ FAMILIES = {
         GATED,
         _QWEN,
         biases=QKV,
-        window_switches=WINDOW_SWITCHES,
+        layers=layer_settings.QWEN,
     ),
     "qwen3": Family(
         "Qwen3ForCausalLM",
@@ -155,9 +205,9 @@ FAMILIES = {
         LLAMA_MODULES,
         GATED,
         _QWEN | {"head_dim": 128},
-        qk_norm=True,
-        window_switches=WINDOW_SWITCHES,
-        bias_switches={"attention_bias": ATTENTION},
+        fixed={"qk_norm": True},
+        layers=layer_settings.QWEN,
+        bias_switches=ATTENTION_BIAS,
     ),
     "gpt2": Family(
         "GPT2LMHeadModel",
@@ -165,11 +215,82 @@ FAMILIES = {
         GPT2_MODULES,
         PLAIN,
         _GPT2,
-        norm="layer",
-        positions="learned",
+        fixed={"norm": "layer", "positions": "learned"},
         biases=ATTENTION | MLP | NORMS,
         transposed=False,
         needs_even_heads=True,
+    ),
+    "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
+        EXPERT_KEYS,
+        EXPERT_MODULES,
+        GATED,
+        _QWEN | {"num_key_value_heads": 4, "norm_topk_prob": False, "router_aux_loss_coef": 0.001},
+        fixed={"qk_norm": True},
+        layers=layer_settings.QWEN_MOE,
+        bias_switches=ATTENTION_BIAS,
+    ),
+    "gemma2": Family(
+        "Gemma2ForCausalLM",
+        GEMMA_KEYS | {"attention_soft_cap": "attn_logit_softcapping"},
+        SANDWICH_MODULES,
+        GEGLU,
+        _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
+        fixed=GEMMA_BLOCK,
+        layers=layer_settings.GEMMA2,
+        bias_switches=ATTENTION_BIAS,
+        needs_even_heads=True,
+    ),
+    "gemma3_text": Family(
+        "Gemma3ForCausalLM",
+        GEMMA_KEYS,
+        SANDWICH_MODULES,
+        GEGLU,
+        _GEMMA | {"final_logit_softcapping": None, "rope_theta": 1e6, "rope_local_base_freq": 1e4},
+        fixed=GEMMA_BLOCK | {"qk_norm": True},
+        layers=layer_settings.GEMMA3,
+        bias_switches=ATTENTION_BIAS,
+        needs_even_heads=True,
+    ),
+    "smollm3": Family(
+        "SmolLM3ForCausalLM",
+        WINDOW_KEYS,
+        LLAMA_MODULES,
+        GATED,
+        _LLAMA
+        | {"tie_word_embeddings": True, "num_key_value_heads": 4, "sliding_window": None, "rope_theta": 2e6},
+        layers=layer_settings.SMOLLM3,
+        bias_switches={"attention_bias": ATTENTION, "mlp_bias": MLP},
+        last_resort=True,
+    ),
+    "olmo2": Family(
+        "Olmo2ForCausalLM",
+        LLAMA_KEYS,
+        SANDWICH_MODULES,
+        GATED,
+        _LLAMA | {"rms_norm_eps": 1e-5},
+        fixed={"block_layout": "post_norm", "qk_norm": "full"},
+        bias_switches=ATTENTION_BIAS,
+    ),
+    "cohere": Family(
+        "CohereForCausalLM",
+        COHERE_KEYS,
+        LLAMA_MODULES,
+        GATED,
+        _COHERE | {"rope_theta": 5e5},
+        fixed=COHERE_BLOCK,
+        layers=layer_settings.COHERE,
+        bias_switches=ATTENTION_BIAS,
+    ),
+    "cohere2": Family(
+        "Cohere2ForCausalLM",
+        COHERE_KEYS | {"window": "sliding_window"},
+        LLAMA_MODULES,
+        GATED,
+        _COHERE | {"sliding_window": 4096},
+        fixed=COHERE_BLOCK,
+        layers=layer_settings.COHERE2,
+        bias_switches=ATTENTION_BIAS,
     ),
     # These are here so that rotary models export with any norm and any MLP.
     "arcee": Family(
@@ -188,7 +309,7 @@ FAMILIES = {
         LLAMA_MODULES,
         GATED,
         _LLAMA | {"layer_norm_eps": 1e-5, "partial_rotary_factor": 0.25},
-        norm="layer",
+        fixed={"norm": "layer"},
         biases=NORMS,
         bias_switches={"use_qkv_bias": QKV},
         needs_even_heads=True,
@@ -205,7 +326,7 @@ FAMILIES = {
             "head_dim": None,
             "sliding_window": None,
         },
-        norm="layer",
+        fixed={"norm": "layer"},
         biases=NORMS,
         bias_switches={"use_bias": ATTENTION | MLP},
     ),

@@ -11,8 +11,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Sharding
 
 from jaxlm.errors import UserError
+from jaxlm.hub.card import CARD, read_card
 from jaxlm.hub.files import CONFIG, GENERATION_CONFIG, INDEX, StoredTensor, fetch, read_json, stored_tensors
-from jaxlm.hub.framing import read_end_ids, read_tokenizer
+from jaxlm.hub.framing import read_end_ids, read_sampling, read_tokenizer
 from jaxlm.hub.settings import Settings, to_model_config
 from jaxlm.hub.tensors import Tensor, abstract_params, checkpoint_tensors
 from jaxlm.model import LanguageModel, ModelConfig, Params
@@ -38,13 +39,15 @@ def load_pretrained(
 
     `place` maps a tree of the parameters' shapes to their shardings. The host holds one tensor at a time.
     """
-    folder = fetch(name, [CONFIG, GENERATION_CONFIG, INDEX, *HUB_FILES])
+    folder = fetch(name, [CONFIG, GENERATION_CONFIG, INDEX, CARD, *HUB_FILES])
     settings, config = _read_config(name, folder)
     config = ModelConfig.parse(config.model_dump() | {"dtype": dtype or "auto"})
     tokenizer, adds_start = read_tokenizer(name, folder)
     end_ids = read_end_ids(folder, settings, tokenizer)
     params = _read_params(name, stored_tensors(name, folder), settings, config, place)
-    return LanguageModel(config, params, tokenizer, end_ids, adds_start)
+    return LanguageModel(
+        config, params, tokenizer, end_ids, adds_start, read_sampling(folder), read_card(name, folder)
+    )
 
 
 def _read_config(name: str | Path, folder: Path) -> tuple[Settings, ModelConfig]:
@@ -66,8 +69,8 @@ def _read_params(
     config: ModelConfig,
     place: Place | None,
 ) -> Params:
-    if config.layers > len(stored):
-        raise UserError(f"{name} has too few tensors for {config.layers:,} layers. {MISMATCH}")
+    if max(config.layers, config.experts or 0) > len(stored):
+        raise UserError(f"{name} has too few tensors for its layers and experts. {MISMATCH}")
     abstract, tensors = abstract_params(config), checkpoint_tensors(settings, config)
     stored = _match(name, tensors, stored, config.tied_head)
     shardings = flatten_dict(place(abstract), sep="/") if place else {}
@@ -75,10 +78,19 @@ def _read_params(
     def put(parts: dict[str, np.ndarray]) -> Params:
         return {path: _put(part, config.compute_dtype, shardings.get(path)) for path, part in parts.items()}
 
-    params: Params = {}
+    def read(keys: list[str]) -> dict[str, np.ndarray]:
+        pieces = [tensors[key].split(stored[key].read()) for key in keys]
+        if tensors[keys[0]].expert is None:
+            return pieces[0]
+        return {path: np.stack([piece[path] for piece in pieces]) for path in pieces[0]}
+
     # Largest first: its passing copies then use memory that the rest has yet to fill.
-    for key in track(sorted(tensors, key=lambda key: -tensors[key].size), "Loading", len(tensors)):
-        params |= put(tensors[key].split(stored[key].read()))
+    groups: dict[tuple[str, ...], list[str]] = {}  # one tensor each, or all of a layer's experts
+    for key in sorted(tensors, key=lambda key: -tensors[key].size):
+        groups.setdefault(tensors[key].paths, []).append(key)
+    params: Params = {}
+    for keys in track(groups.values(), "Loading", len(groups)):
+        params |= put(read(keys))
     # Some families have biases on a few layers, where our decoder has them throughout.
     absent = {path: leaf for path, leaf in flatten_dict(abstract, sep="/").items() if path not in params}
     assert all(path.endswith("/bias") for path in absent), f"families.py has no name for {list(absent)}"

@@ -1,13 +1,15 @@
 """config.json to a `ModelConfig`, and back."""
 
-import json
 from typing import Any
 
-from jaxlm.errors import UserError
-from jaxlm.hub.families import ATTENTION, FAMILIES, MLP, NORMS, QKV, WINDOW_SWITCHES, Family
-from jaxlm.model import ModelConfig
+from flax.traverse_util import flatten_dict
 
-Settings = dict[str, Any]
+from jaxlm.errors import UserError
+from jaxlm.hub.families import FAMILIES, QKV, Family
+from jaxlm.hub.layer_settings import FULL, SLIDING, unsupported
+from jaxlm.hub.layer_settings import Settings as Settings
+from jaxlm.model import ModelConfig, parameter_shapes
+from jaxlm.model.config import HOW_COMPUTED
 
 # Settings that change what a model computes, each with the one value that our decoder follows.
 ONLY_VALUES: dict[str, Any] = {
@@ -26,6 +28,7 @@ ONLY_VALUES: dict[str, Any] = {
     "rope_interleaved": False,
     "scale_attn_by_inverse_layer_idx": False,
     "scale_attn_weights": True,
+    "use_bidirectional_attention": False,
     "use_parallel_residual": False,
 }
 LLAMA3_KEYS = {
@@ -38,74 +41,72 @@ LLAMA3_KEYS = {
 
 def to_model_config(settings: Settings) -> ModelConfig:
     if (model_type := str(settings.get("model_type"))) not in FAMILIES:
-        raise _unsupported("model_type", settings.get("model_type"), f"Use one of {', '.join(FAMILIES)}")
+        raise unsupported("model_type", settings.get("model_type"), f"Use one of {', '.join(FAMILIES)}")
     family = FAMILIES[model_type]
     settings = family.defaults | settings
+    if "num_local_experts" in settings:  # transformers 5's name
+        settings["num_experts"] = settings["num_local_experts"]
     for key, only in ONLY_VALUES.items():
-        if settings.get(key) not in (only, None):
-            raise _unsupported(key, settings[key])
+        if settings.get(key) not in (only, None) and key not in family.keys.values():
+            raise unsupported(key, settings[key])
     if "AutoModel" in str(settings.get("auto_map")):
-        raise _unsupported("auto_map", settings["auto_map"], "Use a model that needs no code of its own")
+        raise unsupported("auto_map", settings["auto_map"], "Use a model that needs no code of its own")
     if missing := [key for key in family.keys.values() if key not in settings]:
         raise UserError(f"{missing[0]} is missing. Add it, or fetch the file again.")
 
-    fields = {field: settings[key] for field, key in family.keys.items()}
-    fields |= {"norm": family.norm, "positions": family.positions, "qk_norm": family.qk_norm}
+    fields = {field: settings[key] for field, key in family.keys.items()} | family.fixed
     if str(fields["mlp"]) not in family.activations:
-        raise _unsupported(family.keys["mlp"], fields["mlp"])
+        raise unsupported(family.keys["mlp"], fields["mlp"])
     fields["mlp"] = family.activations[fields["mlp"]]
     biased = family.biased_modules(settings)
     fields["bias"] = "none" if not biased else "qkv" if biased == QKV else "all"
     if family.positions == "rotary":
-        fields |= _read_rope(settings)
-    config = ModelConfig.parse(fields)
-    slides = _slides(settings, family, config)
-    if slides and "window" not in family.keys and settings["sliding_window"] != config.context:
-        raise _unsupported("sliding_window", settings["sliding_window"], f"Remove it: {model_type} has none")
-    return config if slides else config.model_copy(update={"window": None})
+        fields |= (
+            _read_local_and_global_rope(settings)
+            if "rope_local_base_freq" in family.defaults
+            else _read_rope(settings)
+        )
+    return ModelConfig.parse(fields | family.layers.read(settings, ModelConfig.parse(fields)))
+
+
+def _read_local_and_global_rope(settings: Settings) -> dict[str, Any]:
+    """Gemma 3's. Transformers 5 keeps a table for each type of layer."""
+    tables = settings.get("rope_parameters") or {}
+    if not isinstance(tables, dict) or not tables.keys() <= {FULL, SLIDING}:
+        raise unsupported("rope_parameters", tables, f"Give a table for {FULL} and one for {SLIDING}")
+    local = _read_rope(
+        {"rope_theta": settings["rope_local_base_freq"], "rope_parameters": tables.get(SLIDING)}
+    )
+    if local["rope_scaling"] or local["rope_factor"] != 1:
+        raise unsupported(f"rope_parameters.{SLIDING}", tables[SLIDING])
+    return _read_rope(settings | {"rope_parameters": tables.get(FULL)}) | {
+        "local_rope_theta": local["rope_theta"]
+    }
 
 
 def _read_rope(settings: Settings) -> dict[str, Any]:
     """Transformers 4 writes `rope_theta` and `rope_scaling`; 5 puts both in `rope_parameters`."""
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     if not isinstance(settings.get(key) or {}, dict):
-        raise _unsupported(key, settings[key])
+        raise unsupported(key, settings[key])
     rope = dict(settings.get(key) or {})
     theta = rope.pop("rope_theta", settings.get("rope_theta", 10_000.0))
     kind = rope.pop("rope_type", rope.pop("type", "default"))
-    scaling = None
-    if kind == "llama3":
+    scaling, factor = None, 1.0
+    if kind == "linear":
+        factor = rope.pop("factor", None)
+    elif kind == "llama3":
         scaling = {field: rope.pop(name, None) for field, name in LLAMA3_KEYS.items()}
         scaling["original_context"] = settings.get(
             LLAMA3_KEYS["original_context"],
-            scaling["original_context"] or settings["max_position_embeddings"],
+            scaling["original_context"] or settings.get("max_position_embeddings"),
         )
     elif kind != "default":
-        raise _unsupported(f"{key}.rope_type", kind)
+        raise unsupported(f"{key}.rope_type", kind)
     for name, value in rope.items():
         if value not in (ONLY_VALUES.get(name), None):
-            raise _unsupported(f"{key}.{name}", value)
-    return {"rope_theta": theta, "rope_scaling": scaling}
-
-
-def _slides(settings: Settings, family: Family, config: ModelConfig) -> bool:
-    """Whether a window applies. Transformers can choose layer by layer, and our decoder has one for all."""
-    if "window" in family.keys:  # a converted checkpoint may keep switches that its new type does not obey
-        ignored = WINDOW_SWITCHES - family.window_switches
-        settings = {key: value for key, value in settings.items() if key not in ignored}
-    enabled = bool(settings.get("sliding_window") and settings.get("use_sliding_window", True))
-    if kinds := settings.get("layer_types"):
-        if kinds not in (["full_attention"] * config.layers, ["sliding_attention"] * config.layers):
-            raise _unsupported("layer_types", kinds, "Use a model whose layers are alike")
-        return enabled and kinds[0] == "sliding_attention"
-    first_sliding = settings.get("max_window_layers", 0)
-    if enabled and first_sliding in range(1, config.layers):
-        raise _unsupported("max_window_layers", first_sliding, "Use a model whose layers are alike")
-    return enabled and first_sliding == 0
-
-
-def _unsupported(key: str, value: Any, remedy: str = "Use a model without it") -> UserError:
-    return UserError(f"{key} = {json.dumps(value)[:80]} is not supported. {remedy}.")
+            raise unsupported(f"{key}.{name}", value)
+    return {"rope_theta": theta, "rope_scaling": scaling, "rope_factor": factor}
 
 
 def to_settings(
@@ -116,25 +117,28 @@ def to_settings(
     If need be, the modules in `zero_biases` lose their bias, as those that gained one in loading must.
     """
     refuse_own_code(config)
+    biased = _biased(config)
     candidates = [
-        _describe(config, model_type, family)
+        _describe(config, biased, model_type, family)
         for model_type, family in FAMILIES.items()
         if (family.positions, family.norm) == (config.positions, config.norm)
         and config.mlp in family.activations.values()
+        and (config.experts or "experts" not in family.keys)
     ]
     if not candidates:
         raise UserError(
             f"Nothing exports with model.positions = {config.positions!r}, model.norm = {config.norm!r} "
-            f"and model.mlp = {config.mlp!r}. Train with rotary positions, or share the run folder."
+            f"and model.mlp = {config.mlp!r}. Change one of them, or share the run folder."
         )
 
-    def cost(settings: Settings) -> tuple[int, int, bool, int]:
-        biases = FAMILIES[settings["model_type"]].biased_modules(settings)
-        lost, dropped = _lost(config, settings, zero_biases), _biased(config) - biases
-        return len(lost), len(dropped), settings["model_type"] == last_resort, len(biases)
+    def cost(settings: Settings) -> tuple[int, ...]:
+        family = FAMILIES[settings["model_type"]]
+        lost, biases = _lost(config, settings, biased - zero_biases), family.biased_modules(settings)
+        avoided = family.last_resort, settings["model_type"] == last_resort
+        return len(lost), len(biased - biases), *avoided, len(biases)
 
     best = min(candidates, key=cost)
-    if lost := _lost(config, best, zero_biases):
+    if lost := _lost(config, best, biased - zero_biases):
         named = ", ".join(f"model.{field} = {getattr(config, field)!r}" for field in lost)
         raise UserError(
             f"This architecture would export as {best['model_type']}, which cannot have {named}. "
@@ -148,47 +152,63 @@ def refuse_own_code(config: ModelConfig) -> None:
         raise UserError(f"{own} is your own code, which transformers lacks. Share the run folder.")
 
 
-def _describe(config: ModelConfig, model_type: str, family: Family) -> Settings:
+def _describe(config: ModelConfig, biased: frozenset[str], model_type: str, family: Family) -> Settings:
     """As much of `config` as the family can say."""
-    fields = _behaviour(config)
+    fields = config.model_dump() | _sizes(config)
     fields["mlp"] = next(name for name, mlp in family.activations.items() if mlp == config.mlp)
     settings: Settings = {"architectures": [family.architecture], "model_type": model_type}
     settings |= {key: fields[field] for field, key in family.keys.items()}
-    settings |= {key: bool(modules & _biased(config)) for key, modules in family.bias_switches.items()}
+    settings |= {key: bool(modules & biased) for key, modules in family.bias_switches.items()}
     settings |= {key: only for key, only in ONLY_VALUES.items() if key in family.defaults}
-    if "use_sliding_window" in family.defaults:
-        settings |= {"use_sliding_window": fields["window"] is not None, "max_window_layers": 0}
+    settings |= family.layers.write(config)
     if family.positions == "learned":
         return settings | {"embd_pdrop": config.dropout, "resid_pdrop": config.dropout, "attn_pdrop": 0.0}
     # The older spelling, which transformers 4 and 5 both read.
     settings["rope_theta"] = config.rope_theta
+    if config.rope_factor != 1:
+        settings["rope_scaling"] = {"rope_type": "linear", "factor": config.rope_factor}
     if scaling := config.rope_scaling:
         stretch = {key: getattr(scaling, field) for field, key in LLAMA3_KEYS.items()}
         settings["rope_scaling"] = {"rope_type": "llama3", **stretch}
     return settings
 
 
-def _lost(config: ModelConfig, settings: Settings, zero_biases: frozenset[str]) -> list[str]:
-    """The fields that would change on the way to `settings` and back. A bias of zeros changes nothing."""
+def _lost(config: ModelConfig, settings: Settings, needed_biases: frozenset[str]) -> list[str]:
+    """The fields that would change on the way to `settings` and back."""
     family = FAMILIES[settings["model_type"]]
     if family.needs_even_heads and config.width % config.heads:
         return ["head_size"]
     ours, theirs = _behaviour(config), _behaviour(to_model_config(settings))
     lost = [field for field in ours if ours[field] != theirs[field]]
-    return lost if _biased(config) - zero_biases <= family.biased_modules(settings) else [*lost, "bias"]
+    return lost if needed_biases <= family.biased_modules(settings) else [*lost, "bias"]
+
+
+def _sizes(config: ModelConfig) -> dict[str, Any]:
+    """What a config may leave unset, spelt out."""
+    return {
+        "kv_heads": config.num_kv_heads,
+        "head_size": config.head_dim,
+        "mlp_width": config.mlp_dim,
+        "expert_width": config.expert_dim,
+        "attention_scalar": config.attention_scalar or config.head_dim,
+        "window": config.window if config.window and config.window < config.context else None,
+    }
 
 
 def _behaviour(config: ModelConfig) -> dict[str, Any]:
-    """The fields that decide the logits, biases apart, with every size spelt out."""
-    idle = {"bias", "dropout", "init_std", "dtype", "kernel", "remat"}
-    if config.positions == "learned":
-        idle |= {"rope_theta", "rope_scaling"}
-    window = config.window if config.window and config.window < config.context else None
-    sizes = {"kv_heads": config.num_kv_heads, "head_size": config.head_dim, "mlp_width": config.mlp_dim}
-    return config.model_dump(exclude=idle) | sizes | {"window": window}
+    """The fields that decide the logits, biases apart, with a value for each layer."""
+    idle = {"index", "bias", "dropout", "init_std", "dtype", "balancing_weight", *HOW_COMPUTED}
+    idle |= {"window_layers", "rope_layers", "expert_layers", "local_rope_theta"}  # a layer has them applied
+    layers = []
+    for layer in config.layer_configs:
+        unused = set() if layer.experts else {"experts_per_token", "expert_width", "normalize_router"}
+        if layer.positions != "rotary":
+            unused |= {"rope_theta", "rope_scaling", "rope_factor", "rope_interleaved"}
+        layers.append(layer.model_dump(exclude=idle) | _sizes(layer) | dict.fromkeys(unused))
+    return {field: [layer[field] for layer in layers] for field in layers[0]}
 
 
 def _biased(config: ModelConfig) -> frozenset[str]:
-    mlp = MLP if config.mlp == "swiglu" else MLP - {"gate"}
-    every = ATTENTION | mlp | (NORMS if config.norm == "layer" else frozenset())
-    return {"none": frozenset[str](), "qkv": QKV, "all": every}[config.bias]
+    """The names of the modules that have a bias."""
+    paths = flatten_dict(parameter_shapes(config)) if config.bias != "none" else ()
+    return frozenset(path[-2] for path in paths if path[-1] == "bias")

@@ -21,6 +21,8 @@ class Tensor:
     paths: tuple[str, ...]
     part_shape: tuple[int, ...]
     transposed: bool
+    expert: int | None = None
+    """Its place along the first axis of our parameter, which `part_shape` then leaves out."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -37,8 +39,10 @@ class Tensor:
 
     def join(self, params: dict[str, jax.Array], dtype: np.dtype) -> np.ndarray:
         """A bias that the model lacks is zero. safetensors would scramble an array that is not in C order."""
+        place = ... if self.expert is None else self.expert
         parts = [
-            np.asarray(params[path]) if path in params else np.zeros(self.part_shape) for path in self.paths
+            np.asarray(params[path][place]) if path in params else np.zeros(self.part_shape)
+            for path in self.paths
         ]
         joined = np.concatenate(parts, axis=-1)
         return np.ascontiguousarray(joined.T if self.transposed else joined, dtype)
@@ -61,9 +65,13 @@ def checkpoint_tensors(settings: Settings, config: ModelConfig) -> dict[str, Ten
             modules = names.split("+")
             for leaf, suffix in LEAVES.items():
                 paths = tuple(parent + slash + module + leaf for module in modules)
-                if paths[0] in params and (suffix != "bias" or modules[0] in biased):
+                if paths[0] not in params or (suffix == "bias" and modules[0] not in biased):
+                    continue
+                shape = params[paths[0]].shape
+                if "{e}" in theirs:
+                    for e in range(shape[0]):
+                        tensors[f"{theirs.format(n=n, e=e)}.{suffix}"] = Tensor(paths, shape[1:], True, e)
+                else:
                     transposed = family.transposed and leaf == "/kernel"
-                    tensors[f"{theirs.format(n=n)}.{suffix}"] = Tensor(
-                        paths, params[paths[0]].shape, transposed
-                    )
+                    tensors[f"{theirs.format(n=n)}.{suffix}"] = Tensor(paths, shape, transposed)
     return tensors

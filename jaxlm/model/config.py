@@ -220,10 +220,8 @@ class ModelConfig(Config):
             raise ValueError("expert_layers and expert_width need a number of experts")
         if self.experts and self.experts_per_token > self.experts:
             raise ValueError(f"experts_per_token must not be above experts, which is {self.experts}")
-        if self.experts and (not self.is_gated or self.bias == "all"):
-            raise ValueError(
-                'experts are gated and have no biases: set mlp to "swiglu" or "geglu", and bias to "none"'
-            )
+        if self.experts and not self.is_gated:
+            raise ValueError('experts are gated, so set mlp to "swiglu" or "geglu"')
         return self
 
     def select(self, layers: Layers | None) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from flax import linen as nn
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxlm.kernels.products import project, project_each
+from jaxlm.kernels.products import as_matrix, project, project_each
 from jaxlm.model.config import ModelConfig
 
 Inputs = Float[Array, "... inputs"]
@@ -39,7 +39,8 @@ class Linear(nn.Module):
             b = b * self.get_variable("params", "lora_scale", 1)
             y += project(project(x, a.astype(self.dtype)), b.astype(self.dtype))
         if self.use_bias:
-            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(self.dtype)
+            bias = self.param("bias", nn.initializers.zeros, (self.features,))
+            y = (as_matrix(y) + bias.astype(self.dtype)).reshape(y.shape)
         return y
 
 

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 from jaxlm.errors import UserError
 from jaxlm.hub import export, load_pretrained, read_model_config
 from jaxlm.model.sharding import MeshConfig, make_mesh, parameter_shardings
-from jaxlm.tokenizers.protocol import RECORD_FILE
+from jaxlm.tokenizers.record import RECORD_FILE
 
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
@@ -81,7 +81,7 @@ def test_tensors_that_do_not_fit_are_refused_by_name(change, named, folder):
         ({"hidden_act": "relu"}, 'hidden_act = "relu"'),
         ({"hidden_size": "wide"}, "'wide'"),
         ({"drop": ["hidden_size"]}, "hidden_size is missing"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, 'rope_scaling.rope_type = "linear"'),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling.rope_type = "dynamic"'),
         ({"rope_parameters": {"rope_type": "yarn"}}, '"yarn"'),
         ({"rope_parameters": {"new_idea": 3}}, "rope_parameters.new_idea"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -90,7 +90,11 @@ def test_tensors_that_do_not_fit_are_refused_by_name(change, named, folder):
         ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
-        ({"model_type": "qwen2", "use_sliding_window": True, "max_window_layers": 1}, "max_window_layers"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3_text", "sliding_window_pattern": 0}, "sliding_window_pattern"),
+        ({"model_type": "gemma2", "layer_types": ["full_attention"]}, "for each layer"),
+        ({"model_type": "cohere2", "num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"model_type": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ({"model_type": "stablelm"}, "partial_rotary_factor = 0.25"),
     ],
