@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import compress
+from itertools import compress, islice
 
 import numpy as np
 from jaxtyping import Float
@@ -17,11 +17,14 @@ from jaxlm.prepare import PrepareConfig
 from jaxlm.prepare.framing import encode_dialogue
 from jaxlm.storage import fingerprint
 from jaxlm.tokenizers import Tokenizer, start_id, well_formed
+from jaxlm.tokenizers.chat import is_scored
 
 DOCUMENTS_AT_ONCE = 4096
 BLOCKS = 32  # few and long, so that neighbours are nearly independent
 SHORTEST_BLOCK = 512
 BOOK_BYTES = 100_000
+
+Marked = tuple[list[int], list[bool]]
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ def bits_per_byte(
 
 
 def _score_source(model: LanguageModel, source: str, documents: Sequence[Document], window: int) -> TextScore:
-    texts = [_scored_text(document) for document in documents]
+    texts = [_scored_text(model.tokenizer, document) for document in documents]
     sizes = [len(text.encode()) for text in texts]
     keys = [each.article or index for index, each in enumerate(documents)]
     blocks = _block_counts(sizes, keys)
@@ -68,12 +71,14 @@ def _score_source(model: LanguageModel, source: str, documents: Sequence[Documen
     tokens = lossy = 0
     for first in range(0, len(documents), DOCUMENTS_AT_ONCE):
         encoded = [_encode(model.tokenizer, each) for each in documents[first : first + DOCUMENTS_AT_ONCE]]
-        for index, found in enumerate(score_tokens(model, encoded, window), first):
-            ids = list(compress(*encoded[index - first]))
+        scores = iter(score_tokens(model, [row for rows in encoded for row in rows], window))
+        for index, rows in enumerate(encoded, first):
+            ids = _scored_ids(rows)
+            log_probs = np.concatenate([[], *(found.log_probs for found in islice(scores, len(rows)))])
             tokens, lossy = tokens + len(ids), lossy + (model.tokenizer.decode(ids) != texts[index])
             if sizes[index]:
                 cuts = np.linspace(0, sizes[index], blocks[index] + 1).round()
-                bits += _between(cuts, -found.log_probs / math.log(2), ids, model.tokenizer)
+                bits += _between(cuts, -log_probs / math.log(2), ids, model.tokenizer)
                 weights += np.diff(cuts).tolist()
                 owners += [(index, cut) for cut in cuts[1:]] if blocks[index] > 1 else [keys[index]]
     if not (tokens and weights):
@@ -131,19 +136,28 @@ def first_bytes(texts: str | Iterable[str | Document], max_bytes: int | None) ->
             return
 
 
-def _scored_text(document: Document) -> str:
+def _scored_text(tokenizer: Tokenizer, document: Document) -> str:
     if not document.is_dialogue:
         return document.text
-    replies = [turn["content"] for turn in document.messages or () if turn["role"] == "assistant"]
-    return document.response or "".join(replies)
+    replies = list(filter(is_scored, document.messages or ()))
+    if document.rejected or any(turn.get("tool_calls") or turn.get("reasoning_content") for turn in replies):
+        return tokenizer.decode(_scored_ids(_encode(tokenizer, document)))  # as the template spells them
+    return document.response or "".join(turn["content"] for turn in replies)
 
 
-def _encode(tokenizer: Tokenizer, document: Document) -> tuple[list[int], list[bool]]:
+def _scored_ids(rows: Sequence[Marked]) -> list[int]:
+    return [id for row in rows for id in compress(*row)]
+
+
+def _encode(tokenizer: Tokenizer, document: Document) -> list[Marked]:
     if document.is_dialogue:
-        ids, scored = encode_dialogue(document, tokenizer, PrepareConfig())
+        rows = encode_dialogue(document, tokenizer, PrepareConfig())[: 1 if document.rejected else None]
         control = set(tokenizer.control_tokens.values()) - {tokenizer.unk_id}
-        return ids, [flag and id not in control for id, flag in zip(ids, scored, strict=True)]
+        return [
+            (ids, [flag and id not in control for id, flag in zip(ids, flags, strict=True)])
+            for ids, flags in rows
+        ]
     if (start := start_id(tokenizer)) is None:
         raise UserError("The tokenizer has no start or end token to open a document. Use one that has.")
     ids = tokenizer.encode(document.text)
-    return [start, *ids], [False] + [True] * len(ids)
+    return [([start, *ids], [False] + [True] * len(ids))]
