@@ -14,7 +14,8 @@ from jaxlm.cli.output import print_json, printable
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
-    from jaxlm.generate import Chat, Turn
+    from jaxlm.generate import Chat, GenerationConfig, Turn
+    from jaxlm.model import LanguageModel
 
 HELP = """\
 /undo         take back the last turn
@@ -22,18 +23,22 @@ HELP = """\
 /drop         free the cache; the next turn computes everything again
 /history      list the turns
 /help, /quit"""
+AS_STATED = "[default: the checkpoint's]"
 
 
 def command(
     arguments: Context,
     model: ModelArgument,
     system: Annotated[str | None, Option(help="A system message.")] = None,
+    variable: Annotated[
+        list[str] | None, Option(help="A template variable, as in enable_thinking=false. Repeats.")
+    ] = None,
     max_new_tokens: options.MaxNewTokens = 256,
-    temperature: options.Temperature = 0.0,
-    top_k: options.TopK = 0,
-    top_p: options.TopP = 1.0,
-    min_p: options.MinP = 0.0,
-    repetition_penalty: options.RepetitionPenalty = 1.0,
+    temperature: Annotated[float | None, Option(help=f"0 is greedy. {AS_STATED}")] = None,
+    top_k: Annotated[int | None, Option(help=f"Sample among this many tokens. {AS_STATED}")] = None,
+    top_p: Annotated[float | None, Option(help=f"Sample within this much probability. {AS_STATED}")] = None,
+    min_p: Annotated[float | None, Option(help=f"Sample above this share of the top. {AS_STATED}")] = None,
+    repetition_penalty: Annotated[float | None, Option(help=f"Above 1, avoids repeats. {AS_STATED}")] = None,
     seed: options.Seed = 0,
     stop: options.Stop = None,
     end_ids: options.EndIds = None,
@@ -49,9 +54,11 @@ def command(
     """Chat in the model's own template, a turn per line of stdin. /help lists what else a line can do."""
     from jaxlm.generate import Chat
     from jaxlm.progress import console
+    from jaxlm.tokenizers import ChatConfig
 
-    config = options.generation_config(arguments)
-    chat = Chat(load_model(model, dtype, trust_code, mesh), config, system, when_full)
+    variables = ChatConfig.from_options(None, variable).variables
+    loaded = load_model(model, dtype, trust_code, mesh)
+    chat = Chat(loaded, _generation_config(arguments, loaded), system, when_full, variables=variables)
     if chat.model.tokenizer.chat_template is None:
         console.print("This model has no chat template, so turns are laid out as `user:` and `assistant:`.")
     if typed := sys.stdin.isatty():
@@ -65,6 +72,22 @@ def command(
             if not typed:
                 raise
             console.print(str(error) or "\nInterrupted. This turn is forgotten.")
+
+
+def _generation_config(arguments: Context, model: "LanguageModel") -> "GenerationConfig":
+    from jaxlm.generate.chat import sampling_defaults
+    from jaxlm.progress import console
+
+    unset = {
+        name: value for name, value in sampling_defaults(model).items() if arguments.params[name] is None
+    }
+    if not (unset.get("temperature") or arguments.params["temperature"]):  # greedy, so filters do nothing
+        unset = {name: unset[name] for name in unset.keys() & {"repetition_penalty"}}
+    if unset:
+        flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in unset.items())
+        console.print(f"The checkpoint's defaults: {flags}", style="dim")
+    arguments.params.update(unset)
+    return options.generation_config(arguments)
 
 
 def _obey(chat: "Chat", line: str, json: bool) -> "Chat":

@@ -12,7 +12,7 @@ from jaxlm.progress import console
 from jaxlm.tokenizers import Tokenizer, load_tokenizer, start_id
 from jaxlm.tokenizers.chat import terminator_ids
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
-from jaxlm.tokenizers.protocol import RECORD_FILE
+from jaxlm.tokenizers.record import RECORD_FILE
 
 PIPELINE = "tokenizer.json"
 SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")

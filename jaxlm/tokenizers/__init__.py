@@ -9,8 +9,9 @@ from jaxlm.tokenizers.from_files import train_tokenizer
 from jaxlm.tokenizers.labels import token_labels
 from jaxlm.tokenizers.load import load_tokenizer, save_for_transformers
 from jaxlm.tokenizers.padding import PaddedRows, encode_padded
-from jaxlm.tokenizers.protocol import Tokenizer, start_id, well_formed
+from jaxlm.tokenizers.protocol import Tokenizer, start_id, without_document_start
 from jaxlm.tokenizers.stream import StreamDecoder, decode_after
+from jaxlm.tokenizers.text import well_formed
 
 __all__ = [
     "ChatConfig",
@@ -32,4 +33,5 @@ __all__ = [
     "train_tokenizer",
     "well_formed",
     "with_chat",
+    "without_document_start",
 ]

@@ -23,6 +23,10 @@ def render(source: str, values: Mapping[str, Any]) -> str:
         raise _failed(error) from error
 
 
+def require_syntax(source: str) -> None:
+    _variables(source)
+
+
 def require_variables(source: str, variables: Mapping[str, Any]) -> None:
     """A variable that the template never reads would change nothing, and nobody would know."""
     if variables and (unread := [name for name in variables if name not in _variables(source)]):

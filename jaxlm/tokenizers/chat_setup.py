@@ -13,7 +13,7 @@ from tokenizers import AddedToken
 
 from jaxlm.config import Config
 from jaxlm.errors import UserError
-from jaxlm.tokenizers.chat_jinja import with_defaults
+from jaxlm.tokenizers.chat_jinja import require_syntax, with_defaults
 from jaxlm.tokenizers.chat_template import PLAIN_TEMPLATE, Context, Template
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.load import load_tokenizer
@@ -81,10 +81,10 @@ def written_by(tokenizer: Tokenizer) -> str:
     """A text that holds every token which the tokenizer's template can write."""
     template = Template(tokenizer.to_hugging_face())
     turns = [{"role": role, "content": "?"} for role in ("system", "user", "assistant")]
-    # Some put a token together from the role's name, so that the source never spells it.
-    texts = [template.source, template.render(turns[1:], Context())]
-    with suppress(UserError):  # not every template takes a system turn
-        texts.append(template.render(turns, Context()))
+    texts = [template.source]
+    for spoken in turns, turns[1:]:  # some put a token together from the role's name
+        with suppress(UserError):  # not every template takes a system turn
+            texts.append(template.render(spoken, Context()))
     return "\n".join(texts)
 
 
@@ -94,6 +94,7 @@ def _borrow(tokenizer: HuggingFaceTokenizer, name: str) -> HuggingFaceTokenizer:
     if "bos_token" in source and tokenizer.bos_id is None:
         settings["bos_token"] = settings.get("eos_token")
     pipeline = copy.copy(tokenizer.pipeline)
+    require_syntax(source)
     text = written_by(HuggingFaceTokenizer(pipeline, settings))
     if added is None:
         spellings = dict.fromkeys(CONTROL_SPELLING.findall(text))

@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
-from jaxlm.tokenizers.protocol import well_formed
+from jaxlm.tokenizers.text import well_formed
 
 
 def secret() -> str:

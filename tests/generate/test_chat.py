@@ -10,6 +10,7 @@ from jaxlm.errors import UserError
 from jaxlm.generate import Chat, GenerationConfig, generate
 from jaxlm.hub import export
 from jaxlm.tokenizers import encode_chat
+from jaxlm.tokenizers.chat_setup import with_template
 
 SHORT = GenerationConfig(max_new_tokens=3)
 
@@ -21,9 +22,8 @@ def two_turns(model):
 
 @pytest.fixture
 def chat_lines(cli, model, monkeypatch):
-    monkeypatch.setattr("jaxlm.cli.chat.load_model", lambda *_: model)
-
-    def run(data, *flags):
+    def run(data, *flags, **changes):
+        monkeypatch.setattr("jaxlm.cli.chat.load_model", lambda *_: replace(model, **changes))
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
         error, out = cli("chat", "tiny", "--max-new-tokens", 3, "--json", *flags)
         return error, [json.loads(line) for line in out.split("\n")[:-1]]
@@ -136,6 +136,28 @@ def test_a_bad_line_ends_a_piped_chat_after_the_earlier_turns(chat_lines, line, 
     error, turns = chat_lines(b"one\n" + line)
     assert message in error
     assert len(turns) == 1
+
+
+def test_the_chat_command_follows_the_checkpoints_sampling_unless_told_otherwise(chat_lines):
+    def said(*flags, **sampling):
+        error, (turn,) = chat_lines(b"one", *flags, sampling=sampling)
+        assert error is None
+        return turn["ids"]
+
+    stated = {"do_sample": True, "temperature": 9.0, "top_k": 50}
+    assert said(**stated) == said("--temperature", 9, "--top-k", 50) != said()
+    assert said("--temperature", 0, **stated) == said("--top-k", 1, **stated) == said()
+    assert said(temperature=9.0) == said(), "as in transformers, only do_sample samples"
+
+
+def test_the_chat_command_gives_the_template_its_variables(chat_lines, tokenizer):
+    source = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}{{ 'think' if deep }}"
+    lengths = [
+        chat_lines(b"one", "--variable", f"deep={value}", tokenizer=with_template(tokenizer, source))[1][0]
+        for value in ("false", "true")
+    ]
+    assert [turn["prompt_tokens"] for turn in lengths] == [4, 9]
+    assert "no variable 'deep'" in chat_lines(b"one", "--variable", "deep=1")[0]
 
 
 def test_the_generate_command_passes_on_every_setting(cli, model, monkeypatch):
