@@ -1,24 +1,39 @@
-"""Files → documents: readers, named corpora, parallel text and language codes."""
+"""Files → records, by one reader. Documents, chats, parallel text and plain rows are views of them."""
 
 from jaxlm.corpus.config import CorpusConfig
-from jaxlm.corpus.documents import Document, read_documents
+from jaxlm.corpus.documents import Document, MalformedRecord, parse_record, read_documents
+from jaxlm.corpus.files import Listing, find_files, list_files
 from jaxlm.corpus.fingerprints import corpus_fingerprint
-from jaxlm.corpus.languages import language_code, language_name
+from jaxlm.corpus.languages import find_among, language_code, language_label, language_name
 from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus
-from jaxlm.corpus.parallel import ParallelCorpus, UnalignedCorpus, load_parallel
-from jaxlm.corpus.unaligned import load_corpus
+from jaxlm.corpus.parallel import ParallelCorpus, UnalignedCorpus, load_corpus, load_parallel
+from jaxlm.corpus.records import Record, read_records
+from jaxlm.corpus.rows import Row, read_rows
+from jaxlm.corpus.streams import CorpusFile
 
 __all__ = [
     "NAMED_CORPORA",
     "CorpusConfig",
+    "CorpusFile",
     "Document",
+    "Listing",
+    "MalformedRecord",
     "ParallelCorpus",
+    "Record",
+    "Row",
     "UnalignedCorpus",
     "corpus_fingerprint",
     "fetch_corpus",
+    "find_among",
+    "find_files",
     "language_code",
+    "language_label",
     "language_name",
+    "list_files",
     "load_corpus",
     "load_parallel",
+    "parse_record",
     "read_documents",
+    "read_records",
+    "read_rows",
 ]

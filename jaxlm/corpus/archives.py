@@ -1,93 +1,57 @@
-"""The files of a folder or an archive, as bytes and as lines. Nothing is unpacked to disk."""
+"""The files of an archive. Nothing is unpacked to disk."""
 
-import lzma
 import tarfile
 import zipfile
-import zlib
-from collections.abc import Callable, Iterator
-from pathlib import Path, PurePath, PurePosixPath
+from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import IO
 
-from fsspec.implementations.local import LocalFileSystem
-
-from jaxlm.corpus.files import COMPRESSIONS, CorpusFile
+from jaxlm.corpus import streams
+from jaxlm.corpus.names import split_name
+from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
 
-MAX_BYTES = 2**30
-"""Parallel text is held in memory. FLORES-200 is a fourteenth of this."""
-ARCHIVES = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+MAX_MEMBERS = 1_000_000
 
 
-def is_archive(path: PurePath) -> bool:
-    return path.name.lower().endswith(ARCHIVES)
+def is_archive(path: object) -> bool:
+    return split_name(str(path))[1] in (".zip", ".tar")
 
 
-def is_hidden(name: PurePath) -> bool:
-    return any(part.startswith((".", "__MACOSX")) for part in name.parts)
+def file_kind(path: object) -> str:
+    return split_name(str(path))[1]
 
 
-def file_kind(path: PurePath) -> str:
-    """The extension under any compression: `.csv` for `Table.CSV.gz`."""
-    return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
-
-
-def read_files(path: Path, wanted: Callable[[PurePosixPath], bool]) -> dict[PurePosixPath, bytes]:
-    """The wanted files of a folder, an archive or one file, by name."""
-    files, room = {}, MAX_BYTES
+def unpack(archive: CorpusFile) -> list[CorpusFile]:
+    """Its files, held in memory, each with its path inside the archive."""
+    files: list[CorpusFile] = []
+    room = streams.MAX_BYTES
     try:
-        for name, file in _open_each(path):
-            if not wanted(name):
-                continue
-            files[name] = file.read(room + 1)
-            if (room := room - len(files[name])) < 0:
+        for path, size, member in _members(archive):
+            if (room := room - size) < 0 or len(files) == MAX_MEMBERS:
                 raise UserError(
-                    f"{path} holds more than {MAX_BYTES:,} bytes of text. Measure a sample of it."
+                    f"{archive.name} holds more than {streams.MAX_BYTES:,} bytes or {MAX_MEMBERS:,} files. "
+                    "Unpack it and name the folder."
                 )
-    except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
-        raise UserError(f"Cannot read {path} ({error}). Check it, or fetch it again.") from error
-    return dict(sorted(files.items()))
+            path = str(PurePosixPath(path)).lstrip("/")
+            name, compression = f"{archive.name}/{path}", split_name(path)[2]
+            files.append(CorpusFile(name, "text", size, None, path, compression, data=member.read(size)))
+    except (tarfile.TarError, zipfile.BadZipFile, RuntimeError, ValueError) as error:
+        raise UserError(f"Cannot read {archive.name} ({error}). Check it, or fetch it again.") from error
+    return sorted(files, key=lambda file: file.path)
 
 
-def _open_each(path: Path) -> Iterator[tuple[PurePosixPath, IO[bytes]]]:
-    if path.is_dir() or not is_archive(path):
-        root = path if path.is_dir() else path.parent
-        for each in filter(Path.is_file, path.rglob("*") if path.is_dir() else [path]):
-            codec = COMPRESSIONS.get(each.suffix.lower())
-            with CorpusFile(str(each), "text", 0, LocalFileSystem(), str(each), codec).open() as file:
-                yield PurePosixPath(each.relative_to(root).as_posix()), file
-    elif path.suffix.lower() == ".zip":
-        with zipfile.ZipFile(path) as zipped:
-            for entry in zipped.infolist():
-                if not entry.is_dir():
-                    with zipped.open(entry) as file:
-                        yield PurePosixPath(entry.filename), file
-    else:
-        with tarfile.open(path) as archive:
-            for member in archive:
-                if member.isfile() and (content := archive.extractfile(member)):
-                    yield PurePosixPath(member.name), content
-
-
-def decode(data: bytes, name: object, encoding: str) -> str:
-    try:
-        text = data.decode(encoding).removeprefix("\ufeff")
-    except LookupError as error:
-        raise UserError(f"There is no text encoding called {encoding}. Try utf-8 or cp950.") from error
-    except UnicodeError as error:
-        raise UserError(
-            f"{name} is not {encoding} text. Save it as UTF-8, or name its encoding "
-            "(--encoding cp950 for Big5)."
-        ) from error
-    if "\0" in text:
-        raise UserError(
-            f"{name} holds NUL bytes. Save it as UTF-8, or name its encoding (--encoding utf-16-le)."
-        )
-    return text
-
-
-def split_lines(text: str) -> list[str]:
-    """Lines without their ends, and without blank ones at the close. U+2028 and its kin end no line."""
-    lines = text.replace("\r\n", "\n").split("\n" if "\n" in text else "\r")
-    while lines and not lines[-1].strip():
-        lines.pop()
-    return lines
+def _members(archive: CorpusFile) -> Iterator[tuple[str, int, IO[bytes]]]:
+    with archive.open() as stream:
+        if split_name(archive.path)[1] == ".zip":
+            with zipfile.ZipFile(stream) as zipped:
+                for entry in zipped.infolist():
+                    if not entry.filename.endswith("/"):
+                        with zipped.open(entry) as file:
+                            yield entry.filename, entry.file_size, file
+            return
+        with tarfile.open(fileobj=stream, mode="r|*", bufsize=1 << 16) as members:
+            for member in members:
+                if member.isfile() and (content := members.extractfile(member)):
+                    yield member.name, member.size, content
+        stream.read(1 << 20)  # gzip's checksum comes after the last file

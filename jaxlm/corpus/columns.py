@@ -3,28 +3,10 @@
 import difflib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
-from jaxlm.corpus.languages import find_language
+from jaxlm.corpus.languages import find_among, language_label
 from jaxlm.errors import UserError
-
-
-class Columns(NamedTuple):
-    lines: dict[str, list[str]]
-    document_ids: list[str]
-    notes: list[str]
-
-
-def label(text: str) -> str:
-    """The language's code, or the text itself for a variety that has none."""
-    return find_language(text) or text.strip()
-
-
-def find_reference(reference: str, available: Iterable[str]) -> str | None:
-    """That language, or failing that its first regional variety."""
-    wanted = label(reference)
-    matches = [each for each in available if each == wanted or each.startswith(f"{wanted}_")]
-    return wanted if wanted in matches else next(iter(matches), None)
 
 
 @dataclass(frozen=True)
@@ -36,19 +18,24 @@ class Selection:
 
     @classmethod
     def of(cls, languages: Iterable[str] | None, reference: str | None = None) -> Self:
-        return cls(tuple(dict.fromkeys(map(label, languages or ()))), reference)
+        return cls(tuple(name.strip() for name in languages or ()), reference)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (*self.languages, *([self.reference] if self.reference else []))
+
+    def may_want(self, language: str) -> bool:
+        return not self.languages or any(find_among(name, [language]) for name in self.names)
 
     def among(self, available: Collection[str], source: object) -> list[str]:
-        for language in self.languages:
-            if language not in available:
-                near = difflib.get_close_matches(language, available, n=8, cutoff=0)
-                raise UserError(
-                    f"{source} has no {language}. Choose among those it has: {listed(near, len(available))}."
-                )
+        for name in self.languages:
+            if not find_among(name, available):
+                label = language_label(name)
+                near = listed(difflib.get_close_matches(label, available, n=8, cutoff=0), len(available))
+                raise UserError(f"{source} has no {label}. Choose among those it has: {near}.")
         if not self.languages:
             return list(available)
-        reference = self.reference and find_reference(self.reference, available)
-        return list(dict.fromkeys([*self.languages, *([reference] if reference else [])]))
+        return list(dict.fromkeys(filter(None, (find_among(name, available) for name in self.names))))
 
 
 def listed(names: Collection[object], total: int | None = None, most: int = 8) -> str:

@@ -6,12 +6,14 @@ from pydantic import Field, field_validator
 
 from jaxlm.config import Config
 
+Format = Literal["text", "json", "parquet", "csv", "tsv", "xlsx", "tmx", "xliff", "po", "subtitles"]
+
 
 class CorpusConfig(Config):
     files: tuple[str, ...] = Field(min_length=1)
     """Paths, globs, folders, fsspec URLs or the names of corpora, read in this order."""
     text_field: str = "text"
-    """The field of a JSON Lines or Parquet record that holds its text. Dots reach inside, as in `a.0.b`."""
+    """The field of a record or a table that holds its text. Dots reach inside, as in `a.0.b`."""
     prompt_field: str = "prompt"
     """The field that holds a prompt, which is read but not scored. `instruction+input` joins two."""
     response_field: str = "response"
@@ -19,13 +21,15 @@ class CorpusConfig(Config):
     unit: Literal["document", "lines", "paragraphs"] = "document"
     """What one document of a text file is: the whole file, a line, or the text between blank lines."""
     encoding: str = "utf-8"
-    """The encoding of text and JSON Lines files, such as `cp950` for Big5."""
+    """The encoding of files that do not state their own, such as `cp950` for Big5."""
     language: str | None = None
-    """The language of every document. Otherwise each record's own field or its file's name says it."""
+    """Every document's language, or a name of your own. Otherwise its record or its file's name says it."""
     group_by: str = "language"
     """What is split, mixed and evaluated separately: `language`, `file`, `folder` or a record's field."""
     max_document_characters: int = Field(default=50_000_000, gt=0, le=1_000_000_000)
     """A longer document is refused."""
+    format: Format | None = None
+    """How to read every file, whatever its name and content say. `text` takes markup for prose."""
 
     @field_validator("files", mode="before")
     @classmethod

@@ -1,22 +1,21 @@
 """Records → documents: which field is the text, and what language it is in."""
 
 import json
-import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import regex
 
 from jaxlm.corpus.chats import read_content
 from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.fields import Fields, look_up
 from jaxlm.corpus.files import find_files
-from jaxlm.corpus.languages import find_language, language_code
-from jaxlm.corpus.records import Record, read_records, too_long
+from jaxlm.corpus.languages import UNKNOWN_LANGUAGE, find_language, language_label, leaves_script_open
+from jaxlm.corpus.records import Record, read_records
+from jaxlm.corpus.streams import too_long
 from jaxlm.corpus.turns import Turn
 from jaxlm.errors import UserError
-
-UNKNOWN_LANGUAGE = "und"
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Document:
     prompt: str | None = None
     response: str | None = None
     article: str | None = None
-    """In a parallel corpus, the name that it shares with its translations."""
+    """The name that it shares with its translations, and with the other lines of its article."""
     group: str | None = None
     """Its file, folder or field's value, when the corpus is grouped by that and not by language."""
     tools: tuple[Fields, ...] | None = None
@@ -62,14 +61,14 @@ def read_documents(config: CorpusConfig) -> Iterator[Document]:
 
 def parse_record(record: Record, config: CorpusConfig) -> Document:
     try:
-        fields = _fields(record)
-        content = read_content(fields, config) if record.has_fields else {"text": record.value}
+        fields = read_fields(record)
+        content = read_content(fields, config) if record.kind != "text" else {"text": record.value}
         group = _group(record, fields, config.group_by)
     except (ValueError, RecursionError) as error:
         raise MalformedRecord(f"{record.place}: {error}.") from error
     if len(content["text"]) > config.max_document_characters:
-        raise too_long(record.place, config)
-    language = language_code(config.language) if config.language else _language(fields, record.language)
+        raise too_long(record.place, config.max_document_characters)
+    language = record.language if config.language else _language(fields, record, content["text"])
     return Document(
         language=language or UNKNOWN_LANGUAGE,
         source=record.source,
@@ -80,11 +79,13 @@ def parse_record(record: Record, config: CorpusConfig) -> Document:
     )
 
 
-def _fields(record: Record) -> dict[str, Any]:
-    if not record.has_fields:
+def read_fields(record: Record) -> dict[str, Any]:
+    if record.kind == "fault":
+        raise ValueError(record.value)
+    if record.kind == "text":
         return {}
     fields = record.value
-    if record.format == "json":
+    if record.kind == "json":
         try:
             fields = json.loads(record.value)
         except json.JSONDecodeError as error:
@@ -97,21 +98,24 @@ def _fields(record: Record) -> dict[str, Any]:
 
 
 def _group(record: Record, fields: dict[str, Any], group_by: str) -> str | None:
-    if group_by in ("language", "file", "folder"):
+    if group_by in ("language", "file", "folder") or record.group is not None:
         return record.group
     if not isinstance(value := look_up(fields, group_by), str | int):
         raise ValueError(f"no name in the field {group_by!r} to group by. Check group_by")
     return str(value).encode(errors="replace").decode()
 
 
-def _language(fields: dict[str, Any], of_file: str | None) -> str | None:
-    label, script = fields.get("lang") or fields.get("language"), fields.get("language_script")
+def _language(fields: Fields, record: Record, text: str) -> str | None:
+    label = fields.get("lang") or fields.get("language") or fields.get("iso_639_3")
+    script, of_file = fields.get("language_script") or fields.get("iso_15924"), record.language
     if not label and isinstance(metadata := fields.get("metadata"), dict):  # where datatrove puts it
-        return _language(metadata, of_file)
+        return _language(metadata | {"metadata": None}, record, text)
     if not isinstance(label, str) or not label.strip():
         return of_file
-    label = f"{label}_{script}" if script and "_" not in label else label.strip()
+    label = f"{label}_{script}" if isinstance(script, str) and script and "_" not in label else label.strip()
     if (language := find_language(label)) is None:  # a label such as `python` still names a group of its own
-        return re.sub(r"[^\w+#-]", "_", unicodedata.normalize("NFC", label))[:40]
+        return regex.sub(r"[^\w+#-]", "_", language_label(label))[:40]
     # Language detectors write a bare `zh`, which says less than a file called `zh-TW` does.
-    return of_file if of_file and label.isalpha() and of_file[:3] == language[:3] else language
+    if of_file and label.isalpha() and of_file[:3] == language[:3]:
+        return of_file
+    return language_label(label, text[:500], record.script_sample) if leaves_script_open(label) else language

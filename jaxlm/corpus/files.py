@@ -1,103 +1,144 @@
-"""Patterns → files: finding them, opening them, and what their names say."""
+"""Patterns → the files of a corpus, and those that are left out."""
 
-import lzma
+import os
 import re
-import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import Any, NamedTuple
 
 import fsspec
-import langcodes
 from fsspec.implementations.local import LocalFileSystem
 
+from jaxlm.corpus.archives import is_archive, unpack
+from jaxlm.corpus.columns import listed
 from jaxlm.corpus.config import CorpusConfig
-from jaxlm.corpus.languages import find_language
-from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus
+from jaxlm.corpus.formats.items import NoText, Reading
+from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus, is_named
+from jaxlm.corpus.names import FORMATS, REFUSED, holds_lines, name_languages, split_name
+from jaxlm.corpus.records import read_lines
+from jaxlm.corpus.siblings import DOCUMENT_IDS, Placed, find_siblings, name_own_varieties
+from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
 from jaxlm.progress import console
 
-FORMATS = {".txt": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2"}
-# Read as one text, these would give a result, and a wrong one.
-REFUSED = {
-    **dict.fromkeys([".csv", ".tsv", ".xlsx", ".arrow"], "a table. Save it as JSON Lines or Parquet"),
-    **dict.fromkeys([".zip", ".tar", ".tgz"], "an archive. Unpack it and name the folder"),
-    **dict.fromkeys([".pdf", ".doc", ".docx", ".rtf"], "not plain text. Save it as a .txt file"),
-}
-NOT_DATA = re.compile(r"[._].*|(?i:(readme|licen[cs]e|copying|copyright)(\.txt|\.md)?)|SOURCE\.md")
+PAPERWORK = re.compile(r"(?i:(readme|licen[cs]e|copying|copyright)(\.txt|\.md)?|readme[._-].*)|SOURCE\.md")
 # A token store may be made inside the folder that it is made from.
 STORE_FILES = ("tokens.bin", "lengths.bin", "scored.bin", "validation.jsonl", "store.json")
+OWN_FOLDERS = (".cleaned", ".unfinished")
 HOST_CHECKSUMS = ("blob_id", "md5Hash", "crc32c", "ETag", "etag")
-
-# Hundreds of ordinary words are ISO 639-3 codes too, so a bare code counts only for a major language.
-BARE_CODE = re.compile(r"([a-z]{2,3})([-_][a-z]{2})?", re.IGNORECASE)
-FULL_CODE = re.compile(
-    r"(?<![a-zA-Z])[a-z]{2,3}([-_][A-Z][a-z]{3}|[-_][A-Z]{2}){1,2}$|^[a-z]{2,3}[-_][a-z]{4}$"
-)
-WORDS = re.compile("aa|ab|an|ii|or|to|arg|ben|cat|dan|div|est|fin|her|lit|mar|may|nav|pan|run|sun")
+# A folder's tables may be about its text, as a list of sources is.
+MAY_HOLD_NO_TEXT = (".csv", ".tsv", ".xlsx", ".xlsm", ".json")
 
 
-@dataclass(frozen=True)
-class CorpusFile:
-    name: str
-    """What messages call it."""
-    format: str
-    """`text`, `json`, `parquet`, or `parallel` for a named parallel corpus."""
-    size: int = 0
-    filesystem: Any = None
-    path: str = ""
-    compression: str | None = None
-    language: str | None = None
-    checksum: str | None = None
-    """A remote host's own hash of the content."""
-    may_be_empty: bool = False
-    """Whether it is one of several that a folder or a glob gave."""
-    group: str | None = None
-    """Its own name or its folder's, when the corpus is grouped by that."""
+@dataclass
+class Listing:
+    files: list[CorpusFile] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+    """Why each file or hidden folder is left out."""
 
-    @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
-        """The decompressed bytes."""
-        try:
-            with ExitStack() as stack:
-                stream = stack.enter_context(self.filesystem.open(self.path))
-                if self.compression == "zstd":  # zstandard's own reader takes a cut-off file for a whole one
-                    import pyarrow
+    def notes(self) -> list[str]:
+        by_reason = defaultdict(list)
+        for name, reason in self.skipped.items():
+            by_reason[reason].append(name)
+        return [f"Leaving out {listed(names)}: {reason}." for reason, names in by_reason.items()]
 
-                    stream = stack.enter_context(pyarrow.CompressedInputStream(stream, "zstd"))
-                elif self.compression:
-                    stream = stack.enter_context(
-                        fsspec.compression.compr[self.compression](stream, mode="rb")
-                    )
-                yield stream
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-            raise UserError(
-                f"Cannot read {self.name} ({error}). Check that it is whole and readable."
-            ) from error
+
+class _Found(NamedTuple):
+    file: CorpusFile
+    root: str
+    """The folder that was named, or that holds what was."""
+
+    @property
+    def inner(self) -> str:
+        return self.file.path.removeprefix(self.root).lstrip("/")
 
 
 def find_files(config: CorpusConfig) -> list[CorpusFile]:
-    """The files that the config names, each once, in its order and then by name."""
-    found: dict[str, CorpusFile] = {}
+    """The files that the config names. Those left out are named on stderr."""
+    listing = list_files(config)
+    for note in listing.notes():
+        console.print(note)
+    return listing.files
+
+
+def list_files(config: CorpusConfig, aligned: bool = False) -> Listing:
+    """Each file once, in the config's order and then by name. `aligned` says that they are translations."""
+    listing = Listing()
+    found: dict[str, _Found] = {}
     for pattern in config.files:
-        for file in _expand(pattern):
-            found.setdefault(file.filesystem.unstrip_protocol(file.path) if file.path else file.name, file)
-    files = list(found.values())
-    if config.group_by not in ("file", "folder"):
-        return files
-    groups = _shortest_names([_group_path(file, config.group_by) for file in files])
-    return [replace(file, group=group) for file, group in zip(files, groups, strict=True)]
+        for each in _expand(pattern, listing.skipped):
+            file = each.file
+            found.setdefault(
+                file.filesystem.unstrip_protocol(file.path) if file.filesystem else file.name, each
+            )
+    id_files = [each.file for each in found.values() if _holds_ids(each, len(found))]
+    aligned = aligned and len(found) > 1
+    placed = _choose(
+        [each for each in found.values() if not _holds_ids(each, len(found))], config, aligned, listing
+    )
+    if not placed:
+        raise UserError(
+            f"No text is at {', '.join(config.files)}. {' '.join(listing.notes()[:3]) or 'Check the path.'} "
+            f"The corpora with names are {', '.join(NAMED_CORPORA)}."
+        )
+    files = find_siblings(name_own_varieties(placed, config, aligned), id_files)
+    used = {file.siblings.document_ids.name for file in files if file.siblings and file.siblings.document_ids}
+    listing.skipped |= {each.name: "ids for no file" for each in id_files if each.name not in used}
+    if config.group_by in ("file", "folder"):
+        groups = _shortest_names([_group_path(file, config.group_by) for file in files])
+        files = [replace(file, group=group) for file, group in zip(files, groups, strict=True)]
+    listing.files = files
+    for file in files:
+        listing.skipped.pop(file.name, None)
+    return listing
+
+
+def _holds_ids(found: _Found, files: int) -> bool:
+    return files > 1 and bool(DOCUMENT_IDS.fullmatch(found.inner.rpartition("/")[2]))
+
+
+def _choose(found: Sequence[_Found], config: CorpusConfig, aligned: bool, listing: Listing) -> list[Placed]:
+    """Each file that holds text, with its format and language. What was named outright is never skipped."""
+    paths = [f"{PurePosixPath(each.root).name}/{each.inner}" for each in found]
+    has_one_root = len({each.root for each in found}) == 1
+    placed = []
+    for (file, _), path, mention in zip(found, paths, name_languages(paths, aligned), strict=True):
+        rest = mention.rest if mention else path
+        rest = rest.partition("/")[2] if has_one_root else rest
+        if is_named(file.name) and not file.in_folder:
+            placed.append((file, file.name))
+            continue
+        ending = split_name(file.path)[1]
+        format = config.format or FORMATS.get(ending, "text")
+        file = replace(file, format=format, label=mention and mention.label)
+        if not file.in_folder:
+            if ending in REFUSED and not config.format:
+                raise UserError(f"{file.name} is {REFUSED[ending]}.")
+            placed.append((file, rest))
+        elif ending not in FORMATS and (ending in REFUSED or not holds_lines(file.path, mention)):
+            listing.skipped[file.name] = REFUSED.get(ending, "an unknown ending. A glob takes any")
+        elif ending in MAY_HOLD_NO_TEXT and len(found) > 1 and not _holds_text(file, config):
+            listing.skipped[file.name] = "no field or column of text. Name it with text_field"
+        else:
+            placed.append((file, rest))
+    return placed
+
+
+def _holds_text(file: CorpusFile, config: CorpusConfig) -> bool:
+    try:
+        next(read_lines(file, Reading(config, note=len)), None)
+    except NoText:
+        return False
+    return True
 
 
 def _group_path(file: CorpusFile, group_by: str) -> tuple[str, ...]:
-    if _is_named(file.name):
+    if is_named(file.name):
         return (file.name,)
-    folder = PurePosixPath(file.path).parent.parts
-    return (*folder, _split_name(file.path)[0]) if group_by == "file" else folder
+    folder = PurePosixPath(file.path if file.filesystem else file.name).parent.parts
+    return (*folder, split_name(file.path)[0]) if group_by == "file" else folder
 
 
 def _shortest_names(paths: Sequence[tuple[str, ...]]) -> list[str]:
@@ -113,34 +154,37 @@ def _shortest_names(paths: Sequence[tuple[str, ...]]) -> list[str]:
     ]
 
 
-def _expand(pattern: str) -> list[CorpusFile]:
-    if _is_named(pattern):
-        return [_named_corpus(pattern)]
+def _expand(pattern: str, skipped: dict[str, str]) -> list[_Found]:
+    if is_named(pattern):
+        return [_Found(_named_corpus(pattern), "")]
     try:
         filesystem, path = fsspec.url_to_fs(pattern or "''")
         if filesystem.isfile(path):
-            return [_describe(filesystem, path, filesystem.info(path), name=pattern)]
-        found = _list_folder(filesystem, path) if filesystem.isdir(path) else _glob(filesystem, path)
-        files = [
-            _describe(filesystem, path, found[path], may_be_empty=len(found) > 1) for path in sorted(found)
-        ]
+            found = [
+                _Found(_describe(filesystem, path, filesystem.info(path), pattern), os.path.dirname(path))
+            ]
+        elif filesystem.isdir(path):
+            found = _inside(_describe_all(filesystem, filesystem.find(path, detail=True)), path, skipped)
+            texts = [each for each in found if split_name(each.inner)[1] in FORMATS]
+            if not texts and len(archives := [each for each in found if is_archive(each.inner)]) == 1:
+                found = [_Found(replace(archives[0].file, in_folder=None), path)]
+        else:
+            found = _matches(filesystem, path, skipped)
     except UserError:
         raise
     except Exception as error:  # each host's client has errors of its own
         raise UserError(
             f"Cannot open {pattern} ({error}). Check the address and your access to it."
         ) from error
-    if not files:
+    if not found:
         raise UserError(
-            f"No text, JSON Lines or Parquet file is at {pattern}. "
-            f"Check the path, or name a corpus: {', '.join(NAMED_CORPORA)}."
+            f"No text file is at {pattern}. Check the path, or name a corpus: {', '.join(NAMED_CORPORA)}."
         )
-    return files
-
-
-def _is_named(pattern: str) -> bool:
-    """`flores200:dev` is a part of a named corpus. A name wins over a path: write `./sample` for that."""
-    return pattern.partition(":")[0] in NAMED_CORPORA
+    expanded = []
+    for each in found:
+        is_packed = is_archive(each.file.path) and not each.file.in_folder
+        expanded += _inside(unpack(each.file), "", skipped) if is_packed else [each]
+    return [_Found(replace(file, may_be_empty=len(expanded) > 1), root) for file, root in expanded]
 
 
 def _named_corpus(name: str) -> CorpusFile:
@@ -148,66 +192,54 @@ def _named_corpus(name: str) -> CorpusFile:
         console.print(f"Reading the corpus called {name}. For your own file or folder, write ./{name}.")
     if name not in NAMED_CORPORA or NAMED_CORPORA[name].parallel:
         return CorpusFile(name, "parallel")
-    path = fetch_corpus(name)
-    return CorpusFile(name, "text", path.stat().st_size, LocalFileSystem(), str(path), language="eng_Latn")
+    return replace(CorpusFile.local(fetch_corpus(name)), name=name, label="eng_Latn")
 
 
-def _glob(filesystem: Any, pattern: str) -> dict[str, dict[str, Any]]:
-    found = filesystem.glob(pattern, detail=True)
-    return {path: info for path, info in found.items() if info["type"] != "directory"}
+def _inside(files: Sequence[CorpusFile], root: str, skipped: dict[str, str]) -> list[_Found]:
+    """The files of a folder or an archive, without hidden ones, paperwork and token stores."""
+    stores = {os.path.dirname(file.path) for file in files if file.path.endswith(f"/{STORE_FILES[0]}")}
+    kept = []
+    for file in files:
+        folder, name = os.path.split(file.path)
+        inner = _Found(file, root).inner
+        if hidden := re.search(r"(^|/)((\.|__MACOSX)[^/]*)", inner):
+            if hidden[2] not in OWN_FOLDERS:
+                skipped[file.name.removesuffix(inner[hidden.end() :])] = "hidden"
+        elif folder in stores and name in STORE_FILES:
+            skipped[os.path.dirname(file.name)] = "a token store"
+        elif PAPERWORK.fullmatch(name):
+            skipped[file.name] = "a README or a licence"
+        else:
+            kept.append(_Found(replace(file, in_folder=inner), root))
+    return kept
 
 
-def _list_folder(filesystem: Any, folder: str) -> dict[str, dict[str, Any]]:
-    found = filesystem.find(folder, detail=True)
-    stores = [path.rpartition("/")[0] for path in found if path.endswith(f"/{STORE_FILES[0]}")]
-    made_here = {f"{store}/{name}" for store in stores for name in STORE_FILES}
-    found = {
-        path: info
-        for path, info in found.items()
-        if path not in made_here and not any(map(NOT_DATA.fullmatch, path.removeprefix(folder).split("/")))
-    }
-    if others := {path for path in found if _split_name(path)[1] not in FORMATS}:
-        console.print(
-            f"Leaving out {len(others):,} file(s) such as {min(others)!r}. A glob takes any ending."
-        )
-    return {path: info for path, info in found.items() if path not in others}
+def _matches(filesystem: Any, pattern: str, skipped: dict[str, str]) -> list[_Found]:
+    """As in a shell, a wildcard does not match what is hidden."""
+    root = os.path.dirname(re.split(r"[*?[]", pattern)[0])
+    found = []
+    for file in _describe_all(filesystem, filesystem.glob(pattern, detail=True)):
+        folder, name = os.path.split(file.path)
+        if re.search(r"/(\.|__MACOSX)", file.path.removeprefix(root)) and "/." not in pattern.removeprefix(
+            root
+        ):
+            skipped[file.name] = "hidden"
+        elif name in STORE_FILES and filesystem.exists(f"{folder}/{STORE_FILES[0]}"):
+            skipped[os.path.dirname(file.name)] = "a token store"
+        else:
+            found.append(_Found(file, root))
+    return found
 
 
-def _describe(
-    filesystem: Any, path: str, info: dict[str, Any], name: str | None = None, may_be_empty: bool = False
-) -> CorpusFile:
+def _describe_all(filesystem: Any, found: dict[str, dict[str, Any]]) -> list[CorpusFile]:
+    return [
+        _describe(filesystem, path, found[path])
+        for path in sorted(found)
+        if found[path]["type"] != "directory"
+    ]
+
+
+def _describe(filesystem: Any, path: str, info: dict[str, Any], name: str | None = None) -> CorpusFile:
     name = name or (path if isinstance(filesystem, LocalFileSystem) else filesystem.unstrip_protocol(path))
-    stem, ending, compression = _split_name(path)
-    if ending in REFUSED:
-        raise UserError(f"{name} is {REFUSED[ending]}.")
     checksum = next((str(info[key]) for key in HOST_CHECKSUMS if info.get(key)), None)
-    language = language_in_name(stem if ending in FORMATS or ending == ".md" else stem + ending)
-    format = FORMATS.get(ending, "text")
-    return CorpusFile(
-        name, format, info["size"] or 0, filesystem, path, compression, language, checksum, may_be_empty
-    )
-
-
-def _split_name(path: str) -> tuple[str, str, str | None]:
-    """`a/en.JSONL.gz` → `en`, `.jsonl`, `gzip`."""
-    name = PurePosixPath(path.partition("?")[0] if "://" in path else path)
-    if compression := COMPRESSIONS.get(name.suffix.lower()):
-        name = name.with_suffix("")
-    return name.stem, name.suffix.lower(), compression
-
-
-def language_in_name(name: str) -> str | None:
-    """The language that `zh-TW`, `train.en` or `wiki_gaz_Latn` names; none for `train`, `dev` or `all`."""
-    for piece in reversed(name.split(".")):
-        if (match := FULL_CODE.search(piece)) and (language := find_language(match[0])):
-            return language
-        if (match := BARE_CODE.fullmatch(piece)) and _is_major(match[1].lower()):
-            return find_language(piece)
-    return None
-
-
-def _is_major(code: str) -> bool:
-    """Whether the language also has a two-letter code, and this one is not an everyday word."""
-    if WORDS.fullmatch(code) or not langcodes.tag_is_valid(code):
-        return False
-    return len(langcodes.Language.get(code).prefer_macrolanguage().language or "") == 2
+    return CorpusFile(name, "text", info["size"] or 0, filesystem, path, split_name(path)[2], checksum)

@@ -6,22 +6,33 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from jaxlm.corpus.config import CorpusConfig
-from jaxlm.corpus.files import CorpusFile, find_files
+from jaxlm.corpus.files import list_files
 from jaxlm.corpus.records import read_records
+from jaxlm.corpus.streams import CorpusFile
 from jaxlm.progress import track
 from jaxlm.storage import fingerprint
+
+SETTINGS = {"text_field", "prompt_field", "response_field", "unit", "encoding", "language", "group_by"}
+"""Stored runs and stores hold a hash of these. A later setting counts only where it is not its default."""
 
 
 def corpus_fingerprint(corpus: CorpusConfig) -> str:
     """Changes with the files' content and the way they are read, and not with their paths."""
-    return fingerprint(file_fingerprints(find_files(corpus), corpus))
+    return fingerprint(file_fingerprints(list_files(corpus).files, corpus))
 
 
 def file_fingerprints(files: Sequence[CorpusFile], config: CorpusConfig) -> list[str]:
-    settings = config.model_dump(exclude={"files", "max_document_characters"})
+    settings = config.model_dump(include=SETTINGS) | ({"format": config.format} if config.format else {})
 
     def describe(file: CorpusFile) -> str:
-        return fingerprint([_content_hash(file, config), file.format, file.language, file.group, settings])
+        ids = (
+            [_content_hash(file.siblings.document_ids, config)]
+            if file.siblings and file.siblings.document_ids
+            else []
+        )
+        return fingerprint(
+            [_content_hash(file, config), file.format, file.language, file.group, settings, *ids]
+        )
 
     with ThreadPoolExecutor() as pool:
         return list(track(pool.map(describe, files), "Checking files", len(files)))

@@ -1,16 +1,19 @@
 """Language codes as FLORES-200 writes them: `eng_Latn`, `zho_Hant`, and `eng_Latn_GB` for a variety."""
 
 import re
-from functools import cache
-from pathlib import PurePath
+import unicodedata
+from collections import Counter
+from collections.abc import Collection
+from functools import lru_cache
 
 import langcodes
 
 from jaxlm.errors import UserError
 
+UNKNOWN_LANGUAGE = "und"
 _CODE = re.compile(
     r"(?P<language>[a-z]{2,3})(?:[-_](?P<script>[a-z]{4}))?(?:[-_](?P<region>[a-z]{2}|\d{3}))?"
-    r"(?(script)(?:[-_](?P<variant>[a-z0-9]{4,8}))?)",
+    r"(?(script)(?:[-_](?:x[-_])?(?P<variant>[a-z0-9]{3,8}))?)",
     re.IGNORECASE | re.ASCII,
 )
 # Hugging Face's tables have `text_en` and `sentence_tha_Thai`.
@@ -32,6 +35,21 @@ _EVERYDAY_WORDS = (
     "mix neg new num old one out pdf pid pos raw ref row seq set sgm sid src srt sum tab tag tar tgt the tmp "
     "tok top trg trn tst tsv two txt uid und uri url val web wiki xml zip"
 )
+# Hundreds of other words are ISO 639-3 codes too. These are among the codes of major languages.
+_MAJOR_WORDS = re.compile("aa|ab|an|ii|or|to|arg|ben|cat|dan|div|est|fin|her|lit|mar|may|nav|pan|run|sun")
+
+# Where the name of one of these does not say which script it is in, the text does.
+_SCRIPTS = {
+    "zho": "Hans Hant",
+    **dict.fromkeys(["nan", "hak", "yue", "wuu", "cdo"], "Hans Hant Latn"),
+    **dict.fromkeys(["srp", "bos", "uzn", "azj", "kaz", "tat", "tuk", "crh"], "Cyrl Latn"),
+    **dict.fromkeys(["ace", "bjn", "min", "knc", "kmr", "zsm", "hau"], "Arab Latn"),
+    **dict.fromkeys(["kas", "snd", "pan"], "Arab Deva Guru"),
+    **dict.fromkeys(["taq", "tzm", "shi"], "Latn Tfng Arab"),
+    "khk": "Cyrl Mong",
+    "mni": "Beng Mtei",
+}
+SCRIPT_SAMPLE = 4000
 
 
 def language_code(text: str) -> str:
@@ -43,7 +61,7 @@ def language_code(text: str) -> str:
     return code
 
 
-@cache
+@lru_cache(maxsize=1 << 14)
 def find_language(text: str) -> str | None:
     """The code of the language that the text spells or names, or None."""
     text = _COLUMN_PREFIX.sub("", text.strip())
@@ -53,17 +71,74 @@ def find_language(text: str) -> str | None:
     return _from_code(re.sub(r"(?i)^(zh|en|es|fr|pt) ", r"\1-", text)) or _from_name(text)
 
 
-def language_of_file(path: str | PurePath) -> str | None:
-    """The language in a name such as `tha_Thai.dev`, `train.de-en.de` or `news_zh-TW.jsonl.gz`."""
-    for piece in reversed(re.sub(r"\.(md|py|sh)$", "", PurePath(path).name).split(".")):
-        starts = [0, *(match.end() for match in re.finditer(r"[-_ ]", piece))]
-        for start in starts:
-            if code := find_language(piece[start:]):
-                return code
-    return None
+def language_label(name: str, *samples: str) -> str:
+    """The language's code, or the name itself for a variety of the user's own.
+
+    `Chinese` and `sr` leave the script open, and the first of the `samples` that shows it settles it.
+    """
+    if (code := find_language(name)) is None:
+        return unicodedata.normalize("NFC", name.strip())[:80]
+    for sample in filter(None, samples) if leaves_script_open(name) else ():
+        if (script := _script_of(sample[:SCRIPT_SAMPLE])) in _SCRIPTS[code[:3]].split():
+            return f"{code[:3]}_{script}"
+    return code
 
 
-@cache
+@lru_cache(maxsize=1 << 14)
+def leaves_script_open(name: str) -> bool:
+    code, name = find_language(name), _COLUMN_PREFIX.sub("", name.strip())
+    if code is None or code[:3] not in _SCRIPTS or name.lower() in _OUR_NAMES or "(" in name:
+        return False
+    if _from_code(name):
+        return name.isalpha()
+    found = _look_up("language", name)
+    return found is not None and not (found.script or found.territory)
+
+
+def _script_of(text: str) -> str | None:
+    """Big5 has the Traditional characters, and GB 2312 the Simplified ones."""
+    from fontTools.unicodedata import script
+
+    scripts = Counter(map(script, filter(str.isalpha, text)))
+    scripts["Hani"] *= 4  # a character is worth several letters
+    if not scripts.total():
+        return None
+    if (commonest := max(scripts, key=scripts.__getitem__)) != "Hani":
+        return commonest
+    han = "".join(re.findall("[\u4e00-\u9fff]", text))
+    lead = len(han.encode("big5", "ignore")) - len(han.encode("gb2312", "ignore"))
+    return "Hant" if lead > 0 else "Hans" if lead < 0 else None
+
+
+def find_among(wanted: str, available: Collection[str]) -> str | None:
+    """That language; failing that its first regional variety, or its other script if `wanted` names none."""
+    if (label := language_label(wanted)) in available:
+        return label
+    stems = [label, label[:3]] if leaves_script_open(wanted) else [label] if find_language(wanted) else []
+    near = (each for stem in stems for each in available if each.startswith(f"{stem}_"))
+    respelt = (each for each in available if folded(each) == folded(label))
+    return next(near, None) or next(respelt, None)
+
+
+def folded(name: str) -> str:
+    """A name without the case and the separators in which people differ."""
+    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name).casefold())
+
+
+def is_plainly_language(name: str) -> bool:
+    """`ans` and `cat` are codes of languages too, but seldom meant so."""
+    bare = re.fullmatch(r"([a-z]{2,3})([-_ ][a-z]{2})?", name.strip().lower())
+    return find_language(name) is not None and (bare is None or is_major(bare[1]))
+
+
+def is_major(code: str) -> bool:
+    """Whether the language also has a two-letter code, and this one is not an everyday word."""
+    if _MAJOR_WORDS.fullmatch(code) or not langcodes.tag_is_valid(code):
+        return False
+    return len(langcodes.Language.get(code).prefer_macrolanguage().language or "") == 2
+
+
+@lru_cache(maxsize=1 << 14)
 def language_name(code: str) -> str:
     """The English name, with script and region where they tell rows apart. Other labels stay as they are."""
     match = _CODE.fullmatch(code)

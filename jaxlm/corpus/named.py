@@ -1,9 +1,12 @@
 """Corpora that can be asked for by name."""
 
+import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxlm.corpus.archives import unpack
+from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
 from jaxlm.progress import console
 
@@ -16,6 +19,8 @@ class NamedCorpus:
     sha256: str | None = None
     credit: str = ""
     parallel: bool = True
+    content_sha256: str | None = None
+    """Of the files in an archive that is built on demand, so that its own bytes may change."""
 
 
 NAMED_CORPORA = {
@@ -28,18 +33,24 @@ NAMED_CORPORA = {
         credit="Tiny Shakespeare, compiled by Andrej Karpathy. Public domain.",
         parallel=False,
     ),
-    # GitHub builds archives on demand, so the commit pins the content where a checksum cannot.
     "ntrex128": NamedCorpus(
         "ntrex128.tar.gz",
         "https://github.com/MicrosoftTranslator/NTREX/archive/8561f6a622db9edad1217683e5c83daefd8bb2bf.tar.gz",
         credit="NTREX-128, by Federmann, Kocmi and Xin (2022). CC BY-SA 4.0.",
+        content_sha256="f505008855720502bfd3de6119308e610a982a3f5d94cb186cf6b22af33d20a7",
     ),
     "flores200": NamedCorpus(
         "flores200_dataset.tar.gz",
         "https://dl.fbaipublicfiles.com/nllb/flores200_dataset.tar.gz",
+        "b8b0b76783024b85797e5cc75064eb83fc5288b41e9654dabc7be6ae944011f6",
         credit="FLORES-200, by the NLLB Team et al. (2022). CC BY-SA 4.0.",
     ),
 }
+
+
+def is_named(pattern: str) -> bool:
+    """`flores200:dev` is a part of a named corpus. A name wins over a path: write `./sample` for that."""
+    return pattern.partition(":")[0] in NAMED_CORPORA
 
 
 def fetch_corpus(name: str) -> Path:
@@ -50,7 +61,26 @@ def fetch_corpus(name: str) -> Path:
         return Path(__file__).parent / corpus.file
     if (root := os.environ.get("JAXLM_DATA")) and (folder := Path(root).expanduser() / name).is_dir():
         return folder / corpus.file if (folder / corpus.file).exists() else folder
-    return _download(name, corpus.url, corpus.file, corpus.sha256)
+    path = _download(name, corpus.url, corpus.file, corpus.sha256)
+    if corpus.content_sha256:
+        try:
+            if content_sha256(path) != corpus.content_sha256:
+                raise UserError("another checksum")
+        except UserError as error:
+            path.unlink()
+            raise UserError(
+                f"The download of {name} has a wrong checksum, and was deleted. Run the command again."
+            ) from error
+    return path
+
+
+def content_sha256(archive: Path) -> str:
+    """Of the names and lines of its text files and tables, whatever their folders and line ends."""
+    digest = hashlib.sha256()
+    files = {Path(file.path).name: file.data or b"" for file in unpack(CorpusFile.local(archive))}
+    for name in sorted(name for name in files if name.endswith((".txt", ".tsv"))):
+        digest.update(name.encode() + b"\0" + files[name].replace(b"\r\n", b"\n") + b"\0")
+    return digest.hexdigest()
 
 
 def _download(name: str, url: str, file: str, sha256: str | None) -> Path:

@@ -1,15 +1,14 @@
 """Parallel text: the same lines in several languages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from jaxlm.corpus.aligned_files import read_aligned_files
-from jaxlm.corpus.archives import file_kind, is_archive
+from jaxlm.corpus.alignment import align, gather
 from jaxlm.corpus.columns import Selection
-from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus
-from jaxlm.corpus.tables import TABLE_KINDS, read_table
+from jaxlm.corpus.records import Record
+from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
 from jaxlm.storage import fingerprint
 
@@ -80,32 +79,47 @@ def load_parallel(
     encoding: str = "utf-8",
     reference: str | None = None,
 ) -> ParallelCorpus:
-    """Read a named corpus, a folder or archive with a file per language, or a table with a column for each.
+    """Read translations in any format: a named corpus, a file, or a folder or archive of them.
 
     `flores200:dev` picks one part. The `reference` language joins `languages` if the corpus has it.
     """
-    path, part = locate(corpus)
+    loaded = load_corpus(corpus, languages, encoding, reference, parallel=True)
+    assert isinstance(loaded, ParallelCorpus)
+    return loaded
+
+
+def load_corpus(
+    corpus: str | Path,
+    languages: Iterable[str] | None = None,
+    encoding: str = "utf-8",
+    reference: str | None = None,
+    parallel: bool | None = None,
+    **settings: object,
+) -> ParallelCorpus | UnalignedCorpus:
+    """A corpus of either kind, by its layout unless told. `settings` are more fields of `CorpusConfig`."""
     selection = Selection.of(languages, reference)
-    if path.is_dir() or is_archive(path):
-        lines, document_ids, notes = read_aligned_files(path, part, selection, encoding)
-    elif file_kind(path) in TABLE_KINDS and part is None:
-        lines, document_ids, notes = read_table(path, selection, encoding)
-    else:
-        raise UserError(
-            f"{corpus} is not parallel text. Give a folder or archive with a file per language, "
-            f"or a table ({', '.join(TABLE_KINDS)}) with a column per language."
-        )
-    if corpus == "sample":
-        document_ids = [str(line // SAMPLE_LINES_PER_STORY) for line in range(len(document_ids))]
-    return ParallelCorpus(str(corpus), lines, document_ids, tuple(notes))
+    text = gather(corpus, selection, parallel, encoding=encoding, **settings)
+    if parallel or (parallel is None and text.looks_parallel):
+        lines, document_ids = align(text, selection)
+        if corpus == "sample":
+            document_ids = [str(line // SAMPLE_LINES_PER_STORY) for line in range(len(document_ids))]
+        return ParallelCorpus(str(corpus), lines, document_ids, tuple(text.notes))
+    chosen = Selection.of(selection.languages).among(sorted(text.languages), corpus) if text.languages else []
+    filled = {name: [each for each in text.languages[name] if each.value.strip()] for name in chosen}
+    return UnalignedCorpus(
+        str(corpus),
+        {name: [each.value for each in records] for name, records in filled.items()},
+        {name: [each.document or each.place for each in records] for name, records in filled.items()},
+        tuple(text.notes),
+    )
 
 
-def locate(corpus: str | Path) -> tuple[Path, str | None]:
-    """Where a corpus is, and the part asked for after a colon. A name wins over a path: write `./sample`."""
-    name, _, part = str(corpus).rpartition(":")
-    for candidate, chosen in (corpus, None), (name, part):
-        if candidate in NAMED_CORPORA:
-            return fetch_corpus(str(candidate)), chosen
-        if candidate and (path := Path(candidate).expanduser()).exists():
-            return path, chosen
-    raise UserError(f"There is no corpus at {corpus}. Give a path, or one of {', '.join(NAMED_CORPORA)}.")
+def read_articles(file: CorpusFile) -> Iterator[Record]:
+    """A named parallel corpus, as a record for each article and language."""
+    corpus = load_parallel(file.name)
+    first_lines: dict[str, int] = {}
+    for number, article in enumerate(corpus.document_ids, 1):
+        first_lines.setdefault(article, number)
+    for language in corpus.lines:
+        for (article, line), text in zip(first_lines.items(), corpus.documents(language), strict=True):
+            yield Record(text, "text", file.name, line, language, file.group, f"{file.name}/{article}")

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxlm.config import SHIPPED as SHIPPED_CONFIGS
-from jaxlm.corpus.parallel import ParallelCorpus, UnalignedCorpus
-from jaxlm.corpus.unaligned import load_corpus
+from jaxlm.corpus.parallel import ParallelCorpus, UnalignedCorpus, load_corpus
 from jaxlm.errors import UserError
 from jaxlm.fertility.chinese import ChineseGap, chinese_gaps
 from jaxlm.fertility.config import FertilityConfig, LabConfig

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxlm.corpus.columns import find_reference, label, listed
-from jaxlm.corpus.languages import language_name
+from jaxlm.corpus.columns import listed
+from jaxlm.corpus.languages import find_among, language_label, language_name
 from jaxlm.corpus.parallel import ParallelCorpus, UnalignedCorpus
 from jaxlm.errors import UserError
 from jaxlm.fertility.config import ENGLISH, FertilityConfig
@@ -99,8 +99,8 @@ def measure_fertility(
 def _reference(corpus: ParallelCorpus | UnalignedCorpus, config: FertilityConfig) -> str | None:
     if not isinstance(corpus, ParallelCorpus):
         return None
-    found = find_reference(config.reference, corpus.lines)
-    if found is None and label(config.reference) != ENGLISH:
+    found = find_among(config.reference, corpus.lines)
+    if found is None and language_label(config.reference) != ENGLISH:
         raise UserError(
             f"{corpus.name} has no {config.reference} as a reference. Choose from {listed(corpus.lines)}."
         )

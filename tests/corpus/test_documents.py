@@ -10,8 +10,7 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from jaxlm.corpus import CorpusConfig, corpus_fingerprint, read_documents
-from jaxlm.corpus.files import language_in_name
+from jaxlm.corpus import CorpusConfig, corpus_fingerprint, load_corpus, read_documents
 from jaxlm.errors import UserError
 
 TEXTS = ["小貓跳上沙發", "one\u2028record", "two\nlines"]
@@ -117,11 +116,14 @@ def test_a_url_is_read_like_a_path(write):
 
 @pytest.mark.parametrize(
     ("name", "language"),
-    [("zh-TW", "zho_Hant"), ("train.en", "eng_Latn"), ("wiki_khm_Khmr", "khm_Khmr")]
-    + [(name, None) for name in ("train", "dev", "all", "cat")],
+    [("zh-TW.txt", "zho_Hant"), ("wiki_khm_Khmr.txt", "khm_Khmr"), ("news_zh-TW.txt", "zho_Hant")]
+    + [(name, "eng_Latn") for name in ("train.en", "en.tst", "english.txt", "news_en.txt", "en/news.txt")]
+    + [("tha_Thai.dev", "tha_Thai"), ("train.de-en.de", "deu_Latn"), ("eng_Latn_train.txt", "eng_Latn")]
+    + [(f"{name}.txt", "und") for name in ("train", "dev", "all", "cat", "sign_in", "my_notes", "how_to")],
 )
-def test_a_file_name_gives_a_language_only_when_it_clearly_is_one(name, language):
-    assert language_in_name(name) == language
+def test_a_file_name_gives_a_language_only_when_it_clearly_is_one(write, name, language):
+    path = write(name, "Some text")
+    assert [read(path)[0].language] == list(load_corpus(path).lines) == [language]
 
 
 def test_fields_of_any_name_and_depth_make_a_prompt_and_response(write):
@@ -149,7 +151,7 @@ def test_a_malformed_record_is_named_by_file_and_line(write, record, cause):
 
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
-    [("a.txt", " \n", "is empty"), ("a.csv", "text\na", "a table"), ("a.parquet", "a", "as Parquet")],
+    [("a.txt", " \n", "is empty"), ("a.xls", "a", "a table"), ("a.parquet", "a", "as Parquet")],
 )
 def test_an_unusable_file_is_refused_with_its_cause(write, name, content, cause):
     with pytest.raises(UserError, match=cause):

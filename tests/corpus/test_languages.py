@@ -3,7 +3,7 @@ import csv
 import pytest
 
 from jaxlm.corpus import language_code, language_name
-from jaxlm.corpus.languages import find_language, language_of_file
+from jaxlm.corpus.languages import find_language
 from jaxlm.errors import UserError
 
 SPELLINGS = {
@@ -44,8 +44,3 @@ def test_everyday_words_are_no_languages(word):
     assert find_language(word) is None
     with pytest.raises(UserError, match="not a language"):
         language_code(word)
-
-
-def test_file_names_tell_their_language():
-    names = ["tha_Thai.dev", "train.de-en.de", "news_zh-TW.txt.gz", "en.tst", "notes.txt"]
-    assert list(map(language_of_file, names)) == ["tha_Thai", "deu_Latn", "zho_Hant", "eng_Latn", None]

@@ -4,7 +4,7 @@ import shutil
 import pytest
 import zstandard
 
-from jaxlm.corpus import archives, load_parallel
+from jaxlm.corpus import load_parallel, streams
 from jaxlm.errors import UserError
 
 LINES = {"eng_Latn": ["A cat.", "Two\u2028dogs\x85."], "zho_Hant": ["一隻貓。", "兩隻狗。"]}
@@ -88,8 +88,8 @@ def test_big5_needs_its_encoding_named(folder):
 def test_broken_and_oversized_input_is_refused(folder, tmp_path, monkeypatch):
     with pytest.raises(UserError, match="Cannot read"):
         load_parallel(write(tmp_path, {"cut.zip": b"PK\3\4"}) / "cut.zip")
-    monkeypatch.setattr(archives, "MAX_BYTES", 1000)
-    with pytest.raises(UserError, match="more than 1,000 bytes"):
+    monkeypatch.setattr(streams, "MAX_BYTES", 1000)
+    with pytest.raises(UserError, match="more than 1,000 characters"):
         load_parallel(write(folder, {"th.txt.gz": gzip.compress(b"a" * 10_000)}))
 
 
@@ -98,6 +98,7 @@ def test_an_absent_language_lists_those_present(folder):
         load_parallel(folder, ["th"])
 
 
+@pytest.mark.slow
 def test_ntrex_keeps_every_file_as_a_row(shared_data):
     corpus = load_parallel(shared_data("ntrex128"))
     assert (len(corpus.lines), len(corpus.document_ids), len(set(corpus.document_ids))) == (131, 1997, 123)
@@ -106,7 +107,7 @@ def test_ntrex_keeps_every_file_as_a_row(shared_data):
 
 def test_a_language_that_comes_as_a_table_is_not_passed_over_in_silence(folder):
     corpus = load_parallel(write(folder, {"fr.jsonl": '{"text": "Un chat."}', "DOCUMENT_IDS.tsv": "a\nb"}))
-    assert corpus.lines == LINES and corpus.notes[0].startswith("Passed over fr.jsonl:")
+    assert corpus.lines == LINES and "fr.jsonl: it lines up with no" in corpus.notes[0]
 
 
 def test_a_compressed_table_that_is_cut_short_is_refused(tmp_path):

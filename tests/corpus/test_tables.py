@@ -57,14 +57,14 @@ def test_parquet_reads_like_the_rest(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "cause"),
     [
-        ("a.csv", "en,th\nA cat,แมว\nA dog,\n", "th .* is empty in row 3"),
-        ("a.csv", "en,th\nYes, a cat,แมว\n", "Row 2 .* more cells"),
+        ("a.csv", "en,th\nA cat,แมว\nA dog,\n", "tha_Thai .* is empty in row 3"),
+        ("a.csv", "en,th\nYes, a cat,แมว\n", "row 2: more cells"),
         ("a.csv", 'en,th\n"A cat,แมว\nA dog,หมา\n', "stray quote"),
         ("a.csv", "en,English\nA cat,A dog\n", "both eng_Latn"),
-        ("a.csv", "A cat sat,แมวนั่งอยู่\n", "no header"),
+        ("a.csv", "A cat sat,แมวนั่งอยู่\nA dog ran,หมาวิ่ง\n", "no header"),
         ("a.csv", "en,th\n", "no rows"),
-        ("a.jsonl", '{"en": "A cat"}\n[1]\n', "Line 2"),
-        ("a.parquet", "en,th\n", "not a readable Parquet"),
+        ("a.jsonl", '{"en": "A cat"}\n[1]\n', "line 2"),
+        ("a.parquet", "en,th\n", "as Parquet"),
     ],
 )
 def test_a_table_that_cannot_be_trusted_names_the_cause(tmp_path, name, text, cause):

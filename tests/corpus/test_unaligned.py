@@ -1,7 +1,6 @@
 import pytest
 
-from jaxlm.corpus.parallel import ParallelCorpus, UnalignedCorpus
-from jaxlm.corpus.unaligned import load_corpus
+from jaxlm.corpus.parallel import ParallelCorpus, UnalignedCorpus, load_corpus
 from jaxlm.errors import UserError
 
 MIXED = {"eng_Latn": ["A cat", "A dog"], "tha_Thai": ["แมว"]}
@@ -52,17 +51,16 @@ def test_columns_in_several_languages_are_parallel_unless_told_otherwise(tmp_pat
     assert isinstance(load_corpus(path, ["en"]), ParallelCorpus)
 
 
-@pytest.mark.parametrize(("name", "cause"), [("empty.txt", "no text"), ("book.xlsx", "Save it as")])
+@pytest.mark.parametrize(("name", "cause"), [("empty.txt", "is empty"), ("book.xlsx", "Save it as")])
 def test_unusable_files_are_refused(tmp_path, name, cause):
     (tmp_path / name).write_text("\n")
     with pytest.raises(UserError, match=cause):
         load_corpus(tmp_path / name)
 
 
-def test_a_folder_that_holds_only_a_table_points_to_it(tmp_path):
+def test_a_folder_that_holds_only_a_table_is_that_table(tmp_path):
     (tmp_path / "table.csv").write_text("en,es\nA cat,Un gato\n")
-    with pytest.raises(UserError, match="For a table, give its own path"):
-        load_corpus(tmp_path)
+    assert load_corpus(tmp_path).lines == {"eng_Latn": ["A cat"], "spa_Latn": ["Un gato"]}
 
 
 def test_an_unknown_encoding_for_a_folder_of_records_is_a_users_error(tmp_path):

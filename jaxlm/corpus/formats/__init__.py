@@ -1,0 +1,45 @@
+"""A reader for each format. Each gives a file's content as the items of `items.py`."""
+
+import re
+from dataclasses import replace
+
+from jaxlm.corpus.formats import catalogues, json_files, parquet, sheets, subtitles, xml_files
+from jaxlm.corpus.formats.items import Items, Reading
+from jaxlm.corpus.streams import CorpusFile
+
+READERS = {
+    "json": json_files.read_json,
+    "parquet": parquet.read_parquet,
+    "csv": sheets.read_delimited,
+    "tsv": sheets.read_delimited,
+    "xlsx": sheets.read_workbook,
+    "tmx": xml_files.read_tmx,
+    "xliff": xml_files.read_xliff,
+    "po": catalogues.read_po,
+    "subtitles": subtitles.read_subtitles,
+}
+TABLES = ("json", "parquet", "csv", "tsv", "xlsx")
+MARKUP = "markup"
+
+_PROLOGUE = r"\s*+(<\?xml[^>]*+>\s*+)?(<!--.*?-->\s*+)*+(<!DOCTYPE (?!html)[^>]*+>\s*+)?"
+_OPENINGS = {
+    "tmx": _PROLOGUE + r"<tmx\b",
+    "xliff": _PROLOGUE + r"<xliff\b",
+    MARKUP: r"\s*+(<\?xml |(?i:<!doctype html|<html[ >])|\{\\rtf|%PDF-|PK\x03\x04)",
+    "subtitles": r"\s*+(WEBVTT\b|\[Script Info\]|\d+\n\d\d:\d\d:\d\d,\d+ --> )",
+    "po": r'(#[^\n]*+\n|\n)*+(msgctxt "[^\n]*+\n)?msgid "[^\n]*+\n("[^\n]*+\n)*+msg(str|id_plural) "',
+    "json": r'\s*+(\[\s*+)?\{\s*+"[^"\n]*+"\s*+:\s*+["{\[\dtfn-]',
+}
+
+
+def by_content(file: CorpusFile, reading: Reading) -> CorpusFile:
+    """A file that is called text may hold another format, as Excel's "Unicode Text" holds a table."""
+    if file.format != "text" or reading.config.format:
+        return file
+    head = file.head(reading.config.encoding, 4000)
+    format = next((name for name, start in _OPENINGS.items() if re.match(start, head, re.DOTALL)), None)
+    return replace(file, format=format or ("tsv" if sheets.has_header(head, reading) else "text"))
+
+
+def read_items(file: CorpusFile, reading: Reading) -> Items:
+    return READERS[file.format](file, reading)

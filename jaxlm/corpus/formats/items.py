@@ -1,0 +1,62 @@
+"""What the reader of a format is given, and what it gives."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jaxlm.corpus.config import CorpusConfig
+from jaxlm.errors import UserError
+from jaxlm.progress import console
+
+# JSON may spell one character as six, so a line may be that much longer than its document.
+ESCAPE_LENGTH = 6
+
+
+@dataclass(frozen=True)
+class Reading:
+    config: CorpusConfig
+    note: Callable[[str], object] = console.print
+    """Is told of all that is passed over."""
+    names: tuple[str, ...] = ()
+    """Columns that the caller asks for."""
+    whole: bool = False
+    """Whether the text is all held in memory anyway, so that every row can show what a table is."""
+
+    @property
+    def longest_line(self) -> int:
+        return max(ESCAPE_LENGTH * self.config.max_document_characters, 1 << 20)
+
+
+class Segment(NamedTuple):
+    """A text that may have translations. They share its `key`."""
+
+    text: str
+    label: str | None = None
+    """Its language, unless that is the file's."""
+    key: str | None = None
+    document: str | None = None
+    fields: dict[str, Any] | None = None
+    """The row that it came from."""
+    is_cell: bool = False
+    """Whether its translations are the other cells of that row."""
+
+
+class Pair(NamedTuple):
+    """A text and one translation of it, which may be empty."""
+
+    source: Segment
+    target: Segment
+
+
+class Fault(NamedTuple):
+    """A record that is wrong, where those after it can still be read."""
+
+    cause: str
+
+
+class NoText(UserError):
+    """A file that is in order, but holds something other than a corpus's text."""
+
+
+Items = Iterator[tuple[int, Any]]
+"""Each line's or row's number, with a row as a dict or as JSON, a `Segment`, a `Pair` or a `Fault`."""

@@ -1,0 +1,179 @@
+"""JSON Lines, arrays of records, and the messages of a locale."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from jaxlm.corpus.fields import well_formed
+from jaxlm.corpus.formats.items import Items, NoText, Reading, Segment
+from jaxlm.corpus.formats.markup import is_program, without_markup
+from jaxlm.corpus.headers import content_fields
+from jaxlm.corpus.languages import is_plainly_language
+from jaxlm.corpus.names import split_name
+from jaxlm.corpus.streams import CorpusFile
+from jaxlm.errors import UserError
+
+MAX_OBJECT_CHARACTERS = 1 << 28
+MAX_DEPTH = 64
+MOST_FIELDS = 20
+"""In a locale's file, an object with more is no record, though one of its keys is `text`."""
+PIECE = 1 << 16
+_BLANKS = re.compile(r"\s*")
+
+
+def read_json(file: CorpusFile, reading: Reading) -> Items:
+    """Lines stay unparsed, so that one reader can keep many workers busy."""
+    head = file.head(reading.config.encoding, 1000).lstrip()
+    if split_name(file.path)[1] in (".jsonl", ".ndjson") and not re.match(r"\[\s*\{", head):
+        return _lines(file, reading)
+    if head.startswith("["):
+        return _array(file, reading)
+    lines = (line for _, line in _lines(file, reading))
+    first, second = next(lines, ""), next(lines, "")
+    if not first or (second and (is_object(first) or (second[0] == "{" and is_object(second)))):
+        return _lines(file, reading)
+    return _object(file, reading)
+
+
+def is_object(text: str) -> bool:
+    return as_object(text) is not None
+
+
+def as_object(text: str) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _lines(file: CorpusFile, reading: Reading) -> Items:
+    for number, line in file.lines(reading.config.encoding, reading.longest_line):
+        if (line := line.removeprefix("\ufeff")) and not line.isspace():  # `cat` leaves BOMs inside a file
+            yield number, line
+
+
+def _array(file: CorpusFile, reading: Reading) -> Items:
+    for index, (line, value, written) in enumerate(_elements(file, reading)):
+        yield line, Segment(well_formed(value), key=str(index)) if isinstance(value, str) else written
+
+
+def _elements(file: CorpusFile, reading: Reading) -> Iterator[tuple[int, Any, str]]:
+    """Each element's line, value and JSON. Little more than one is in memory at a time."""
+    pieces, decoder = file.pieces(reading.config.encoding, PIECE), json.JSONDecoder()
+    text, start, line, expected = "", 0, 1, "["
+
+    def read_more() -> bool:
+        nonlocal text, start
+        more, room = [], max(len(text) - start, PIECE)
+        while room > 0 and (piece := next(pieces, None)):
+            more.append(piece[1])
+            room -= len(piece[1])
+        if more:
+            text, start = text[start:] + "".join(more), 0
+        return bool(more)
+
+    def skip_to(end: int) -> None:
+        nonlocal start, line
+        line, start = line + text.count("\n", start, end), end
+
+    while True:
+        skip_to(_BLANKS.match(text, start).end())  # type: ignore[union-attr]
+        if start == len(text):
+            if read_more():
+                continue
+            if expected == "":
+                return
+            raise _not_json(file, line, "the array is cut short")
+        if expected in ("value", "first") and text[start] != "]":
+            try:
+                value, end = decoder.raw_decode(text, start)
+            except (ValueError, RecursionError) as error:
+                if len(text) - start < reading.longest_line and read_more():
+                    continue
+                raise _not_json(file, line, getattr(error, "msg", "nested too deeply")) from error
+            if end < len(text) or not read_more():
+                yield line, value, text[start:end]
+                skip_to(end)
+                expected = ","
+        elif text[start] == expected:
+            start, expected = start + 1, "first" if expected == "[" else "value"
+        elif text[start] == "]" and expected in (",", "first"):
+            start, expected = start + 1, ""
+        else:
+            raise _not_json(file, line, f"{text[start]!r} is out of place")
+
+
+def _not_json(file: CorpusFile, line: int, cause: str) -> UserError:
+    return UserError(f"{file.name}, line {line}: not JSON ({cause}). Mend it, or fetch it again.")
+
+
+def _object(file: CorpusFile, reading: Reading) -> Items:
+    """One record, records under a key, or messages: of the file's language, or under each language's name."""
+    text = file.whole(reading.config.encoding, MAX_OBJECT_CHARACTERS)
+    try:
+        top = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise _not_json(file, getattr(error, "lineno", 1), getattr(error, "msg", "too deep")) from error
+    if not isinstance(top, dict):
+        raise NoText(f"{file.name} holds no JSON object or array. Write one record on each line.")
+    language = top.get("@@locale") if isinstance(top.get("@@locale"), str) else None
+    is_locale = language or file.label or reading.config.language
+    named = top.keys() & {*content_fields(reading.config), *reading.names}
+    is_one_line = "\n" not in text.strip() and len(top) <= MOST_FIELDS
+    is_record = named and (is_one_line or not file.label or isinstance(top.get("messages"), list))
+    nested = [each for each in top.values() if isinstance(each, dict | list) and each]
+    if is_record and not isinstance(top.get("messages"), dict):
+        yield 1, text
+    elif len(nested) == 1 and isinstance(nested[0], list) and isinstance(nested[0][0], dict):
+        yield from ((number, json.dumps(row)) for number, row in enumerate(nested[0], 1))
+    elif top and len(nested) == len(top) and all(map(is_plainly_language, top)):
+        for label, messages in top.items():
+            yield from _messages(messages, label, file, reading)
+    elif is_locale:
+        yield from _messages(top, language, file, reading)
+    elif nested and all(isinstance(each, dict) and any(map(is_plainly_language, each)) for each in nested):
+        yield from enumerate(nested, 1)
+    elif not nested and sum(map(is_plainly_language, top)) > 1:
+        yield 1, text
+    else:
+        raise NoText(
+            f"{file.name}, line 1: no field {reading.config.text_field!r} among {list(top)[:12]!r:.300}. "
+            "Name yours with text_field; if these are a locale's messages, name the file like th.json."
+        )
+
+
+def _messages(tree: Any, label: str | None, file: CorpusFile, reading: Reading) -> Items:
+    programs = 0
+    if isinstance(tree, dict) and len(tree) == 1 and is_plainly_language(next(iter(tree))):
+        [tree] = tree.values()
+    for number, (key, message) in enumerate(_leaves(tree, (), file), 1):
+        if is_program(message):
+            programs += 1
+        else:
+            yield number, Segment(without_markup(well_formed(message)), label, well_formed(".".join(key)))
+    if programs:
+        reading.note(f"Passed over {programs:,} message(s) of {file.name} in ICU's plural or select syntax.")
+
+
+def _leaves(tree: Any, key: tuple[str, ...], file: CorpusFile) -> Iterator[tuple[tuple[str, ...], str]]:
+    if len(key) > MAX_DEPTH:
+        raise UserError(f"{file.name} is nested more than {MAX_DEPTH} deep. Flatten it.")
+    if isinstance(tree, str):
+        yield key, tree
+    elif isinstance(tree, dict) and key and (name := _message_field(tree)):
+        yield key, tree[name]
+    elif isinstance(tree, dict | list):
+        for name, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            if not str(name).startswith(("@", "$", "_comment")):  # notes for translators
+                yield from _leaves(branch, (*key, str(name)), file)
+
+
+def _message_field(entry: dict[str, Any]) -> str | None:
+    """Browsers' extensions and FormatJS keep a description beside each message."""
+    names = entry.keys() - {"description", "placeholders"}
+    return next(
+        (name for name in ("message", "defaultMessage") if names == {name} and isinstance(entry[name], str)),
+        None,
+    )

@@ -1,0 +1,33 @@
+"""The prose of an interface's messages, without their tags and placeholders."""
+
+import html
+import re
+
+_TAGS = "a|b|i|u|s|p|em|strong|span|div|br|code|small|sub|sup|mark|li|ul|ol|h[1-6]|font|img|link|bold|\\d+"
+_BREAK = re.compile(r"<(br|/p|/li|/div|/h[1-6]) ?/?>", re.IGNORECASE)
+_MARKUP = re.compile(
+    rf"</?(?:{_TAGS})(?: [^<>]{{0,2000}}=[^<>]{{0,2000}}| )?/?>"
+    r"|\{\{[\w .,-]{1,60}\}\}|[%$]?\{[\w.]{0,60}(?:[,:][\w ,.:]{1,40})?\}"
+    r"|%(?:\d\$|\(\w{1,60}\))?(?:[sd@]|l?l[du]|\.\df)(?![a-z])",
+    re.IGNORECASE | re.ASCII,
+)
+_ENTITY = re.compile(r"&#?\w{1,10};")
+_CHOICE = re.compile(r"\{ ?\w{1,60} ?, ?(plural|select|selectordinal) ?,")
+GAP = "\0"
+
+
+def without_markup(message: str) -> str:
+    message = _MARKUP.sub(GAP, _BREAK.sub(f" {GAP}", message))
+    return close_gaps(_ENTITY.sub(lambda entity: html.unescape(entity[0]), message))
+
+
+def close_gaps(text: str) -> str:
+    """Where markup stood between two spaces, one space is left."""
+    if GAP not in text:
+        return text
+    return re.sub(f"[ {GAP}]+", lambda run: " " * (" " in run[0]) if GAP in run[0] else run[0], text).strip()
+
+
+def is_program(message: str) -> bool:
+    """ICU's plurals and selections hold several wordings, in syntax."""
+    return bool(_CHOICE.search(message))

@@ -1,0 +1,147 @@
+"""What a file's name says: its format and its language."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from jaxlm.corpus.languages import find_language, is_major, is_plainly_language
+
+
+def _endings(endings: str, meaning: str) -> dict[str, str]:
+    return {f".{ending}": meaning for ending in endings.split()}
+
+
+FORMATS = {
+    **_endings("txt", "text"),
+    **_endings("jsonl ndjson json arb", "json"),
+    **_endings("xlsx xlsm", "xlsx"),
+    **_endings("xliff xlf sdlxliff", "xliff"),
+    **_endings("po pot", "po"),
+    **_endings("srt vtt ass ssa", "subtitles"),
+    **{f".{name}": name for name in ("parquet", "csv", "tsv", "tmx")},
+}
+COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2", ".tgz": "gzip"}
+# Read as one text, these would give a result, and a wrong one.
+REFUSED = {
+    **_endings("xls ods numbers arrow feather sqlite db", "a table of another kind. Save it as CSV or .xlsx"),
+    **_endings("7z rar", "an archive of another kind. Unpack it and name the folder"),
+    **_endings("pdf doc docx odt rtf epub pptx pages", "not plain text. Save it as a .txt file"),
+    **_endings("mo", "a compiled catalogue. Name its .po file"),
+    **_endings(
+        "html htm xhtml xml sgm sgml svg ttml dfxp smi sbv tbx resx plist strings xcstrings properties ftl "
+        "yaml yml toml ini ipynb conll conllu warc eaf",
+        "markup that jaxlm cannot read. Extract its text, or set format to text to take the markup too",
+    ),
+}
+
+# NTREX files whose names mislead: cantons that read as countries, an unusual script, a second translation.
+_NTREX = {
+    "newstest2019-ref-2.spa.txt": "spa_Latn_ref2",
+    "newstest2019-ref.gsw-BE.txt": "gsw_Latn_bern",
+    "newstest2019-ref.gsw-ZH.txt": "gsw_Latn_zurich",
+    "newstest2019-ref.shi.txt": "shi_Arab",
+}
+_BARE_CODE = re.compile(r"([a-z]{2,3})([-_][a-z]{2})?", re.IGNORECASE)
+_FULL_CODE = re.compile(
+    r"(?<![a-zA-Z])[a-z]{2,3}([-_][A-Z][a-z]{3}|[-_][A-Z]{2}){1,2}$|^[a-z]{2,3}[-_][a-z]{4}$"
+)
+_SPLIT = "train|test|dev|devtest|valid|val|eval|tst|src|tgt|ref|tok"
+_SPLIT_AT_END = re.compile(rf"[-_ ]({_SPLIT}|part\d*|\d+)$", re.IGNORECASE)
+_WORDS_IN_NAMES = re.compile("am|as|be|cv|he|hi|hr|id|in|io|is|it|lo|ml|my|no|oh|os|pi|pr|so|ts|uk|co|na|ok")
+_ENDINGS_OF_CODE = re.compile("as|cs|el|gl|ml|pl|ps|rm|so|ss|sv|ts")
+_OTHER_ENDINGS = re.compile("md|py|sh|mo|bak|png|gif|mov|wav|ogg|pkl|npy|npz|swp|mat|tex|sql|css|pyc|yml")
+
+
+class Mention(NamedTuple):
+    """A part of a name that may be a language."""
+
+    label: str
+    rest: str
+    """The path without it, which a translation's file would share."""
+    is_plain: bool
+
+
+def split_name(path: str) -> tuple[str, str, str | None]:
+    """`a/en.JSONL.gz` → `en`, `.jsonl`, `gzip`."""
+    name = PurePosixPath(path.partition("?")[0] if "://" in path else path)
+    if compression := COMPRESSIONS.get(name.suffix.lower()):
+        name = name.with_suffix(".tar" if name.suffix.lower() == ".tgz" else "")
+    return name.stem, name.suffix.lower(), compression
+
+
+def code_in_name(path: str) -> str | None:
+    """The code that `zh-TW.txt`, `train.en` or `wiki_gaz_Latn` holds; none for `train`, `dev` or `all`."""
+    stem, ending, _ = split_name(path)
+    for piece in reversed((stem if ending in FORMATS or ending == ".md" else stem + ending).split(".")):
+        if (match := _FULL_CODE.search(piece)) and find_language(match[0]):
+            return match[0]
+        if (match := _BARE_CODE.fullmatch(piece)) and is_major(match[1].lower()):
+            return piece if find_language(piece) else None
+    return None
+
+
+def name_languages(paths: Sequence[str], aligned: bool = False) -> list[Mention | None]:
+    """The language of each file. `cat.txt` is Catalan beside `en.txt`, and alone it is about cats.
+
+    Among files that are known to be `aligned`, any code counts.
+    """
+    found = [list(_mentions(path)) for path in paths]
+    plain = [next((each for each in own if each.is_plain), None) for own in found]
+    patterns = {each.rest for each in plain if each}
+    return [
+        sure
+        or next((each for each in own if each.rest in patterns), None)
+        or next((each for each in own if aligned and each.label in PurePosixPath(path).name.split(".")), None)
+        for path, own, sure in zip(paths, found, plain, strict=True)
+    ]
+
+
+def holds_lines(path: str, mention: Mention | None) -> bool:
+    """Whether a file of no known format is text in a language, as `train.de` and `eng_Latn.dev` are."""
+    ending = split_name(path)[1][1:]
+    return mention is not None and (ending in mention.label.lower() or bool(re.fullmatch(_SPLIT, ending)))
+
+
+def _mentions(path: str) -> Iterator[Mention]:
+    """From the likeliest: the file's name before its folders, and the end of a name before its start."""
+    *folders, name = path.split("/")
+
+    def mention(label: str, is_plain: bool, written: str | None = None) -> Mention:
+        before, _, after = name.rpartition(written or label)
+        return Mention(label, "/".join([*folders, before + after]), is_plain)
+
+    if name in _NTREX:
+        yield mention(_NTREX[name], True, name.split(".")[1])
+    stem, ending, _ = split_name(name)
+    is_format = ending in FORMATS or ending in REFUSED or _OTHER_ENDINGS.fullmatch(ending[1:])
+    if code := code_in_name(f"{stem}.txt" if is_format else name):
+        yield mention(code, f".{code}" != ending or not _ENDINGS_OF_CODE.fullmatch(code))
+    for piece in reversed((stem if is_format else stem + ending).split(".")):
+        piece = _SPLIT_AT_END.sub("", piece)
+        if find_language(piece):
+            yield mention(piece, is_plainly_language(piece) and not _ENDINGS_OF_CODE.fullmatch(piece))
+        cuts = [match.start() for match in re.finditer(r"[-_ ]", piece)]
+        for cut in cuts[-4:]:
+            if find_language(end := piece[cut + 1 :]):
+                is_word = piece[cut] == " " or _WORDS_IN_NAMES.fullmatch(end.lower())
+                yield mention(end, is_plainly_language(end) and not is_word)
+        for cut in reversed(cuts[:2]):
+            if find_language(start := piece[:cut]):
+                is_code = _FULL_CODE.fullmatch(start) or (start.islower() and len(start) == 2)
+                is_plain = is_plainly_language(start) and not _WORDS_IN_NAMES.fullmatch(start)
+                yield mention(start, bool(is_code and is_plain and piece[cut] == "_"))
+    for index, folder in reversed(list(enumerate(folders))):
+        if find_language(folder):
+            rest = "/".join([*folders[:index], "", *folders[index + 1 :], name])
+            yield Mention(folder, rest, is_plainly_language(folder))
+
+
+def pair_in_name(text: str) -> tuple[str, str] | None:
+    """The two languages of `en-th` or `news.en_zh-TW`."""
+    for piece in reversed(text.split(".")):
+        for cut in re.finditer(r"[-_2]", piece):
+            pair = piece[: cut.start()], piece[cut.end() :]
+            if all(map(is_plainly_language, pair)):
+                return pair
+    return None

@@ -1,0 +1,143 @@
+"""A file of a corpus, wherever it lies and however it is compressed, as bytes or as lines."""
+
+import io
+import lzma
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, Self
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from jaxlm.corpus.languages import language_label
+from jaxlm.corpus.names import split_name
+from jaxlm.errors import UserError
+
+MAX_BYTES = 2**30
+"""The most text that is held in memory. FLORES-200 is a fourteenth of this."""
+
+
+@dataclass(frozen=True)
+class CorpusFile:
+    name: str
+    """What messages call it."""
+    format: str
+    """One that `CorpusConfig.format` takes, or `parallel` for a named parallel corpus."""
+    size: int = 0
+    filesystem: Any = None
+    path: str = ""
+    compression: str | None = None
+    checksum: str | None = None
+    """A remote host's own hash of the content."""
+    data: bytes | None = field(default=None, repr=False)
+    """The content of an archive's member."""
+    in_folder: str | None = None
+    """Its path inside the folder or archive that was named."""
+    may_be_empty: bool = False
+    """Whether it is one of several that a folder or a glob gave."""
+    label: str | None = None
+    """Its language, as its name spells it."""
+    group: str | None = None
+    """Its own name or its folder's, when the corpus is grouped by that."""
+    part: str = ""
+    """What sets it apart from other files in its language, such as `dev`."""
+    siblings: "Siblings | None" = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def local(cls, path: Path, format: str = "text") -> Self:
+        compression = split_name(path.name)[2]
+        return cls(str(path), format, path.stat().st_size, LocalFileSystem(), str(path), compression)
+
+    @property
+    def language(self) -> str | None:
+        return self.label and language_label(self.label)
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The decompressed bytes."""
+        try:
+            with ExitStack() as stack:
+                stream: Any = self.filesystem.open(self.path) if self.data is None else io.BytesIO(self.data)
+                stream = stack.enter_context(stream)
+                if self.compression == "zstd":  # zstandard's own reader takes a cut-off file for a whole one
+                    import pyarrow
+
+                    stream = stack.enter_context(pyarrow.CompressedInputStream(stream, "zstd"))
+                elif self.compression:
+                    stream = stack.enter_context(
+                        fsspec.compression.compr[self.compression](stream, mode="rb")
+                    )
+                yield stream
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            raise UserError(
+                f"Cannot read {self.name} ({error}). Check that it is whole and readable."
+            ) from error
+
+    def pieces(self, encoding: str, size: int) -> Iterator[tuple[int, str]]:
+        """Numbered lines, in pieces of at most `size`. They end at LF, CRLF or CR, and never at U+2028."""
+        number, is_first = 1, True
+        with self.open() as stream:
+            text = io.TextIOWrapper(stream, encoding)
+            try:
+                while piece := text.readline(size):
+                    if is_first:
+                        if piece.count("\0") > len(piece) / 4:  # UTF-16 or binary, yet valid UTF-8
+                            raise UnicodeError
+                        piece, is_first = piece.removeprefix("\ufeff"), False
+                    if piece:
+                        yield number, piece
+                        number += piece[-1] == "\n"
+            except UnicodeError as error:
+                if isinstance(error, UnicodeDecodeError):
+                    number += error.object.count(b"\n", 0, error.start)
+                raise UserError(
+                    f"{self.name}, line {number}: not {encoding} text. Text is UTF-8 unless you name "
+                    "an encoding, such as cp950 for Big5 or utf-16."
+                ) from error
+
+    def lines(self, encoding: str, limit: int) -> Iterator[tuple[int, str]]:
+        for number, line in self.pieces(encoding, limit + 2):
+            if len(line) > limit and line[-1] != "\n":
+                raise too_long(f"{self.name}, line {number}", limit)
+            yield number, line
+
+    def head(self, encoding: str, size: int) -> str:
+        """Its first `size` characters or so."""
+        pieces, length = [], 0
+        for _, piece in self.pieces(encoding, size):
+            pieces.append(piece)
+            if (length := length + len(piece)) >= size:
+                break
+        return "".join(pieces)
+
+    def whole(self, encoding: str, limit: int) -> str:
+        """All of a file whose format cannot be read a little at a time."""
+        if len(text := self.head(encoding, limit + 1)) > limit:
+            raise UserError(f"{self.name} holds more than {limit:,} characters. Split it into several files.")
+        return text
+
+
+@dataclass(eq=False)
+class Siblings:
+    """Files whose names differ only in their language, so that they may translate each other."""
+
+    files: list[CorpusFile]
+    document_ids: CorpusFile | None = None
+    """Names the document of each line."""
+    are_documents: bool = False
+    """Whether each file is one document of many in its language."""
+    learnt: dict[Any, Any] = field(default_factory=dict)
+    """What reading one of them showed, so that none is read again for each of the others."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Siblings, (self.files, self.document_ids, self.are_documents)
+
+
+def too_long(place: str, limit: int) -> UserError:
+    return UserError(
+        f"{place}: a document of more than {limit:,} characters. "
+        "Cut it up, read a text file by lines or paragraphs (unit), or raise max_document_characters."
+    )
