@@ -1,7 +1,7 @@
 """A source is one language's or one collection's tokens, laid out in rows."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,15 +34,21 @@ class Source:
 def lay_out(name: str, documents: TokenizedDocuments, config: DataConfig, length: int) -> Source:
     if config.layout == "windows" or (config.layout == "auto" and documents.scored is None):
         return Source(name, documents, _windows(name, documents, config.stride or length, length))
-    too_long = long_chats(documents, length)
-    lengths = documents.lengths[too_long]
+    if documents.paired:
+        if not config.isolate:
+            raise UserError("A rejected reply must not read the chosen one. Leave data.isolate on.")
+        whole, kind = replace(documents, offsets=documents.offsets[::2]), "pairs"  # a pair shares a row
+    else:
+        whole, kind = documents, "chats"
+    too_long = long_chats(whole, length)
+    lengths = whole.lengths[too_long]
     if too_long and not config.drop_long_chats:
         raise UserError(
-            f"{len(too_long):,} of the {len(documents.lengths):,} chats in {name} do not fit a row of "
+            f"{len(too_long):,} of the {len(whole.lengths):,} {kind} in {name} do not fit a row of "
             f"{length:,} tokens (the longest has {lengths.max():,}). "
             "Raise data.length, or set data.drop_long_chats=true."
         )
-    spans = np.delete(document_spans(documents.offsets), too_long, axis=0)
+    spans = np.delete(document_spans(whole.offsets), too_long, axis=0)
     layout = (one_per_row if config.layout == "buckets" else best_fit)(spans, length)
     return Source(name, documents, layout, len(too_long), int(lengths.sum()))
 

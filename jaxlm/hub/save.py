@@ -12,7 +12,9 @@ from flax.traverse_util import flatten_dict
 from safetensors.numpy import save_file
 
 from jaxlm.errors import UserError
+from jaxlm.hub.card import CARD, card_text
 from jaxlm.hub.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS
+from jaxlm.hub.framing import all_end_ids
 from jaxlm.hub.settings import Settings, to_model_config, to_settings
 from jaxlm.hub.tensors import checkpoint_tensors
 from jaxlm.model import LanguageModel, Params
@@ -33,7 +35,7 @@ QWEN2_PATTERN = (
 def export(
     model: LanguageModel, folder: str | Path, dtype: str | None = None, *, shard_bytes: int = SHARD_BYTES
 ) -> Settings:
-    """Write weights, tokenizer and chat template to a new or empty folder, and return its config.json.
+    """Write weights, tokenizer, chat template and model card to a new or empty folder. Returns config.json.
 
     `dtype` is `float32` or `bfloat16`; by default, what the weights are held in.
     """
@@ -42,7 +44,7 @@ def export(
     if dtype not in DTYPES:
         raise UserError(f"Cannot export as {dtype}. Choose {' or '.join(DTYPES)}.")
     require_empty(folder)
-    ends = list(model.end_ids)
+    ends = list(dict.fromkeys([*model.end_ids, *all_end_ids(model)]))
     token_ids = {
         "bos_token_id": start_id(model.tokenizer),
         "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
@@ -50,10 +52,11 @@ def export(
     }
     settings = _architecture(model) | token_ids | {"torch_dtype": dtype}
     with atomic(folder) as scratch:
-        _write_json(scratch / CONFIG, settings)
-        _write_json(scratch / GENERATION_CONFIG, token_ids)
+        _write_json(scratch / GENERATION_CONFIG, token_ids | dict(model.sampling))
         _write_tokenizer(model, scratch)
         _write_weights(model.params, settings, jnp.dtype(dtype), scratch, shard_bytes)
+        write_text(scratch / CARD, card_text(model, folder.name, settings["architectures"][0]))
+        _write_json(scratch / CONFIG, settings)  # last, so that what a kill leaves behind is no model
     return settings
 
 
@@ -116,7 +119,7 @@ def _write_weights(
     for number, keys in enumerate(track(shards, "Exporting", len(shards)), 1):
         file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
         save_file({key: tensors[key].join(flat, dtype) for key in keys}, folder / file, {"format": "pt"})
-        shutil.copymode(folder / CONFIG, folder / file)  # safetensors lets only the owner read it
+        shutil.copymode(folder / GENERATION_CONFIG, folder / file)  # safetensors lets only the owner read it
         places |= dict.fromkeys(keys, file)
     if len(shards) > 1:
         total = sum(tensor.size for tensor in tensors.values()) * dtype.itemsize

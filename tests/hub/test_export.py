@@ -4,11 +4,12 @@ import json
 import jax
 import numpy as np
 import pytest
+from huggingface_hub import ModelCard
 from safetensors.numpy import load_file
 
 from jaxlm.errors import UserError
 from jaxlm.generate import generate
-from jaxlm.hub import export, load_pretrained
+from jaxlm.hub import export, load_pretrained, save
 from jaxlm.hub.settings import to_settings
 from jaxlm.model import ModelConfig
 from jaxlm.tokenizers import encode_chat, load_tokenizer
@@ -145,12 +146,38 @@ def test_end_ids_and_a_chat_template_survive_and_either_id_stops(tiny, transform
     again = load_pretrained(tmp_path / "second")
     stopped = generate(again, prompts, max_new_tokens=8).completions
     assert [(done.ids, done.finish_reason) for done in stopped] == [((end,), "end") for end in ends]
-    assert transformers.GenerationConfig.from_pretrained(tmp_path / "second").eos_token_id == list(ends)
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "second").eos_token_id == [*ends, 257]
 
     messages = [{"role": "user", "content": "hi"}]
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "second")
     assert theirs.apply_chat_template(messages, tokenize=False) == "«user» hi<|endoftext|>"
     assert encode_chat(again.tokenizer, messages).ids == theirs.apply_chat_template(messages)["input_ids"]
+
+
+def test_sampling_defaults_and_the_licence_survive(tiny, transformers, tmp_path):
+    sampling = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
+    card = {"base": "org/base", "license": "other", "license_name": "own-terms", "data": "a<b>[c].jsonl"}
+    export(dataclasses.replace(tiny(), sampling=sampling, card=card), tmp_path / "first")
+    export(load_pretrained(tmp_path / "first"), tmp_path / "second")
+    theirs = transformers.GenerationConfig.from_pretrained(tmp_path / "second")
+    assert {key: getattr(theirs, key) for key in sampling} == sampling
+
+    first, second = (ModelCard.load(tmp_path / name / "README.md") for name in ("first", "second"))
+    assert (first.data.base_model, second.data.license_name) == ("org/base", "own-terms")
+    assert r"a\<b\>\[c\].jsonl" in first.text
+
+
+def test_what_a_killed_export_leaves_is_no_model(tiny, tmp_path, monkeypatch):
+    """A kill leaves the scratch folder as it is at that moment: here, just after the last weights."""
+    write, left = save.save_file, []
+
+    def write_and_look(tensors, path, metadata):
+        write(tensors, path, metadata)
+        left.extend(each.name for each in (*tmp_path.iterdir(), *path.parent.iterdir()))
+
+    monkeypatch.setattr(save, "save_file", write_and_look)
+    export(tiny(), tmp_path / "out")
+    assert "model.safetensors" in left and not {"out", "config.json"} & set(left)
 
 
 def test_spare_parameters_are_not_dropped_and_nothing_is_left_behind(tiny, tmp_path):
