@@ -27,7 +27,7 @@ def command(
     header, *rows = comparison.table()
     steps = sorted({step for group in comparison.groups for step in group.curve})
     for step in steps[:: max(1, len(steps) // CURVE_POINTS)]:
-        points = (f"{group.curve[step]:.3f}" if step in group.curve else "–" for group in comparison.groups)
+        points = (f"{group.curve[step]:.3f}" if step in group.curve else "–" for group in comparison.columns)
         rows.append([f"val_loss at step {step:,}", *points])
     stdout.print(table(header, rows))
     for note in comparison.notes:

@@ -6,14 +6,14 @@ from jaxlm.cli.output import print_json, printable, stdout, table
 from jaxlm.errors import UserError
 
 
-def list_cells(config: str, overrides: Sequence[str], is_study: bool, json: bool) -> None:
+def list_cells(config: str, overrides: Sequence[str], is_study: bool, trust_code: bool, json: bool) -> None:
     from jaxlm.studies.study.pipeline import cell_names, read_study
     from jaxlm.studies.sweep import sweep_cells
 
     if is_study:
-        names = cell_names(read_study(config, overrides)[0])
+        names = cell_names(read_study(config, overrides, trust_code)[0])
     else:
-        names = [cell.name for cell in sweep_cells(config, overrides)]
+        names = [cell.name for cell in sweep_cells(config, overrides, trust_code)]
     if json:
         return print_json({"cells": names})
     stdout.print(table(["Cell", "Folder"], enumerate(names), labels=2))
@@ -32,7 +32,7 @@ def run_grid(
     from jaxlm.studies.sweep import run_sweep
 
     if is_study:
-        result = run_study(config, out, overrides, cell=cell)
+        result = run_study(config, out, overrides, cell=cell, trust_code=trust_code)
     else:
         result = run_sweep(config, out, overrides, cell=cell, trust_code=trust_code)
     runs = result["runs"]

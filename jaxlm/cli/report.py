@@ -14,10 +14,12 @@ def command(
 ) -> None:
     """Rebuild a study's page, figure and tables. It trains nothing."""
     from jaxlm.report.study import RESULTS, VERSION, write_study_report
-    from jaxlm.storage import read_record
+    from jaxlm.storage import as_damage, read_record
 
+    results = results.expanduser()
     path = results / RESULTS if results.is_dir() else results
-    folder = out or path.parent
-    for finding in write_study_report(read_record(path, "study", VERSION), folder):
-        print(printable(finding))
+    folder = out.expanduser() if out else path.parent
+    with as_damage(path):
+        findings = write_study_report(read_record(path, "study", VERSION), folder)
+    print("\n".join(map(printable, findings)))
     print(printable(f"The page is {folder / 'index.html'}"))

@@ -37,18 +37,21 @@ def command(
     from jaxlm.run.config_files import read_config, read_settings
     from jaxlm.run.forecast import forecast
     from jaxlm.run.pipeline import run_config
+    from jaxlm.train.allocator import reuse_step_memory
     from jaxlm.train.hosts import is_first_host, join
 
     overrides = [*(overrides or ()), *["train.profile=true"] * profile]
-    settings, out = read_settings(config, overrides), out or f"runs/{Path(config).stem}"
+    settings = read_settings(config, overrides, trust_code=trust_code)
+    out = out or f"runs/{Path(config).stem}"
     is_grid, note = "sweep" in settings or "study" in settings, str(settings.get("note", ""))
     if cell is not None and not is_grid:
         raise UserError(f"{config} is one run, and has no cells. Leave --cell out, or add a [sweep].")
     if dry_run:
         if is_grid:
-            return list_cells(config, overrides, "study" in settings, json)
-        expected = forecast(read_config(config, overrides), trust_code)
+            return list_cells(config, overrides, "study" in settings, trust_code, json)
+        expected = forecast(read_config(config, overrides, trust_code=trust_code), trust_code)
         return print_json(expected) if json else show_forecast(stdout, expected)
+    reuse_step_memory()
     if cluster or coordinator or hosts is not None or host is not None:
         join(coordinator, hosts, host, cluster)
         _keep_stdout_for_results()

@@ -25,6 +25,11 @@ def show_plan(screen: Console, plan: Mapping[str, Any]) -> None:
         f"Kept {prepared['documents_kept']:,} of {prepared['documents_read']:,} documents"
         + (f" (dropped: {dropped})." if dropped else ".")
     )
+    if (removed := prepared.get("test_text")) and any(removed.values()):
+        screen.print(
+            f"Text that the run will score is kept out of training: {removed['documents']:,} document(s) "
+            f"left out and {removed['trimmed']:,} trimmed, {removed['bytes']:,} bytes in all."
+        )
     too_long = [
         f"{s['dropped']:,} chats of {s['source']} fit no row, and are left out."
         for s in plan["sources"]
@@ -35,6 +40,8 @@ def show_plan(screen: Console, plan: Mapping[str, Any]) -> None:
     rows = [(s["source"], s["tokens"], f"{s['share']:.1%}", f"{s['epochs']:.2f}") for s in plan["sources"]]
     screen.print(table(["Source", "Tokens", "Share", "Epochs"], rows), "")
     screen.print(f"{_parameters(plan)} Batches are {plan['real_token_share']:.1%} real tokens.")
+    if fresh := plan.get("fresh_parameters"):
+        screen.print(printable(f"The base lacks {len(fresh):,} array(s), such as {fresh[0]}. They start afresh."))
 
 
 def show_forecast(screen: Console, forecast: Mapping[str, Any]) -> None:
@@ -68,7 +75,8 @@ def show_result(screen: Console, result: Mapping[str, Any]) -> None:
             f"\nTrained {result['step']:,} steps. No text was held out, so there is no validation loss."
         )
     else:
-        fall = f"{result['first_val_loss']:.3f} → {result['val_loss']:.3f}"
+        losses = (result["first_val_loss"], result["val_loss"])
+        fall = " → ".join(f"{loss:.3f}" for loss in losses if loss is not None)
         screen.print(f"\nValidation loss {fall} in {result['step']:,} steps.")
     use = "" if result["mfu"] is None else f" ({result['mfu']:.1%} MFU)"
     screen.print(
@@ -93,6 +101,8 @@ def show_result(screen: Console, result: Mapping[str, Any]) -> None:
         )
         if any(row["lossy_documents"] for each in measured for row in each):
             screen.print(LOSSY_NOTE)
+        if any(row.get("trained_on") for row in scores):
+            screen.print("† The run trained on some of this text, so the score flatters it.")
     for name, value in result["custom"].items():
         screen.print(printable(f"{name}: {value}"))
     if result["samples"]:
@@ -110,4 +120,4 @@ def _parameters(plan: Mapping[str, Any]) -> str:
 
 
 def _bits(row: Mapping[str, Any]) -> str:
-    return f"{row['bits_per_byte']:.3f}" + "*" * bool(row["lossy_documents"])
+    return f"{row['bits_per_byte']:.3f}" + "*" * bool(row["lossy_documents"]) + "†" * bool(row.get("trained_on"))

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from jaxlm.report.figures import inline_png
-from jaxlm.report.page import write_page
+from jaxlm.report.page import is_page, write_page
 from jaxlm.report.study_figure import save_study_figure
 from jaxlm.report.study_results import StudyResults, spell_flops, spell_text
 from jaxlm.report.tables import write_csv, write_latex
+from jaxlm.storage import require_own
 
 RESULTS, VERSION = "study.json", 1
 FILES = ["study.png", "study.pdf", "study.csv", "study.tex"]
@@ -19,6 +20,8 @@ Table = list[dict[str, str]]
 
 def write_study_report(stored: Mapping[str, Any], folder: Path) -> list[str]:
     """Write `FILES`, and return the findings, followed by any cautions."""
+    page = folder / "index.html"
+    require_own(folder, FILES, is_page(page) if page.exists() else (folder / RESULTS).exists())
     results = StudyResults(stored)
     findings, cautions = results.findings(), results.cautions()
     summary, budget, table = _summary_table(results), _budget_table(results), _language_table(results)
@@ -28,7 +31,7 @@ def write_study_report(stored: Mapping[str, Any], folder: Path) -> list[str]:
     write_latex(folder / "study.tex", _naming_languages_once(table), labels=2)
     write_csv(folder / "budget.csv", stored["arms"])
     write_page(
-        folder / "index.html",
+        page,
         "study.html",
         "What each tokenizer costs each language",
         study=stored,
@@ -101,7 +104,7 @@ def _change(results: StudyResults, tokenizer: str, language: str | None) -> str:
     if (verdict := results.verdict(tokenizer, language)) == "baseline":
         return "–"
     change = f"{results.change(tokenizer, language)[0]:+.1%}".replace("-", "−")
-    return change + "†" * (verdict == "within noise")
+    return change + {"within noise": "†", "untested": "‡"}.get(verdict, "")
 
 
 def _naming_languages_once(table: Table) -> Table:

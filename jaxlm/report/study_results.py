@@ -13,7 +13,7 @@ from jaxlm.corpus.languages import find_language
 from jaxlm.report.seeds import Spread
 
 MOST_EPOCHS = 4
-_VERDICTS = {"better": "better in", "worse": "worse in", "within noise": "within the noise between seeds in"}
+_VERDICTS = {"better": "better in", "worse": "worse in", "within noise": "within the noise between seeds in", "untested": "untested, with one seed, in"}
 
 
 class StudyResults:
@@ -50,6 +50,8 @@ class StudyResults:
         if tokenizer == self.baseline:
             return "baseline"
         change, margin = self.change(tokenizer, language)
+        if math.isinf(margin):  # one seed says nothing of the noise
+            return "untested"
         return "within noise" if abs(change) <= margin else "better" if change < 0 else "worse"
 
     def token_gap(self, tokenizer: str) -> float:
@@ -76,6 +78,8 @@ class StudyResults:
                 f"The models or a tokenizer learnt from {parallel['name']}, on which they are also compared. "
                 "This shows how a study works; publish no figure from it."
             )
+        elif parallel["name"] == "sample":
+            cautions.append("The sample is model-written. This shows how a study works; publish no figure from it.")
         if (epochs := max(arm["most_epochs"] for arm in self.arms.values())) > MOST_EPOCHS:
             cautions.append(
                 f"The models read some text {epochs:.1f} times, and may have learnt it by heart. "
@@ -109,8 +113,10 @@ class StudyResults:
         budget, is_clear = self.stored["budget"], first.differs_from(next_best)
         noise = f"That gap is {'beyond' if is_clear else 'within'} the noise between seeds."
         if first.deviation is None:
-            noise = "With one seed, no difference can be told from noise."
+            noise = "One seed does not show how large the noise between seeds is: run more."
         verdict = f"{best} gives the best model" if is_clear else "no tokenizer clearly gives the best model"
+        if first.deviation is None:
+            verdict = f"{best} leads, untested"
         return (
             f"At equal {budget} ({_SPELLERS[budget](self.arms[best])}), {verdict}. On average over "
             f"{len(self.languages)} languages, a sentence takes {first:.1f} bits with {best}, "

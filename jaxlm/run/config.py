@@ -43,6 +43,8 @@ class RunConfig(Config):
             raise ValueError("give either corpus.files or a store")
         if self.tokenizer is None and self.base is None:
             raise ValueError("give a tokenizer.name to load, or a tokenizer.kind and vocab_size to train")
+        if self.optimizer.from_base and self.base is None:
+            raise ValueError("optimizer.from_base needs a base, such as RUN/checkpoints/STEP")
         if self.store and self.tokenizer and self.tokenizer.name is None:
             raise ValueError("a store is tokenized already, so give the tokenizer.name that made it")
         return self

@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxlm.config import SHIPPED
+from jaxlm.config import SHIPPED, Trust, read_toml, require_trust
 from jaxlm.errors import UserError
+from jaxlm.run.code import named_code
 from jaxlm.run.config import RunConfig
 
 Settings = dict[str, Any]
@@ -18,19 +19,23 @@ BUDGETS = ("text_bytes", "flops")
 PATH_KEYS = ("files", "base", "store", "name", "extend", "balance_on", "premium_on", "parallel")
 
 
-def read_config(config: RunConfig | str | Path, overrides: Sequence[str] = ()) -> RunConfig:
+def read_config(
+    config: RunConfig | str | Path, overrides: Sequence[str] = (), *, trust_code: Trust = False
+) -> RunConfig:
     """A path or a shipped config's name, with overrides such as `train.steps=100`."""
-    settings = read_settings(config, overrides)
+    settings = read_settings(config, overrides, trust_code=trust_code)
     if kind := next((kind for kind in ("sweep", "study") if kind in settings), None):
         raise UserError(f"{config} is a {kind}, not one run. Use run_{kind}, or name one of its run folders.")
     return RunConfig.parse(settings)
 
 
-def read_settings(config: RunConfig | str | Path, overrides: Sequence[str] = ()) -> Settings:
+def read_settings(
+    config: RunConfig | str | Path, overrides: Sequence[str] = (), *, trust_code: Trust = False
+) -> Settings:
     if isinstance(config, RunConfig):
         settings = config.model_dump(exclude_unset=True)
     else:
-        settings = _read_file(find_config(config), ())
+        settings = _read_file(find_config(config), (), trust_code)
     # Unsetting goes first, or `model= model.width=8` would keep the rest of the old section.
     unset = [override for override in overrides if not override.partition("=")[2]]
     return merge(merge(settings, parse_overrides(unset)), parse_overrides(overrides))
@@ -67,17 +72,16 @@ def nest(dotted: str, value: Any) -> Settings:
     return value
 
 
-def _read_file(path: Path, children: tuple[Path, ...]) -> Settings:
+def _read_file(path: Path, children: tuple[Path, ...], trust_code: Trust) -> Settings:
     if path.resolve() in children:
         raise UserError(f"{path} extends itself. Break the circle.")
-    try:
-        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise UserError(f"{path} is not UTF-8 TOML ({error}). Mend it; strings need quotes.") from error
-    if (parent := settings.pop("extends", None)) is None:
-        return settings
-    inherited = _read_file(find_config(str(parent), path.parent), (*children, path.resolve()))
-    return merge(inherited, {"note": None} | settings)
+    settings = read_toml(path)
+    if (parent := settings.pop("extends", None)) is not None:
+        inherited = _read_file(find_config(str(parent), path.parent), (*children, path.resolve()), trust_code)
+        settings = merge(inherited, {"note": None} | settings)
+    if any((each.parent / "run.json").exists() for each in (path, path.resolve())):  # anyone may have sent it
+        require_trust(named_code(settings), trust_code, path)
+    return settings
 
 
 def _parse_override(override: str) -> Settings:

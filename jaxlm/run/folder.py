@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import tomli_w
+from pydantic import NonNegativeInt
 
-from jaxlm.config import Config
+from jaxlm.config import Config, read_toml
 from jaxlm.errors import UserError
 from jaxlm.model import ModelConfig
 from jaxlm.run.config import RunConfig
 from jaxlm.run.logs import Logs
-from jaxlm.storage import atomic, read_record, write_record, write_text
+from jaxlm.storage import Damaged, atomic, read_record, write_record, write_text
 from jaxlm.storage.places import place_at
 from jaxlm.tokenizers import Tokenizer, load_tokenizer
 from jaxlm.train.hosts import from_first_host
@@ -23,9 +24,11 @@ from jaxlm.train.hosts import from_first_host
 if TYPE_CHECKING:
     from jaxlm.train.checkpoints import Checkpoints
 
-VERSION = 1
+VERSION, RESULT_VERSION = 2, 1
 PREPARED = "prepared"
 LIBRARIES = ("jaxlm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "tokenizers", "numpy")
+
+Contents = dict[str, str | None]
 
 
 class Base(Config):
@@ -34,6 +37,8 @@ class Base(Config):
     model: ModelConfig
     weights: str
     """Their fingerprint."""
+    step: NonNegativeInt = 0
+    """With `optimizer.from_base`, the step that the run counts on from."""
 
 
 class RunRecord(Config):
@@ -41,14 +46,22 @@ class RunRecord(Config):
 
     config: RunConfig
     """With every default, and all that a base or a tokenizer decided, filled in."""
-    contents: dict[str, str | None]
+    contents: Contents
     """Fingerprints of what the config's paths held."""
     store: str
     """The fingerprint of the tokens."""
+    test_texts: str | None
+    """The fingerprint of the text that was kept out of them. None in a run of the first format."""
+    code: dict[str, str] | None
+    """Fingerprints of the user's own modules. None in a run of the first format."""
     base: Base | None
     end_ids: tuple[int, ...]
     adds_start: bool = True
     """Whether raw prompts open with the start token."""
+
+    @property
+    def first_step(self) -> int:
+        return self.base.step if self.base else 0
 
 
 class RunFolder:
@@ -87,12 +100,19 @@ class RunFolder:
 
     def read_record(self) -> RunRecord:
         stored = read_record(self.place.fetch("run.json"), "run", VERSION)
-        return RunRecord.parse({key: value for key, value in stored.items() if key != "versions"})
+        try:
+            return RunRecord.parse({key: value for key, value in stored.items() if key != "versions"})
+        except UserError as error:
+            raise Damaged(f"{self}/run.json is damaged, or from a newer jaxlm. {error}") from error
+
+    def read_latest_config(self) -> RunConfig:
+        """The record's, with the changes of later starts."""
+        return RunConfig.parse(read_toml(self.place.fetch("config.toml")))
 
     def start(self, record: RunRecord, tokenizer: Tokenizer) -> None:
         """Begin or resume. `config.toml` has the latest settings, such as a new mesh or other paths."""
         if not self.is_run:
-            self._write("run", record.model_dump(mode="json") | {"versions": _versions()})
+            self._write("run", VERSION, record.model_dump(mode="json") | {"versions": _versions()})
         if not self.has_tokenizer:
             self.place.remove("tokenizer")
             save_tokenizer(tokenizer, self.path / "tokenizer")
@@ -114,10 +134,21 @@ class RunFolder:
 
     def read_result(self, name: str = "result") -> dict[str, Any] | None:
         path = self.place.fetch(f"{name}.json")
-        return read_record(path, name, VERSION) if path.exists() else None
+        return read_record(path, name, RESULT_VERSION) if path.exists() else None
+
+    def read_measurement(self, name: str) -> dict[str, Any] | None:
+        """For those who can measure again: a damaged result counts as none."""
+        try:
+            return self.read_result(name)
+        except Damaged:
+            return None
 
     def write_result(self, result: dict[str, Any], name: str = "result") -> None:
-        self._write(name, result)
+        self._write(name, RESULT_VERSION, result, checked=True)
+
+    def forget_results(self) -> None:
+        for name in ("parallel.json", "result.json"):
+            self.place.remove(name)
 
     def plot_loss(self) -> None:
         from jaxlm.report.curves import save_loss_plot  # matplotlib is slow to import, and loading needs none
@@ -126,8 +157,8 @@ class RunFolder:
         for path in self.path.glob("loss.*"):
             self.place.publish(path.name)
 
-    def _write(self, kind: str, content: dict[str, Any]) -> None:
-        write_record(self.path / f"{kind}.json", kind, VERSION, content)
+    def _write(self, kind: str, version: int, content: dict[str, Any], checked: bool = False) -> None:
+        write_record(self.path / f"{kind}.json", kind, version, content, checked)
         self.place.publish(f"{kind}.json")
 
 

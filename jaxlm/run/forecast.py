@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlm.config import require_trust
 from jaxlm.corpus import NAMED_CORPORA, CorpusConfig
 from jaxlm.corpus.files import find_files
 from jaxlm.errors import UserError
@@ -14,11 +15,12 @@ from jaxlm.model import ModelConfig
 from jaxlm.model.loss import LOGITS_AT_ONCE
 from jaxlm.model.sharding import devices_along, imagined_mesh
 from jaxlm.prepare.store import MANIFEST, VERSION
+from jaxlm.run.base import trusted_code
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base
-from jaxlm.run.loading import find_run, require_trust
-from jaxlm.run.plan import resolve
-from jaxlm.storage import read_record
+from jaxlm.run.loading import find_run
+from jaxlm.run.resolve import resolve
+from jaxlm.storage import as_damage, read_record
 from jaxlm.storage.places import place_at
 from jaxlm.tokenizers import load_tokenizer
 from jaxlm.train import Trainer
@@ -77,7 +79,7 @@ def _base(config: RunConfig, trust_code: bool) -> Base | None:
         return None
     found = find_run(config.base)
     model = found[0].read_record().config.model if found else read_model_config(config.base)
-    require_trust(model, trust_code or (config.model.attention, config.model.block))
+    require_trust(model.user_code, trusted_code(config, trust_code), config.base)
     return Base(model=model, weights="")
 
 
@@ -102,7 +104,7 @@ def _activation_bytes(config: ModelConfig, rows: int, length: int, tensor: int) 
     """What the backward pass keeps. Unless the config says otherwise: bfloat16, and fused attention."""
     size = jnp.dtype("bfloat16" if config.dtype == "auto" else config.dtype).itemsize
     heads = 2 * config.head_dim * (config.heads + config.num_kv_heads)
-    mlp = (3 if config.mlp == "swiglu" else 2) * config.mlp_dim
+    mlp = (3 if config.is_gated else 2) * config.active_mlp_dim
     scores = config.heads * length * (4 + size) if config.kernel == "plain" else 0
     block = size * 4 * config.width + (size * (heads + mlp) + scores) // tensor
     blocks = config.layers * size * config.width + block if config.remat else config.layers * block
@@ -117,8 +119,10 @@ def _data_tokens(config: RunConfig) -> int:
         return round(
             kept * _text_bytes(config.corpus) / (1 if kinds & {"bytes", "char"} else BYTES_PER_TOKEN)
         )
-    groups = read_record(place_at(str(config.store)).fetch(MANIFEST), "store", VERSION)["groups"]
-    return sum(group["tokens"][1] - group["tokens"][0] for group in groups if group["split"] == "train")
+    path = place_at(str(config.store)).fetch(MANIFEST)
+    with as_damage(path):
+      groups = read_record(path, "store", VERSION)["groups"]
+      return sum(group["tokens"][1] - group["tokens"][0] for group in groups if group["split"] == "train")
 
 
 def _text_bytes(corpus: CorpusConfig) -> float:

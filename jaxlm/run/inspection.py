@@ -11,18 +11,20 @@ import jax
 import numpy as np
 import optax
 
-from jaxlm.config import import_object
+from jaxlm.config import import_object, require_trust
 from jaxlm.data import Batch
 from jaxlm.data.mixture import Mixture
 from jaxlm.errors import UserError
 from jaxlm.inspect import Pipeline
 from jaxlm.model import ModelConfig, Params, cross_entropy, hidden_states, init_params
+from jaxlm.run.base import describe_base, load_base
+from jaxlm.run.code import named_code
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import read_config
 from jaxlm.run.folder import RunFolder
-from jaxlm.run.identity import text_identity
-from jaxlm.run.loading import require_trust
-from jaxlm.run.plan import Plan, load_base, make_plan
+from jaxlm.run.identity import settings_identity
+from jaxlm.run.plan import Plan, new_plan, resumed_plan
+from jaxlm.run.text import Text
 
 STEPS_SEARCHED = 32
 
@@ -84,24 +86,17 @@ def _own_pipeline(name: str, overrides: Sequence[str]) -> Pipeline:
 
 @contextmanager
 def _planned(source: RunConfig | str | Path, overrides: Sequence[str], trust_code: bool) -> Iterator[Plan]:
-    with TemporaryDirectory(prefix="jaxlm-") as name:
-        scratch = RunFolder(name)
+    with TemporaryDirectory(prefix="jaxlm-") as scratch:
         if not isinstance(source, RunConfig) and (run := RunFolder(source)).is_run:
             if overrides:
                 raise UserError(f"A run's settings are fixed. To change them, inspect {source}/config.toml.")
             record = run.read_record()
-            require_trust(record.config.model, trust_code)
-            if record.config.train.loss and not trust_code:
-                raise UserError(
-                    f"This run imports the code {record.config.train.loss}. "
-                    "If you trust it, say so with --trust-code."
-                )
-            prepared = (run if run.place.exists("prepared") else scratch).prepared
-            yield make_plan(record.config, record.contents, run, prepared, None)
+            require_trust(named_code(settings_identity(record.config)), trust_code, run)
+            yield resumed_plan(Text(record.config, scratch), run, record.contents, None, record.base)
         else:
-            config = read_config(source, overrides)
+            config = read_config(source, overrides, trust_code=trust_code)
             base = load_base(config, trust_code) if config.base else None
-            yield make_plan(config, text_identity(config), scratch, scratch.prepared, base)
+            yield new_plan(Text(config, scratch), base, base and describe_base(base, config))
 
 
 def _interest(batch: Batch) -> np.ndarray:

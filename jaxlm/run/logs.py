@@ -1,79 +1,76 @@
-"""`metrics.jsonl`, and the same figures as TensorBoard events."""
+"""`metrics.jsonl`, and the trackers that get the same lines."""
 
-import io
 import json
 import time
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from jaxlm.errors import UserError
-from jaxlm.storage import write_text
+from jaxlm.run.trackers import EVENTS, Line, TensorBoard, Tracker
+from jaxlm.storage import Damaged, write_text
 from jaxlm.storage.places import Place
 from jaxlm.train.hosts import is_first_host
 
-METRICS, EVENTS = "metrics.jsonl", "tensorboard"
-
-Line = dict[str, Any]
+METRICS = "metrics.jsonl"
 
 
 class Logs:
     """Only the first host writes."""
 
     def __init__(self, place: Place) -> None:
-        self._place = place
-        self._events = place.path / EVENTS / f"events.out.tfevents.{time.time_ns()}.jaxlm"
+        self._place, self._board = place, TensorBoard(place)
+        self._trackers: Sequence[Tracker] = ()
+
+    def __str__(self) -> str:
+        return f"{self._place}/{METRICS}"
 
     def read(self) -> list[Line]:
         path = self._place.fetch(METRICS)
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # a kill may have cut the last
-        try:
-            return [json.loads(line) for line in lines]
-        except ValueError as error:
-            raise UserError(
-                f"{self._place}/{METRICS} has a line that is not JSON. Delete that line."
-            ) from error
+        return [self._parse(line, number) for number, line in enumerate(lines, 1)]
 
-    def rewind(self, step: int | None) -> None:
-        """Forget what was logged after the checkpoint that a run resumes from, since it will be again."""
-        if not is_first_host():
-            return
-        kept = [] if step is None else [line for line in self.read() if line["step"] <= step]
-        write_text(self._place.path / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
-        for name in self._place.names(EVENTS):
-            self._place.remove(f"{EVENTS}/{name}")
-        self._events.parent.mkdir(exist_ok=True)
-        self._events.write_bytes(_as_events(kept))
-        self.publish()
+    @contextmanager
+    def writing(
+        self, after: int | None, settings: dict[str, Any], trackers: Sequence[Tracker] = ()
+    ) -> Iterator[None]:
+        """Forgets what was logged `after` the checkpoint that a run resumes from, since it will be again."""
+        with ExitStack() as started:
+            if is_first_host():
+                kept = [] if after is None else [line for line in self.read() if line["step"] <= after]
+                write_text(self._place.path / METRICS, "".join(json.dumps(line) + "\n" for line in kept))
+                for tracker in (self._board, *trackers):
+                    tracker.start(str(self._place), settings, kept)
+                    started.callback(tracker.finish)
+                self._trackers = trackers
+                self.publish()
+            yield
 
     def write(self, line: Line) -> None:
         if not is_first_host():
             return
         line = line | {"time": round(time.time(), 3)}
         try:
-            with (self._place.path / METRICS).open("a") as metrics, self._events.open("ab") as events:
+            with (self._place.path / METRICS).open("a") as metrics:
                 metrics.write(json.dumps(line) + "\n")
-                events.write(_as_events([line]))
+            self._board.log(line)
         except OSError as error:
             raise UserError(
                 f"Cannot write the logs in {self._place.path} ({error}). Free some space, and run again."
             ) from error
+        for tracker in self._trackers:
+            tracker.log(dict(line))
 
     def publish(self) -> None:
         self._place.publish(METRICS)
         self._place.publish(EVENTS)
 
-
-def _as_events(lines: Iterable[Line]) -> bytes:
-    from tensorboard.compat.proto.event_pb2 import Event  # slow to import, and loading a model needs none
-    from tensorboard.summary.writer.record_writer import RecordWriter
-
-    stream = io.BytesIO()
-    for line in lines:
-        figures = [
-            {"tag": name, "simple_value": value}
-            for name, value in line.items()
-            if name not in ("step", "time") and isinstance(value, int | float)
-        ]
-        event = Event(step=line["step"], wall_time=line.get("time"), summary={"value": figures})
-        RecordWriter(stream).write(event.SerializeToString())
-    return stream.getvalue()
+    def _parse(self, text: bytes, number: int) -> Line:
+        try:
+            line = json.loads(text)
+            figures = (value for key, value in line.items() if key != "computed_on" and value is not None)
+            if isinstance(line["step"], int) and all(isinstance(value, int | float) for value in figures):
+                return line
+        except (ValueError, KeyError, AttributeError, RecursionError):
+            pass
+        raise Damaged(f"Line {number:,} of {self} is not JSON of a step and its figures. Delete that line.")

@@ -1,27 +1,35 @@
 """A run from end to end: plan, train, measure. Running it again does only what is left."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
+from jaxlm.config import Trust, require_trust
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, Params
 from jaxlm.model.sharding import make_mesh
 from jaxlm.progress import console
+from jaxlm.run.base import describe_base, first_weights, load_base, trunk_with_state, trusted_code
+from jaxlm.run.code import code_fingerprints
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import read_config
-from jaxlm.run.folder import RunFolder
-from jaxlm.run.identity import text_identity
+from jaxlm.run.folder import Base, RunFolder
 from jaxlm.run.measure import Measurer
-from jaxlm.run.plan import Plan, describe_base, first_weights, load_base, make_plan
-from jaxlm.run.summary import summarise_plan, summarise_training
+from jaxlm.run.plan import Plan, new_plan, resumed_plan, sibling_plan
+from jaxlm.run.stores import LostStore
+from jaxlm.run.summary import require_whole_logs, summarise_plan, summarise_training
+from jaxlm.run.text import Text
+from jaxlm.run.trackers import Tracker, import_tracker
+from jaxlm.storage import fingerprint
 from jaxlm.train import Trainer
 from jaxlm.train.adapt import merge_adapters
-from jaxlm.train.allocator import reuse_step_memory
+from jaxlm.train.checkpoints import Checkpoints
 from jaxlm.train.hosts import first_host_first, from_first_host, is_first_host
 from jaxlm.train.loop import train
+from jaxlm.train.step import TrainState
 from jaxlm.train.trainer import micro_batch_size
 
 Result = dict[str, Any]
@@ -35,100 +43,193 @@ def run_config(
     *,
     trust_code: bool = False,
     prepared: str | Path | None = None,
+    trackers: Sequence[Tracker] = (),
     on_plan: Callable[[Result], None] = lambda summary: None,
 ) -> Result:
     """Run a config in the folder `out`, or resume it there, and return what `result.json` holds.
 
-    Runs that name the same `prepared` folder share tokenizers and token stores.
+    Runs that name the same `prepared` folder share cleaned text, tokenizers and token stores.
     `on_plan` receives the part of the result that is known before training. Every host calls this alike.
     """
-    reuse_step_memory()
-    run = _Run(read_config(config, overrides), RunFolder(out), trust_code)
-    with run.folder.claimed():
-        plan, measurer, trainer = first_host_first(lambda: run.start(str(prepared or run.folder.prepared)))
-        result = run.stored("result", measurer)
-        if result is None:
-            summary = summarise_plan(plan, trainer)
-            on_plan(summary | {"premiums": measurer.premiums(plan.tokenizer)})
-            before = run.measure_base(plan, measurer)
-            model = plan.with_weights(run.train(plan, trainer))
-            found = summary | measurer.measure(model) | {"before": before}
-            result = from_first_host(lambda: run.finish(found))
-    return {"run_dir": str(run.folder), **result}
+    config = read_config(config, overrides, trust_code=trust_code)
+    return Run(config, RunFolder(out), trust_code, prepared, trackers=trackers).complete(on_plan)
 
 
-class _Run:
-    """The stages. Making one checks what is quick to check, and writes nothing."""
+class Run:
+    """The stages, in order. Making one checks what is quick to check, and writes nothing.
 
-    def __init__(self, config: RunConfig, folder: RunFolder, trust_code: bool) -> None:
-        self.config, self.folder, self.mesh = config, folder, make_mesh(config.mesh)
+    A run `like` a plan takes its tokenizer and tokens, and reads no text.
+    """
+
+    plan: Plan
+    measurer: Measurer
+    trainer: Trainer
+    measured_with: str
+    """These four are set by `start`."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        folder: RunFolder,
+        trust_code: Trust = False,
+        prepared: str | Path | None = None,
+        like: Plan | None = None,
+        trackers: Sequence[Tracker] = (),
+    ) -> None:
+        self.config, self.folder, self.like, self.mesh = config, folder, like, make_mesh(config.mesh)
         micro_batch_size(config.train, self.mesh)
-        self.contents = from_first_host(lambda: text_identity(config))
+        self.trackers = [*trackers, *map(import_tracker, config.train.trackers if is_first_host() else ())]
+        self.text = Text(config, str(prepared or folder.prepared))
+        self.contents = like.record.contents if like else from_first_host(lambda: self.text.contents)
         self.base = functools.cache(lambda: load_base(config, trust_code))
+        self.needs_base = bool(config.base) and not self._has_left_its_base()
         # Described here, since all hosts must compute together and `start` takes them in turn.
-        self.origin = describe_base(self.base()) if config.base and not self._resumes_from_base() else None
+        self.origin = self._describe_base()
+        if self.origin:
+            require_trust(self.origin.model.user_code, trusted_code(config, trust_code), config.base)
 
-    def _resumes_from_base(self) -> bool:
-        """Then the base is not read. It may be gone, since an earlier run prunes its checkpoints."""
-        folder = self.folder
-        saved = folder.checkpoints().steps
-        return bool(saved) and folder.is_run and folder.read_record().config.base == self.config.base
+    def complete(self, on_plan: Callable[[Result], None] = lambda summary: None) -> Result:
+        with self.folder.claimed():
+            try:
+                first_host_first(self.start)
+            except LostStore as lost:
+                return {"run_dir": str(self.folder), **self.result_without_tokens(lost)}
+            checkpoints = self.folder.checkpoints(self.config.train.keep_last)
+            latest = self.resume_point(checkpoints)
+            result = self.stored("result")
+            if result is None:
+                summary = summarise_plan(self.plan, self.trainer)
+                on_plan(summary | {"premiums": self.measurer.premiums(self.plan.tokenizer)})
+                before = self.measure_base()
+                model = self.plan.with_weights(self.train(checkpoints, latest))
+                found = summary | self.measure(model) | {"before": before}
+                result = from_first_host(lambda: self.finish(found))
+        return {"run_dir": str(self.folder), **result}
 
-    def start(self, prepared: str) -> tuple[Plan, Measurer, Trainer]:
-        """The folder becomes a run only when the whole config has proved sound."""
+    def start(self) -> None:
+        """Plan. The folder becomes a run only when the whole config has proved sound."""
         if not (is_first_host() or self.folder.is_run):
             raise UserError(f"This host cannot see {self.folder}. Put --out on a shared disk or in a bucket.")
-        base = self.base() if self.origin else None
-        plan = make_plan(self.config, self.contents, self.folder, prepared, base, self.origin)
-        config, measurer = plan.config, Measurer(plan)
-        trainer = Trainer(config.model, config.optimizer, config.train, self.mesh, config.adapt)
+        self.plan = self._make_plan()
+        config, self.measurer = self.plan.config, Measurer(self.plan)
+        self.measured_with = fingerprint(
+            [self.measurer.fingerprint, code_fingerprints(config.evaluate.custom)]
+        )
+        self.trainer = Trainer(config.model, config.optimizer, config.train, self.mesh, config.adapt)
+        if config.optimizer.from_base and self.needs_base:
+            trunk_with_state(config, self.plan.record.first_step)
         if is_first_host():
-            self.folder.start(plan.record, plan.tokenizer)
-        return plan, measurer, trainer
+            self.folder.start(self.plan.record, self.plan.tokenizer)
 
-    def stored(self, name: str, measurer: Measurer) -> Result | None:
-        """An earlier result, unless the config now asks for other measurements."""
-        result = from_first_host(lambda: self.folder.read_result(name))
-        return result if result and result["measured_with"] == measurer.fingerprint else None
+    def resume_point(self, checkpoints: Checkpoints) -> int | None:
+        """The last whole checkpoint. A result stands only if that is its step, and its logs are whole."""
+        folder, latest = self.folder, checkpoints.latest_whole()
 
-    def measure_base(self, plan: Plan, measurer: Measurer) -> Result | None:
-        if not self.config.base:
+        def check() -> None:
+            if latest == self.config.train.steps:
+                require_whole_logs(folder.logs, latest, folder.read_measurement("result"))
+            elif folder.place.exists("result.json"):
+                if latest is None:
+                    raise UserError(
+                        f"{folder} was finished, but its checkpoints are gone. "
+                        "Restore them, or delete its result.json to train it again."
+                    )
+                console.print(f"{folder} was finished, but lacks its last checkpoint. Its result is void.")
+                folder.forget_results()
+
+        from_first_host(check)
+        return latest
+
+    def stored(self, name: str) -> Result | None:
+        """An earlier result, unless the config or the user's code now asks for other measurements."""
+        result = from_first_host(lambda: self.folder.read_measurement(name))
+        return result if result and result.get("measured_with") == self.measured_with else None
+
+    def result_without_tokens(self, lost: LostStore) -> Result:
+        """A finished run whose store is lost cannot be measured again, but keeps the result that it has."""
+        folder, config = self.folder, self.config
+        if jax.process_count() > 1 or not (result := folder.read_measurement("result")):
+            raise lost
+        last = folder.read_latest_config()
+        premium_on = {"premium_on": config.evaluate.premium_on or last.evaluate.premium_on}
+        asked = config.evaluate.model_copy(update=premium_on), config.generate, config.train.steps
+        if asked != (last.evaluate, last.generate, folder.checkpoints().latest_whole()):
+            raise lost
+        require_whole_logs(folder.logs, config.train.steps, result)
+        console.print(f"The tokens of {folder} are gone, so this is its result as it was last measured.")
+        return result
+
+    def measure_base(self) -> Result | None:
+        if not self.origin:
             return None
-        if (before := self.stored("before", measurer)) is None:
-            before = measurer.measure(_computing_like(self.base(), plan))
+        if (before := self.stored("before")) is None:
+            if not self.needs_base and describe_base(self.base(), self.config).weights != self.origin.weights:
+                raise UserError(
+                    f"{self.config.base} no longer holds the weights that this run started from, so they "
+                    "cannot be measured again. Restore them, or use `jaxlm eval` on the run."
+                )
+            before = self.measure(self.base())
             from_first_host(lambda: self.folder.write_result(before, "before"))
         return before
 
-    def train(self, plan: Plan, trainer: Trainer) -> Params:
-        folder, config = self.folder, plan.config
+    def train(self, checkpoints: Checkpoints, latest: int | None) -> Params:
+        folder, plan, trainer, config = self.folder, self.plan, self.trainer, self.plan.config
+        if latest == config.train.steps:
+            self.base.cache_clear()
+            params = checkpoints.restore_params(latest, trainer.abstract_state.params)
+            return merge_adapters(params, config.adapt)
         trainer.choose_kernel(config.row_length)
-        checkpoints = folder.checkpoints(config.train.keep_last)
-        if (latest := max(checkpoints.steps, default=None)) is None:
-            state = trainer.init(first_weights(plan, self.base()) if config.base else None)
-        else:
-            console.print(f"Resuming {folder} at step {latest:,}.")
-            state = checkpoints.restore(latest, trainer.abstract_state)
+        state = self._first_state(checkpoints, latest)
         self.base.cache_clear()  # or its weights would take memory all through training
 
-        folder.logs.rewind(latest)
         profile = folder.path / PROFILE if config.train.profile and is_first_host() else None
         validation = functools.partial(plan.validation, trainer.micro_batch_size)
         try:
-            state = train(
-                trainer, state, plan.mixture.part, validation, checkpoints, folder.logs.write, profile
-            )
+            with folder.logs.writing(latest, config.model_dump(mode="json"), self.trackers):
+                state = train(
+                    trainer, state, plan.mixture.part, validation, checkpoints, folder.logs.write, profile
+                )
         finally:
             if profile:
                 folder.place.publish(PROFILE)
         return merge_adapters(state.params, config.adapt)
 
+    def measure(self, model: LanguageModel) -> Result:
+        return self.measurer.measure(model) | {"measured_with": self.measured_with}
+
     def finish(self, found: Result) -> Result:
-        result = summarise_training(self.folder.read_metrics()) | found
+        result = summarise_training(self.folder.logs, self.plan.record.first_step) | found
         self.folder.plot_loss()
         self.folder.write_result(result)
         return result
 
+    def _has_left_its_base(self) -> bool:
+        """Then the base is not read. It may be gone, since an earlier run prunes its checkpoints."""
+        folder = self.folder
+        saved = folder.checkpoints().steps
+        return bool(saved) and folder.is_run and folder.read_record().config.base == self.config.base
 
-def _computing_like(base: LanguageModel, plan: Plan) -> LanguageModel:
-    """The base in the run's precision, so that before and after differ by training alone."""
-    return dataclasses.replace(base, config=base.config.model_copy(update={"dtype": plan.config.model.dtype}))
+    def _describe_base(self) -> Base | None:
+        if self.needs_base:
+            return describe_base(self.base(), self.config)
+        return self.folder.read_record().base if self.config.base else None
+
+    def _make_plan(self) -> Plan:
+        if self.like:
+            return sibling_plan(self.like, self.config, self.folder)
+        base = self.base() if self.needs_base else None
+        if self.folder.is_run:
+            return resumed_plan(self.text, self.folder, self.contents, base, self.origin)
+        return new_plan(self.text, base, self.origin)
+
+    def _first_state(self, checkpoints: Checkpoints, latest: int | None) -> TrainState:
+        plan, trainer = self.plan, self.trainer
+        if latest is not None:
+            console.print(f"Resuming {self.folder} at step {latest:,}.")
+            if all(line["step"] < latest for line in self.folder.read_metrics()):
+                console.print(f"Warning: {self.folder.logs} has lost lines, which its sums will lack.")
+            return checkpoints.restore(latest, trainer.abstract_state)
+        if step := plan.record.first_step:
+            self.base.cache_clear()
+            return trunk_with_state(plan.config, step).checkpoints().restore(step, trainer.abstract_state)
+        return trainer.init(first_weights(plan.config, plan.tokenizer, self.base()) if self.origin else None)

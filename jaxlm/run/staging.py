@@ -15,9 +15,10 @@ from jaxlm.storage.places import Bucket, is_url, place_at
 def local_store(location: str, make: Callable[[Path], object] | None = None) -> Path:
     """The store's folder on this host. If it exists nowhere yet, `make(folder)` prepares it."""
     if not is_url(location):
-        if make and not place_at(location).exists(MANIFEST):
-            make(Path(location))
-        return Path(location).expanduser()
+        place = place_at(location)
+        if make and not place.exists(MANIFEST):
+            make(place.path)
+        return place.path
 
     copy = cache_folder() / "stores" / fingerprint(location.rstrip("/"))
     copy.parent.mkdir(parents=True, exist_ok=True)

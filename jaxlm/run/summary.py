@@ -1,53 +1,72 @@
 """The parts of `result.json` that come from the plan and from the logs."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
 from typing import Any
 
-from jaxlm.errors import UserError
-from jaxlm.run.logs import METRICS, Line
+from jaxlm.run.logs import Logs
 from jaxlm.run.plan import Plan
+from jaxlm.run.resolve import fresh_parameters
+from jaxlm.storage import Damaged, as_damage
 from jaxlm.train import Trainer
 
 
 def summarise_plan(plan: Plan, trainer: Trainer) -> dict[str, Any]:
-    report = plan.store.report
+    report, base = plan.store.report, plan.record.base
     return {
         "parameters": trainer.parameters,
         "learning_parameters": trainer.learning_parameters,
+        "fresh_parameters": fresh_parameters(plan.config.model, base) if base else [],
         "vocab_size": plan.tokenizer.vocab_size,
         "preparation": {
             key: report[key] for key in ("documents_read", "documents_kept", "dropped", "warnings")
-        },
+        }
+        | {"test_text": report.get("test_text")},
         "sources": [dataclasses.asdict(share) for share in plan.mixture.shares(plan.config.train.steps)],
         "real_token_share": plan.mixture.real_token_share(),
     }
 
 
-def summarise_training(lines: Sequence[Line]) -> dict[str, Any]:
+def require_whole_logs(logs: Logs, step: int, result: dict[str, Any] | None) -> None:
+    """Those of a run that has been trained to `step`. They must add up to its result, if it has one."""
+    lines = logs.read()
+    with as_damage(logs):
+        ends = {key for line in lines if line["step"] == step for key in line} >= {"val_loss", "seconds"}
+        seconds = sum(line.get("seconds", 0) for line in lines)
+        if not ends or (result and not math.isclose(seconds, result["training_seconds"])):
+            raise Damaged(
+                f"{logs} has lost lines, so the run's result cannot be checked. Restore it, or run again "
+                "in a new folder. The weights still load."
+            )
+
+
+def summarise_training(logs: Logs, first_step: int) -> dict[str, Any]:
+    lines = logs.read()
     validations, steps, starts = (
         [line for line in lines if key in line] for key in ("val_loss", "seconds", "computed_on")
     )
-    if not (validations and steps and starts):
-        raise UserError(f"The run's {METRICS} has lost its lines. Restore it, or run again in a new folder.")
-    measured = [line for line in validations[1:] if line["val_loss"] is not None]
-    best = min(measured, key=lambda line: line["val_loss"], default=None)
-    seconds = sum(line["seconds"] for line in steps)
+    losses = {line["step"]: line["val_loss"] for line in validations}
+    measured = [step for step, loss in losses.items() if step != first_step and loss is not None]
+    best = min(measured, key=losses.__getitem__, default=None)
+
+    def total(key: str) -> float:
+        return sum(line[key] for line in steps)
 
     def per_second(key: str) -> float | None:
         known = all(line[key] is not None for line in steps)
-        return sum(line[key] * line["seconds"] for line in steps) / seconds if known else None
+        return sum(line[key] * line["seconds"] for line in steps) / total("seconds") if known else None
 
-    return {
-        "step": validations[-1]["step"],
-        "val_loss": validations[-1]["val_loss"],
-        "first_val_loss": validations[0]["val_loss"],
-        "best_step": best and best["step"],
-        "best_val_loss": best and best["val_loss"],
-        "training_seconds": seconds,
-        "compile_seconds": sum(line["compile_seconds"] for line in steps),
-        "tokens_per_second": per_second("tokens_per_second"),
-        "mfu": per_second("mfu"),
-        "peak_memory_bytes": max(line["peak_memory_bytes"] for line in steps),
-        "computed_on": starts[-1]["computed_on"],
-    }
+    with as_damage(logs):
+        return {
+            "step": validations[-1]["step"],
+            "val_loss": validations[-1]["val_loss"],
+            "first_val_loss": losses.get(first_step),
+            "best_step": best,
+            "best_val_loss": losses.get(best),
+            "training_seconds": total("seconds"),
+            "compile_seconds": total("compile_seconds"),
+            "tokens_per_second": per_second("tokens_per_second"),
+            "mfu": per_second("mfu"),
+            "peak_memory_bytes": max(line["peak_memory_bytes"] for line in steps),
+            "computed_on": starts[-1]["computed_on"],
+        }

@@ -5,6 +5,7 @@ import itertools
 import json
 import math
 import re
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,12 +15,13 @@ from typing import Any
 import jax
 
 from jaxlm.errors import UserError
+from jaxlm.model import check_parts
 from jaxlm.progress import console
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import Settings, merge, nest, parse_overrides, read_settings
 from jaxlm.run.folder import PREPARED
 from jaxlm.run.pipeline import Result, run_config
-from jaxlm.storage import fingerprint, write_record
+from jaxlm.storage import fingerprint, read_record, write_record
 from jaxlm.storage.places import place_at
 
 MARKER, VERSION = "sweep.json", 1
@@ -42,15 +44,15 @@ def run_sweep(
     trust_code: bool = False,
 ) -> Result:
     """Run every cell that is not finished, or only number `cell`. A failed cell has an `error` in `runs`."""
-    cells = sweep_cells(config, overrides)
+    cells = sweep_cells(config, overrides, trust_code)
     claim_folder(out, [each.name for each in cells], cell)
     run = functools.partial(run_cell, out, trust_code=trust_code)
     return {"run_dir": str(place_at(out)), "runs": run_cells(cells, out, cell, run)}
 
 
-def sweep_cells(config: str | Path, overrides: Sequence[str] = ()) -> list[Cell]:
+def sweep_cells(config: str | Path, overrides: Sequence[str] = (), trust_code: bool = False) -> list[Cell]:
     """The last key varies fastest. A key that an override sets is no longer varied."""
-    settings, typed = read_settings(config, overrides), parse_overrides(overrides)
+    settings, typed = read_settings(config, overrides, trust_code=trust_code), parse_overrides(overrides)
     grid, _ = settings.pop("sweep", {}), typed.pop("sweep", None)
     if not isinstance(grid, dict) or not isinstance(variants := grid.pop("variant", {}), dict):
         raise UserError("[sweep] must be a table of lists, as in train.seed = [0, 1, 2].")
@@ -73,6 +75,7 @@ def sweep_cells(config: str | Path, overrides: Sequence[str] = ()) -> list[Cell]
         try:
             changed = functools.reduce(merge, [*(changes for _, changes in choices), typed], settings)
             cells.append(Cell(name, RunConfig.parse(changed)))
+            check_parts(cells[-1].config.model)
         except UserError as error:
             raise UserError(f"In the sweep's cell {name}: {error}") from None
         twin = first_with.setdefault(cells[-1].config.model_dump_json(exclude_unset=True), name)
@@ -96,6 +99,8 @@ def claim_folder(out: str | Path, names: Sequence[str], cell: int | None) -> Non
     place = place_at(out)
     if not place.exists(MARKER) and (foreign := set(place.names()) - {PREPARED, MARKER}):
         raise UserError(f"{out} is not a sweep's folder, but holds {min(foreign)}. Choose another --out.")
+    if place.exists(MARKER):  # a file of that name may be the user's own
+        read_record(place.fetch(MARKER), "sweep", VERSION)
     write_record(place.path / MARKER, "sweep", VERSION, {"cells": names})
     place.publish(MARKER)
 
@@ -115,6 +120,8 @@ def run_cells(
         try:
             result = run(cell)
         except Exception as error:  # running out of memory, or a fault in the user's code, ends one cell only
+            if not isinstance(error, UserError):
+                traceback.print_exc()
             cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
             result = {"run_dir": f"{place_at(out)}/{cell.name}", "step": None, "val_loss": None}
             result["error"] = cause.partition("\n")[0]

@@ -1,6 +1,6 @@
 """Orbax checkpoints, written in the background. A step counts only once its record is there."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -8,15 +8,17 @@ from typing import Any, NamedTuple, Self
 
 import jax
 import orbax.checkpoint as ocp
+from pydantic import TypeAdapter
 
 from jaxlm.errors import UserError
 from jaxlm.model import Params
-from jaxlm.storage import read_record, write_record
+from jaxlm.progress import console
+from jaxlm.storage import Damaged, as_damage, fingerprint_file, read_record, write_record
 from jaxlm.storage.places import Bucket, Place, place_at
-from jaxlm.train.hosts import barrier, from_first_host, is_first_host
+from jaxlm.train.hosts import from_first_host, gatherer, is_first_host
 from jaxlm.train.step import TrainState
 
-FOLDER, RECORD, VERSION = "checkpoints", "checkpoint.json", 1
+FOLDER, RECORD, VERSION = "checkpoints", "checkpoint.json", 2
 ITEMS = ("params", "training")
 """The weights are an item of their own, so that generation reads nothing else."""
 
@@ -25,6 +27,11 @@ class Saved(NamedTuple):
     step: int
     val_loss: float | None
     permanent: bool
+
+
+Checksums = dict[str, list[str]]
+"""By file. In a bucket every host writes its own copy of some, and any one of those may be what stays."""
+_RECORD_TYPE = TypeAdapter(tuple[Saved, Checksums])
 
 
 class Checkpoints:
@@ -39,6 +46,7 @@ class Checkpoints:
         self.place, self.keep_last, self._before_commit = place_at(place), keep_last, before_commit
         self._saved = {saved[0]: Saved(*saved) for saved in from_first_host(self._read_records)}
         self._orbax = {item: _checkpointer(item, not isinstance(self.place, Bucket)) for item in ITEMS}
+        self._whole: set[tuple[int, str]] = set()
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -57,6 +65,19 @@ class Checkpoints:
     def is_new_best(self, val_loss: float | None) -> bool:
         losses = [saved.val_loss for saved in self._saved.values() if saved.val_loss is not None]
         return val_loss is not None and all(val_loss < loss for loss in losses)
+
+    def latest_whole(self) -> int | None:
+        """The step to resume from. Damaged ones after it stop counting, and training removes them."""
+        for step in reversed(self.steps):
+            if not (damage := self._damage(step, ITEMS)):
+                return step
+            if len(self._saved) == 1:
+                raise Damaged(
+                    f"{damage}, and no earlier one is whole. Restore it, or remove it to start again."
+                )
+            console.print(f"{damage}. Falling back to the checkpoint before.")
+            del self._saved[step]
+        return None
 
     def __enter__(self) -> Self:
         from_first_host(self._remove_unfinished)
@@ -78,7 +99,7 @@ class Checkpoints:
         spare = [
             self._saved.pop(old) for old in self.steps if not (old in kept or self._saved[old].permanent)
         ]
-        self._writing = self._writer.submit(self._commit, self._saved[step], spare, barrier())
+        self._writing = self._writer.submit(self._commit, self._saved[step], spare, gatherer())
 
     def check(self) -> None:
         """Raise the error of a failed write, without waiting for one that goes on."""
@@ -98,19 +119,24 @@ class Checkpoints:
     def restore_params(self, step: int, like: Params) -> Params:
         return self._read(step, "params", like)
 
-    def _commit(self, saved: Saved, spare: list[Saved], wait_for_all_hosts: Callable[[], None]) -> None:
+    def _commit(self, saved: Saved, spare: list[Saved], gather: Callable[[Any], list[Any]]) -> None:
         """Older steps go only when the new one is whole, and each loses its record before its arrays."""
         name = f"{FOLDER}/{saved.step}"
         with self._explained("write", saved.step):
             with ExitStack() as writers:  # all of them end, even if one fails
                 for orbax in self._orbax.values():
                     writers.callback(orbax.wait_until_finished)
+            has_own_files = is_first_host() or isinstance(self.place, Bucket)
+            written = _fingerprints(self.place.path / name) if has_own_files else {}
             self.place.publish(name)
             self.place.drop_copy(name)
-            wait_for_all_hosts()
+            by_host = gather(written)
             if is_first_host():
                 self._before_commit()
-                write_record(self.place.path / name / RECORD, "checkpoint", VERSION, saved._asdict())
+                files = sorted(set().union(*by_host))
+                checksums = {file: sorted({host[file] for host in by_host if file in host}) for file in files}
+                record = saved._asdict() | {"checksums": checksums}
+                write_record(self.place.path / name / RECORD, "checkpoint", VERSION, record, checked=True)
                 self.place.publish(f"{name}/{RECORD}")
                 for old in spare:
                     self.place.remove(f"{FOLDER}/{old.step}/{RECORD}")
@@ -118,24 +144,58 @@ class Checkpoints:
 
     def _read(self, step: int, item: str, like: Any) -> Any:
         name = f"{FOLDER}/{step}/{item}"
+        if damage := self._damage(step, [item]):
+            raise Damaged(f"{damage}. Restore it, or name an earlier one.")
         with self._explained("read", step):
             reader = ocp.Checkpointer(ocp.StandardCheckpointHandler())
             tree = reader.restore(self.place.fetch(name), args=ocp.args.StandardRestore(like))
         self.place.drop_copy(name)
         return tree
 
+    def _damage(self, step: int, items: Sequence[str]) -> str | None:
+        """What is wrong with the step, if anything. The first host reads each item once, and tells all."""
+        name, unchecked = f"{FOLDER}/{step}", [item for item in items if (step, item) not in self._whole]
+
+        def find() -> str | None:
+            try:
+                _, checksums = self._read_record(step)
+            except Damaged:
+                return f"its {RECORD} is unreadable"
+            for item in unchecked:
+                if not (path := self.place.fetch(f"{name}/{item}")).exists():
+                    return f"{item}/ is missing"
+                found = _fingerprints(path, f"{item}/") if checksums else {}
+                for file, allowed in checksums.items():
+                    if file.startswith(f"{item}/") and found.get(file) not in allowed:
+                        return f"{file} {'fails its checksum' if file in found else 'is missing'}"
+            return None
+
+        if cause := from_first_host(find):
+            self.place.drop_copy(name)
+            return f"Checkpoint {self.place}/{name} is damaged: {cause}"
+        self._whole |= {(step, item) for item in items}
+        return None
+
+    def _read_record(self, step: int) -> tuple[Saved, Checksums]:
+        path = self.place.fetch(f"{FOLDER}/{step}/{RECORD}")
+        record = read_record(path, "checkpoint", VERSION)
+        with as_damage(path):
+            fields = (step, record["val_loss"], record["permanent"]), record["checksums"]
+            return _RECORD_TYPE.validate_python(fields)
+
     def _read_records(self) -> list[Saved]:
-        steps = [name for name in self.place.names(FOLDER) if name.isdigit()]
-        paths = {int(step): self.place.fetch(f"{FOLDER}/{step}/{RECORD}") for step in steps}
-        return [
-            Saved(**read_record(path, "checkpoint", VERSION))._replace(step=step)
-            for step, path in paths.items()
-            if path.exists()
-        ]
+        found = []
+        for name in self.place.names(FOLDER):
+            if name.isdecimal() and self.place.exists(f"{FOLDER}/{name}/{RECORD}"):
+                try:
+                    found.append(self._read_record(int(name))[0])
+                except Damaged:  # it is named if it is needed, and is not pruned meanwhile
+                    found.append(Saved(int(name), None, permanent=True))
+        return found
 
     def _remove_unfinished(self) -> None:
         for name in self.place.names(FOLDER):
-            if name.isdigit() and int(name) not in self._saved:
+            if name.isdecimal() and int(name) not in self._saved:
                 self.place.remove(f"{FOLDER}/{name}")
 
     @contextmanager
@@ -154,6 +214,15 @@ class Checkpoints:
             raise UserError(
                 f"Cannot {verb} checkpoint {self.place}/{FOLDER}/{step} ({cause}). {remedy}, and run again."
             ) from error
+
+
+def _fingerprints(folder: Path, prefix: str = "") -> dict[str, str]:
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    with ThreadPoolExecutor() as pool:
+        found = pool.map(fingerprint_file, files)
+    return {
+        prefix + path.relative_to(folder).as_posix(): each for path, each in zip(files, found, strict=True)
+    }
 
 
 def _checkpointer(item: str, shared_disk: bool) -> ocp.AsyncCheckpointer:

@@ -28,6 +28,8 @@ class OptimizerConfig(Config):
     """On matrices, embeddings included; never on norms and biases."""
     clip: NonNegativeFloat = 1.0
     """The largest global gradient norm. 0 clips nothing."""
+    from_base: bool = False
+    """Take the optimiser's state and the step from the `base` run. `train.steps` then includes its steps."""
 
 
 class TrainConfig(Config):
@@ -53,6 +55,8 @@ class TrainConfig(Config):
     """How many of the latest checkpoints stay, beside the best."""
     keep_every: PositiveInt | None = None
     """Also save every step that is a multiple of this, and keep it for good, to branch from."""
+    trackers: Names = ()
+    """`module:object` of your own `jaxlm.Tracker` classes, which get each line of metrics."""
     profile: bool = False
     """Capture a profile of a few steps, soon after the start."""
     peak_tflops: PositiveFloat | None = None

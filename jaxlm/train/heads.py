@@ -11,13 +11,16 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Bool, Float, Int
+from pydantic import Field
+from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
+from jaxlm.config import Config, Trust, require_trust
 from jaxlm.data import bucket
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, ModelConfig, heads
 from jaxlm.progress import track
-from jaxlm.storage import atomic, read_record, write_record
+from jaxlm.storage import Damaged, atomic, read_record, write_record
 from jaxlm.tokenizers import load_tokenizer
 from jaxlm.train.adapt import add_adapters, frozen_names, merge_adapters
 from jaxlm.train.config import AdaptConfig, OptimizerConfig, TrainConfig
@@ -40,6 +43,13 @@ def embed_texts(
     return _for_each_text(functools.partial(_embed, pooling=pooling), model, texts, length)
 
 
+class _Record(Config):
+    classes: tuple[Any, ...] = Field(min_length=2)
+    length: int = Field(ge=2)
+    adds_start: bool
+    model: ModelConfig
+
+
 @dataclass(frozen=True, eq=False)
 class Classifier:
     model: LanguageModel
@@ -54,30 +64,32 @@ class Classifier:
         return [self.classes[index] for index in self.probabilities(texts).argmax(axis=1)]
 
     def save(self, folder: str | Path) -> None:
-        if any(Path(folder).glob("*")):
+        folder = Path(folder).expanduser()
+        if any(folder.glob("*")):
             raise UserError(f"{folder} is not empty. Save the classifier in a new folder.")
         model = self.model
         weights = {
             name: np.ascontiguousarray(leaf) for name, leaf in flatten_dict(model.params, sep="/").items()
         }
         about = {"classes": self.classes, "length": self.length, "adds_start": model.adds_start}
-        about["model"] = model.config.model_dump()
-        with atomic(Path(folder)) as scratch:
+        about["model"] = model.config.model_dump(mode="json")
+        with atomic(folder) as scratch:
             write_record(scratch / "classifier.json", "classifier", VERSION, about)
             save_file(weights, scratch / "weights.safetensors")
             model.tokenizer.save(scratch)
 
     @classmethod
-    def load(cls, folder: str | Path, trust_code: bool = False) -> "Classifier":
-        about = read_record(Path(folder) / "classifier.json", "classifier", VERSION)
-        config = ModelConfig.parse(about["model"])
-        if (name := config.attention or config.block) and not trust_code:
-            raise UserError(
-                f"This classifier imports the code {name}. If you trust it, pass trust_code=True."
-            )
-        params = jax.device_put(unflatten_dict(load_file(Path(folder) / "weights.safetensors"), sep="/"))
-        model = LanguageModel(config, params, load_tokenizer(Path(folder)), adds_start=about["adds_start"])
-        return cls(model, tuple(about["classes"]), about["length"])
+    def load(cls, folder: str | Path, trust_code: Trust = False) -> "Classifier":
+        folder = Path(folder).expanduser()
+        about = _Record.parse(read_record(folder / "classifier.json", "classifier", VERSION))
+        require_trust(about.model.user_code, trust_code, folder)
+        try:
+            weights = load_file(folder / "weights.safetensors")
+        except (OSError, SafetensorError) as error:
+            raise Damaged(f"Cannot read the weights in {folder} ({error}). Restore them.") from error
+        params = jax.device_put(unflatten_dict(weights, sep="/"))
+        model = LanguageModel(about.model, params, load_tokenizer(folder), adds_start=about.adds_start)
+        return cls(model, about.classes, about.length)
 
 
 def train_classifier(

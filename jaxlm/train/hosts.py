@@ -78,12 +78,19 @@ def first_host_first(work: Callable[[], T]) -> T:
     return results[0] if results else work()
 
 
-def barrier() -> Callable[[], None]:
-    """A function that returns once every host has called it. It uses no device, so any thread may."""
+def gatherer() -> Callable[[T], list[T]]:
+    """A function that waits for every host's value, and returns all. It uses no device, so any thread may."""
     if jax.process_count() == 1:
-        return lambda: None
-    name = _next_meeting()
-    return lambda: _coordinator().wait_at_barrier(name, PATIENCE_MS)
+        return lambda value: [value]
+    name, host, hosts = _next_meeting(), jax.process_index(), range(jax.process_count())
+
+    def gather(value: T) -> list[T]:
+        _coordinator().key_value_set(f"{name}-{host}", json.dumps(value))
+        return [
+            json.loads(_coordinator().blocking_key_value_get(f"{name}-{each}", PATIENCE_MS)) for each in hosts
+        ]
+
+    return gather
 
 
 def _next_meeting() -> str:

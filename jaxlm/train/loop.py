@@ -42,11 +42,11 @@ def train(
     compiled: dict[tuple[int, ...], Any] = {}
 
     def validate(step: int) -> float | None:
-        loss = trainer.mean_loss(state.params, validation())
-        if not math.isfinite(loss or 0):
+        figures = trainer.validate(state.params, validation())
+        if not math.isfinite(figures["val_loss"] or 0):
             raise not_finite("The validation loss", step)
-        log({"step": step, "val_loss": loss})
-        return loss
+        log({"step": step, **figures})
+        return figures["val_loss"]
 
     def read(index: int) -> Batch:
         return trainer.place(functools.partial(read_part, index))
@@ -57,7 +57,7 @@ def train(
         ExitStack() as profiling,
         progress_bar("Training", config.steps, start) as advance,
     ):
-        val_loss = validate(0) if start == 0 else None
+        val_loss = None if checkpoints.steps else validate(start)
         meter = Meter(trainer, log)
         for step, batch in enumerate(_prefetched(read, range(start, config.steps)), start + 1):
             if (shape := batch.inputs.shape) not in compiled:

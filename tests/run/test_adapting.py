@@ -10,9 +10,9 @@ from flax.traverse_util import flatten_dict
 import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.model.sharding import MeshConfig, make_mesh
-from jaxlm.run.folder import RunFolder
-from jaxlm.run.identity import text_identity
-from jaxlm.run.plan import make_plan
+from jaxlm.run.base import describe_base
+from jaxlm.run.plan import new_plan
+from jaxlm.run.text import Text
 from jaxlm.tokenizers import new_token_pieces
 from jaxlm.train import AdaptConfig, OptimizerConfig, TrainConfig, Trainer
 from jaxlm.train.adapt import grow_vocabulary, merge_adapters
@@ -142,7 +142,7 @@ def test_with_lora_the_rows_of_new_tokens_still_learn(base):
 
 def plan_on(base, overrides):
     config = jaxlm.read_config("tiny.toml", [*ON_BASE, *overrides])
-    return make_plan(config, text_identity(config), RunFolder("run"), "prepared", base)
+    return new_plan(Text(config, "prepared"), base, describe_base(base, config))
 
 
 def test_with_lora_new_tokens_learn_even_if_they_fit_the_bases_spare_rows(base, cli):

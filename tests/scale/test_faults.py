@@ -72,9 +72,9 @@ def overflow(config, schedule):
 
 
 def test_weights_that_overflow_on_a_finite_loss_are_never_saved(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("jaxlm.train.optimizer.import_object", lambda name: overflow)
+    monkeypatch.syspath_prepend(Path(__file__).parent)
     with pytest.raises(jaxlm.UserError, match=r"A weight .* not finite at step 1\."):
-        jaxlm.run_config(tiny, tmp_path, ["optimizer.name=mine:overflow", "train.checkpoint_every=1"])
+        jaxlm.run_config(tiny, tmp_path, ["optimizer.name=test_faults:overflow", "train.checkpoint_every=1"])
     assert Checkpoints(tmp_path).steps == []
 
 
@@ -131,7 +131,7 @@ def test_a_new_best_is_saved_between_checkpoints_and_loads_by_that_name(
     tiny, reference, tmp_path, monkeypatch
 ):
     val_losses = iter([5.0, 2.0, 3.0, 4.0, 2.5])
-    monkeypatch.setattr(Trainer, "mean_loss", lambda *_: next(val_losses))
+    monkeypatch.setattr(Trainer, "validate", lambda *_: {"val_loss": next(val_losses)})
     result = jaxlm.run_config(tiny, tmp_path, ["train.validate_every=4", "train.checkpoint_every=100"])
     assert (result["best_step"], result["best_val_loss"], Checkpoints(tmp_path).steps) == (4, 2.0, [4, 16])
     assert same_weights(tmp_path / "checkpoints/best", f"{reference['run_dir']}/checkpoints/4")

@@ -12,8 +12,9 @@ from jaxlm.fertility import FertilityConfig, measure_fertility
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import Settings, merge
 from jaxlm.run.folder import PREPARED, RunFolder
-from jaxlm.run.identity import text_identity
-from jaxlm.run.plan import Plan, make_plan
+from jaxlm.run.plan import Plan, new_plan, resumed_plan
+from jaxlm.run.text import Text
+from jaxlm.storage.places import place_at
 from jaxlm.studies.study.config import StudyConfig
 from jaxlm.studies.sweep import Cell, label
 from jaxlm.train.throughput import flops_per_token
@@ -64,9 +65,7 @@ def arm_settings(settings: Settings, study: StudyConfig, name: str) -> Settings:
 
 
 def plan_arm(name: str, settings: Settings, study: StudyConfig, out: str) -> Arm:
-    config = RunConfig.parse(settings)
-    no_run = RunFolder(f"{out}/{PREPARED}")
-    plan = make_plan(config, text_identity(config), no_run, f"{out}/{PREPARED}", None, None)
+    plan = _plan(name, settings, out)
     bytes_per_step = sum(
         share.epochs * plan.store.train[share.source].text_bytes for share in plan.mixture.shares(1)
     )
@@ -80,6 +79,17 @@ def plan_arm(name: str, settings: Settings, study: StudyConfig, out: str) -> Arm
             "Raise the budget, or lower optimizer.warmup_steps or train.batch_size."
         )
     return Arm(name, plan, settings, steps, bytes_per_step)
+
+
+def _plan(name: str, settings: Settings, out: str) -> Plan:
+    """An arm that has started keeps its tokenizer and tokens, so that later seeds are like the first."""
+    opening = cell_name(name, 0).removesuffix("0")
+    folders = (RunFolder(f"{out}/{cell}") for cell in place_at(out).names() if cell.startswith(opening))
+    if (started := next((folder for folder in folders if folder.is_run), None)) is None:
+        return new_plan(Text(RunConfig.parse(settings), f"{out}/{PREPARED}"))
+    train = started.read_record().config.train.model_dump(include={"steps", "seed"})
+    text = Text(RunConfig.parse(merge(settings, {"train": train})), f"{out}/{PREPARED}")
+    return resumed_plan(text, started, text.contents, None, None)
 
 
 def read_parallel(study: StudyConfig, plan: Plan) -> ParallelCorpus:

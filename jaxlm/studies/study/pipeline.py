@@ -17,7 +17,7 @@ from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import read_settings
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.loading import load
-from jaxlm.run.pipeline import Result
+from jaxlm.run.pipeline import Result, Run
 from jaxlm.storage import write_record
 from jaxlm.storage.places import place_at
 from jaxlm.studies.study.arms import (
@@ -31,7 +31,7 @@ from jaxlm.studies.study.arms import (
 )
 from jaxlm.studies.study.config import StudyConfig
 from jaxlm.studies.study.timing import seconds_per_sentence
-from jaxlm.studies.sweep import Cell, claim_folder, run_cell, run_cells
+from jaxlm.studies.sweep import Cell, claim_folder, run_cells
 
 SET_BY_STUDY = {
     "tokenizer": "from study.tokenizers",
@@ -46,10 +46,10 @@ class _Section(Config):
 
 
 def read_study(
-    config: str | Path, overrides: Sequence[str] = ()
+    config: str | Path, overrides: Sequence[str] = (), trust_code: bool = False
 ) -> tuple[StudyConfig, dict[str, dict[str, Any]]]:
     """The `[study]` section, and each arm's settings."""
-    settings = read_settings(config, overrides)
+    settings = read_settings(config, overrides, trust_code=trust_code)
     study = _Section.parse({"study": settings.pop("study", {})}).study
     if "sweep" in settings:
         raise UserError("A study is a sweep over tokenizers and seeds already. Remove [sweep].")
@@ -70,17 +70,24 @@ def cell_names(study: StudyConfig) -> list[str]:
 
 
 def run_study(
-    config: str | Path, out: str | Path, overrides: Sequence[str] = (), *, cell: int | None = None
+    config: str | Path,
+    out: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    cell: int | None = None,
+    trust_code: bool = False,
 ) -> Result:
     """Run or resume a study. With `cell` it trains one model only; a last call without it writes the page."""
-    study, settings = read_study(config, overrides)
+    study, settings = read_study(config, overrides, trust_code)
     claim_folder(out, cell_names(study), cell)
     arms = [plan_arm(name, each, study, str(out)) for name, each in settings.items()]
     parallel = read_parallel(study, arms[0].plan)
     costs = [row for arm in arms for row in count_tokens(arm, parallel, study)]
 
+    plans = {cell_name(arm.name, seed): arm.plan for arm in arms for seed in study.seeds}
+
     def run(cell: Cell) -> Result:
-        result = run_cell(out, cell)
+        result = Run(cell.config, RunFolder(f"{out}/{cell.name}"), like=plans[cell.name]).complete()
         return result | {"parallel": _score_parallel(result["run_dir"], cell.config, parallel)}
 
     runs = run_cells([arm.cell(seed) for seed in study.seeds for arm in arms], out, cell, run)
@@ -98,10 +105,10 @@ def run_study(
 
 def _score_parallel(run: str, config: RunConfig, parallel: ParallelCorpus) -> list[dict[str, Any]]:
     folder, context = RunFolder(run), config.evaluate.context or config.row_length
-    stored = folder.read_result("parallel")
-    if stored is None or stored["measured_with"] != [parallel.fingerprint, context]:
+    stored = folder.read_measurement("parallel")
+    if stored is None or stored.get("measured_with") != [parallel.fingerprint, context]:
         sources = {language: parallel.documents(language) for language in parallel.lines}
-        rows = bits_per_byte(load(run, trust_code=True), sources, context)
+        rows = bits_per_byte(load(run, dtype="float32", trust_code=True), sources, context)
         stored = {"measured_with": [parallel.fingerprint, context], "scores": [asdict(row) for row in rows]}
         folder.write_result(stored, "parallel")
     return stored["scores"]

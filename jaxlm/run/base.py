@@ -1,0 +1,89 @@
+"""The model that a run goes on from."""
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
+from jaxtyping import Array, Float, UInt32
+
+from jaxlm.config import Trust
+from jaxlm.errors import UserError
+from jaxlm.model import LanguageModel, Params
+from jaxlm.run.config import RunConfig
+from jaxlm.run.folder import Base, RunFolder
+from jaxlm.run.identity import settings_identity
+from jaxlm.run.loading import checkpoint_step, find_run, load
+from jaxlm.storage import fingerprint
+from jaxlm.tokenizers import Tokenizer, new_token_pieces
+from jaxlm.train.adapt import grow_vocabulary
+
+STATE_DEPENDS_ON = (
+    "optimizer.name",
+    "adapt.",
+    "model.vocab_size",
+    "model.attention",
+    "model.block",
+    "model.parts.",
+)
+
+
+def load_base(config: RunConfig, trust_code: Trust) -> LanguageModel:
+    """In float32, as training holds it."""
+    return load(
+        str(config.base), dtype="float32", mesh=config.mesh, trust_code=trusted_code(config, trust_code)
+    )
+
+
+def trusted_code(config: RunConfig, trust_code: Trust) -> Trust:
+    """A base may also name whatever the user's own config does."""
+    return trust_code is True or (*(trust_code or ()), *config.model.user_code)
+
+
+def describe_base(base: LanguageModel, config: RunConfig) -> Base:
+    step = checkpoint_step(*_trunk(config)) if config.optimizer.from_base else 0
+    return Base(model=base.config, weights=weights_fingerprint(base.params), step=step)
+
+
+def first_weights(config: RunConfig, tokenizer: Tokenizer, base: LanguageModel) -> Params:
+    pieces = new_token_pieces(base.tokenizer, tokenizer)
+    if not pieces and config.model.vocab_size == base.config.vocab_size:
+        return base.params
+    return grow_vocabulary(base.params, pieces, config.model.vocab_dim)
+
+
+def trunk_with_state(config: RunConfig, step: int) -> RunFolder:
+    """For `optimizer.from_base`: the base's run, if its optimiser's state at `step` fits this config."""
+    trunk, _ = _trunk(config)
+    theirs, ours = settings_identity(trunk.read_record().config), settings_identity(config)
+    for key in theirs | ours:
+        if key.startswith(STATE_DEPENDS_ON) and theirs.get(key) != ours.get(key):
+            raise UserError(
+                f"{key} is {theirs.get(key)} in {trunk}, and its optimiser's state depends on that. "
+                "Set the same, or leave optimizer.from_base out."
+            )
+    if config.train.steps <= step:
+        raise UserError(
+            f"With optimizer.from_base, steps count on from {step:,}. Raise train.steps above that."
+        )
+    return trunk
+
+
+def _trunk(config: RunConfig) -> tuple[RunFolder, str | None]:
+    if not (found := find_run(str(config.base))):
+        raise UserError(
+            f"{config.base} is no run, and has no optimiser's state. Leave optimizer.from_base out."
+        )
+    return found
+
+
+def weights_fingerprint(params: Params) -> str:
+    """Summed on the devices in integers, so that it is the same on any mesh."""
+
+    def checksum(leaf: Float[Array, "..."]) -> UInt32[Array, ""]:
+        bits = leaf.astype(jnp.float32).view(jnp.uint32)
+        places = sum(
+            jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis) << 12 * axis for axis in range(leaf.ndim)
+        )
+        return jnp.sum((bits ^ bits >> 15) * (2 * places + 1), dtype=jnp.uint32)
+
+    sums = jax.device_get(jax.jit(lambda tree: jax.tree.map(checksum, tree))(params))
+    return fingerprint({name: int(total) for name, total in flatten_dict(sums, sep="/").items()})

@@ -1,0 +1,107 @@
+"""Users' own code: where settings name it, and whether it has been edited."""
+
+import ast
+import importlib.util
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import Any
+
+from jaxlm.config import import_object
+from jaxlm.errors import UserError
+from jaxlm.storage import fingerprint
+
+CODE_KEYS = re.compile(
+    r"\.(model\.(attention|block|parts\..+\.code)|optimizer\.name|train\.(loss|trackers)|evaluate\.custom)$"
+)
+INSTALLED = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
+
+_imported: dict[str, tuple[ModuleSpec, str]] = {}
+
+
+def named_code(settings: Any, key: str = "") -> Iterator[str]:
+    """Every `module:object` that the settings would import, those in a sweep's lists included."""
+    if isinstance(settings, dict):
+        for name, value in settings.items():
+            yield from named_code(value, f"{key}.{name}")
+    elif isinstance(settings, list | tuple):
+        for value in settings:
+            yield from named_code(value, key)
+    elif isinstance(settings, str) and ":" in settings and CODE_KEYS.search(key):
+        yield settings
+
+
+def code_fingerprints(names: Iterable[str]) -> dict[str, str]:
+    """By module: those named, and all of the user's own that they import. Comments and layout do not count.
+
+    It imports them, so check the trust first.
+    """
+    found: dict[str, str] = {}
+    for name in names:
+        import_object(name)
+        _add_module(module := name.partition(":")[0], module.partition(".")[0], found)
+    return found
+
+
+def edited_modules(stored: dict[str, str] | None, current: dict[str, str]) -> list[str]:
+    """A run of the first format stored none, so nothing is known of its code."""
+    return [name for name, known in (stored or {}).items() if current.get(name, known) != known]
+
+
+def _add_module(name: str, package: str, found: dict[str, str]) -> None:
+    top = name.partition(".")[0]
+    if name in found or top == "jaxlm" or (top != package and not _is_users(top)):
+        return
+    spec = _find(name)
+    if not (spec and (spec.origin or "").endswith(".py")):
+        return
+    tree = ast.parse(Path(str(spec.origin)).read_bytes())
+    found[name] = fingerprint(_syntax(tree))
+    _require_current(spec, found[name])
+    for imported in _imports(tree, spec.parent):
+        _add_module(imported, package, found)
+
+
+def _find(name: str) -> ModuleSpec | None:
+    if name == "__main__":  # a script has no spec, and a notebook no file either
+        return ModuleSpec(name, None, origin=getattr(sys.modules[name], "__file__", None))
+    try:
+        return importlib.util.find_spec(name)
+    except (ImportError, ValueError):  # `from module import function` names no module
+        return None
+
+
+def _is_users(package: str) -> bool:
+    spec = _find(package)
+    places = [spec.origin, *(spec.submodule_search_locations or ())] if spec else []
+    return any(place and not any(map(Path(place).is_relative_to, INSTALLED)) for place in places)
+
+
+def _imports(tree: ast.AST, package: str | None) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+
+
+def _syntax(node: Any) -> Any:
+    """As `ast.dump`, without the empty fields that each Python version adds."""
+    if isinstance(node, ast.AST):
+        fields = {key: _syntax(value) for key, value in ast.iter_fields(node) if value not in (None, [])}
+        return [type(node).__name__, fields]
+    return list(map(_syntax, node)) if isinstance(node, list) else ascii(node)
+
+
+def _require_current(spec: ModuleSpec, source: str) -> None:
+    """Python goes on running a module as it first read it, which the file's fingerprint would belie."""
+    first_spec, first_source = _imported.get(spec.name, (None, None))
+    if spec is first_spec and source != first_source:
+        raise UserError(
+            f"{spec.origin} has been edited since Python imported it. Restart Python, or reload the module."
+        )
+    _imported[spec.name] = spec, source
