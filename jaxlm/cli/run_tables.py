@@ -41,7 +41,9 @@ def show_plan(screen: Console, plan: Mapping[str, Any]) -> None:
     screen.print(table(["Source", "Tokens", "Share", "Epochs"], rows), "")
     screen.print(f"{_parameters(plan)} Batches are {plan['real_token_share']:.1%} real tokens.")
     if fresh := plan.get("fresh_parameters"):
-        screen.print(printable(f"The base lacks {len(fresh):,} array(s), such as {fresh[0]}. They start afresh."))
+        screen.print(
+            printable(f"The base lacks {len(fresh):,} array(s), such as {fresh[0]}. They start afresh.")
+        )
 
 
 def show_forecast(screen: Console, forecast: Mapping[str, Any]) -> None:
@@ -120,4 +122,6 @@ def _parameters(plan: Mapping[str, Any]) -> str:
 
 
 def _bits(row: Mapping[str, Any]) -> str:
-    return f"{row['bits_per_byte']:.3f}" + "*" * bool(row["lossy_documents"]) + "†" * bool(row.get("trained_on"))
+    return (
+        f"{row['bits_per_byte']:.3f}" + "*" * bool(row["lossy_documents"]) + "†" * bool(row.get("trained_on"))
+    )

@@ -61,7 +61,9 @@ class Comparison:
         for name in dict.fromkeys(name for group in self.groups for name in group.measures):
             rows.append([name, *(_spell(group.measures.get(name)) for group in columns)])
             if any(name in group.against_base for group in columns):
-                rows.append(["  change from base", *(_spell(group.against_base.get(name)) for group in columns)])
+                rows.append(
+                    ["  change from base", *(_spell(group.against_base.get(name)) for group in columns)]
+                )
         return rows
 
     def rows(self) -> list[dict[str, Any]]:

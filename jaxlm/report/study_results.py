@@ -13,7 +13,12 @@ from jaxlm.corpus.languages import find_language
 from jaxlm.report.seeds import Spread
 
 MOST_EPOCHS = 4
-_VERDICTS = {"better": "better in", "worse": "worse in", "within noise": "within the noise between seeds in", "untested": "untested, with one seed, in"}
+_VERDICTS = {
+    "better": "better in",
+    "worse": "worse in",
+    "within noise": "within the noise between seeds in",
+    "untested": "untested, with one seed, in",
+}
 
 
 class StudyResults:
@@ -69,7 +74,13 @@ class StudyResults:
 
     def findings(self) -> list[str]:
         others = [name for name in self.arms if name != self.baseline]
-        return [self._winner(), self._fairness(), *map(self._against_baseline, others), self._other_budget()]
+        found = [self._winner(), self._fairness(), *map(self._against_baseline, others), self._other_budget()]
+        if (removed := self.stored["parallel"].get("removed")) and any(removed.values()):
+            found.append(
+                f"The test text was kept out of training: {removed['documents']:,} document(s) that held "
+                f"some were left out, and {removed['trimmed']:,} trimmed."
+            )
+        return found
 
     def cautions(self) -> list[str]:
         cautions, parallel = [], self.stored["parallel"]
@@ -79,7 +90,9 @@ class StudyResults:
                 "This shows how a study works; publish no figure from it."
             )
         elif parallel["name"] == "sample":
-            cautions.append("The sample is model-written. This shows how a study works; publish no figure from it.")
+            cautions.append(
+                "The sample is model-written. This shows how a study works; publish no figure from it."
+            )
         if (epochs := max(arm["most_epochs"] for arm in self.arms.values())) > MOST_EPOCHS:
             cautions.append(
                 f"The models read some text {epochs:.1f} times, and may have learnt it by heart. "

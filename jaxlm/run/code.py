@@ -17,6 +17,8 @@ from jaxlm.storage import fingerprint
 CODE_KEYS = re.compile(
     r"\.(model\.(attention|block|parts\..+\.code)|optimizer\.name|train\.(loss|trackers)|evaluate\.custom)$"
 )
+TASK_CODE = re.compile(r"\.evaluate\.(include_path=.+|run_generated_code=.+|tasks=.+\.ya?ml)$", re.I)
+"""Tasks of lm-evaluation-harness can bring code too."""
 INSTALLED = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
 
 _imported: dict[str, tuple[ModuleSpec, str]] = {}
@@ -32,6 +34,8 @@ def named_code(settings: Any, key: str = "") -> Iterator[str]:
             yield from named_code(value, key)
     elif isinstance(settings, str) and ":" in settings and CODE_KEYS.search(key):
         yield settings
+    elif settings and TASK_CODE.search(setting := f"{key}={settings}"):
+        yield f"of {setting[1:]}"
 
 
 def code_fingerprints(names: Iterable[str]) -> dict[str, str]:

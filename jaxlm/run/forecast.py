@@ -121,8 +121,8 @@ def _data_tokens(config: RunConfig) -> int:
         )
     path = place_at(str(config.store)).fetch(MANIFEST)
     with as_damage(path):
-      groups = read_record(path, "store", VERSION)["groups"]
-      return sum(group["tokens"][1] - group["tokens"][0] for group in groups if group["split"] == "train")
+        groups = read_record(path, "store", VERSION)["groups"]
+        return sum(group["tokens"][1] - group["tokens"][0] for group in groups if group["split"] == "train")
 
 
 def _text_bytes(corpus: CorpusConfig) -> float:

@@ -1,14 +1,18 @@
 """What makes a run this run. A folder is resumed only by a config with the same identity."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from flax.traverse_util import flatten_dict
 
+from jaxlm.corpus.files import find_files
 from jaxlm.errors import UserError
 from jaxlm.model.config import HOW_COMPUTED
+from jaxlm.progress import console
 from jaxlm.run.code import code_fingerprints, edited_modules, named_code
 from jaxlm.run.config import RunConfig
+from jaxlm.run.folder import Contents, RunRecord
 
 SECTIONS = ("prepare", "tokenizer", "data", "model", "adapt", "optimizer")
 PATHS = ("tokenizer.name", "tokenizer.extend", "tokenizer.balance_on")
@@ -22,6 +26,8 @@ IN_WORDS = {
     "balance_on": "the text that the tokenizer is balanced on",
     "base": "the base's weights",
 }
+ALWAYS_READ = re.compile(r"(?!.*/_).*/(?P<stem>[^/]*)\.(txt|jsonl|parquet)(\.(gz|zst|xz|bz2))?")
+LANGUAGE_CODE = re.compile(r"[a-z]{2}|[a-z]{3}_[A-Z][a-z]{3}|zh-(TW|CN)")
 
 
 def settings_identity(config: RunConfig) -> dict[str, Any]:
@@ -35,6 +41,26 @@ def settings_identity(config: RunConfig) -> dict[str, Any]:
 def code_identity(config: RunConfig) -> dict[str, str]:
     """The user's modules that decide the weights."""
     return code_fingerprints(named_code(settings_identity(config)))
+
+
+def is_only_read_otherwise(stored: RunRecord, config: RunConfig, contents: Contents) -> bool:
+    """Whether a run of the first format may take a corpus with another fingerprint for its own.
+
+    jaxlm now reads more kinds of file, and finds languages in more names. Where that may be the whole
+    difference, the same settings suffice: the run goes on with its tokens, and not with the files.
+    """
+    if (
+        not config.corpus
+        or config.corpus != stored.config.corpus
+        or contents["corpus"] == stored.contents["corpus"]
+    ):
+        return False
+    for file in find_files(config.corpus):
+        known = ALWAYS_READ.fullmatch(file.path)
+        if not known or (file.language and not LANGUAGE_CODE.fullmatch(known["stem"])):
+            console.print("The corpus has changed, or is now read otherwise. The run keeps its own tokens.")
+            return True
+    return False
 
 
 def require_same(stored: Mapping[str, Any], wanted: Mapping[str, Any], folder: object) -> None:

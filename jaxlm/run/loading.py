@@ -85,7 +85,9 @@ def _load_run(
 
     shapes = jax.eval_shape(lambda key: add_adapters(init_params(config, key), adapt, key), jax.random.key(0))
     read_as = "float32" if adapt.lora_rank else config.compute_dtype  # adapters are merged before rounding
-    like = jax.tree.map(lambda leaf, at: leaf.update(sharding=at, dtype=read_as), shapes, _placement(mesh, config)(shapes))
+    like = jax.tree.map(
+        lambda leaf, at: leaf.update(sharding=at, dtype=read_as), shapes, _placement(mesh, config)(shapes)
+    )
     params = merge_adapters(folder.checkpoints().restore_params(step, like), adapt)
     params = jax.tree.map(lambda leaf: leaf.astype(config.compute_dtype), params)
     return LanguageModel(config, params, folder.read_tokenizer(), record.end_ids, record.adds_start)

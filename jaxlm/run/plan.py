@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from jaxlm.data import Batch
 from jaxlm.data.mixture import Mixture
@@ -10,10 +11,19 @@ from jaxlm.model import LanguageModel, Params
 from jaxlm.prepare import TokenStore
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base, Contents, RunFolder, RunRecord
-from jaxlm.run.identity import code_identity, require_same, require_same_code, settings_identity
+from jaxlm.run.identity import (
+    code_identity,
+    is_only_read_otherwise,
+    require_same,
+    require_same_code,
+    settings_identity,
+)
 from jaxlm.run.resolve import resolve
-from jaxlm.run.text import Text
-from jaxlm.tokenizers import Tokenizer, new_token_pieces
+from jaxlm.tokenizers import Tokenizer, new_token_pieces, start_id
+from jaxlm.tokenizers.protocol import without_document_start
+
+if TYPE_CHECKING:  # it asks the measurements for their text, and they take a plan
+    from jaxlm.run.text import Text
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,7 @@ class Plan:
         return LanguageModel(model, params, self.tokenizer, self.record.end_ids, self.record.adds_start)
 
 
-def new_plan(text: Text, base: LanguageModel | None = None, origin: Base | None = None) -> Plan:
+def new_plan(text: "Text", base: LanguageModel | None = None, origin: Base | None = None) -> Plan:
     """For a run that starts. `origin` describes the base."""
     tokenizer = text.make_tokenizer(base)
     # A foreign tokenizer is refused here, before any text is read.
@@ -43,12 +53,17 @@ def new_plan(text: Text, base: LanguageModel | None = None, origin: Base | None 
     config = resolve(text.config, tokenizer.vocab_size, origin, is_extended)
     code = code_identity(config)
     store = text.make_store(tokenizer)
+    if store.start_id not in (
+        None,
+        start_id(tokenizer),
+    ):  # an older store opened its texts with another token
+        tokenizer = without_document_start(tokenizer)
     end_ids = {*(base.end_ids if base else ()), tokenizer.eos_id}
     record = RunRecord(
         config=config,
         contents=text.contents,
         store=store.fingerprint,
-        test_texts=None,
+        test_texts=text.tests_fingerprint,
         code=code,
         base=origin,
         end_ids=tuple(sorted(id for id in end_ids if id is not None)),
@@ -58,14 +73,15 @@ def new_plan(text: Text, base: LanguageModel | None = None, origin: Base | None 
 
 
 def resumed_plan(
-    text: Text, folder: RunFolder, contents: Contents, base: LanguageModel | None, origin: Base | None
+    text: "Text", folder: RunFolder, contents: Contents, base: LanguageModel | None, origin: Base | None
 ) -> Plan:
     """For the run in `folder`, with the settings that are free to change. It needs no `base` once saved."""
     stored = folder.read_record()
+    if stored.test_texts is None and is_only_read_otherwise(stored, text.config, contents):
+        contents = contents | {"corpus": stored.contents["corpus"]}
     require_same(_inputs(stored.contents, stored.base), _inputs(contents, origin), folder)
     tokenizer = folder.read_tokenizer() if folder.has_tokenizer else text.make_tokenizer(base)
-    is_extended = bool({"embedding"} & set(stored.config.adapt.unfreeze or ()))
-    config = resolve(text.config, tokenizer.vocab_size, origin, is_extended)
+    config = resolve(text.config, tokenizer.vocab_size, origin, _was_extended(stored))
     require_same(settings_identity(stored.config), settings_identity(config), folder)
     require_same_code(stored.code, code_identity(config), folder)
     store = text.reopen_store(folder, stored, tokenizer)
@@ -75,16 +91,21 @@ def resumed_plan(
 def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
     """For a run on the same text, tokenizer and base as `plan`, such as another seed or rate."""
     record = plan.record
-    is_extended = bool({"embedding"} & set(record.config.adapt.unfreeze or ()))
-    config = resolve(config, plan.tokenizer.vocab_size, record.base, is_extended)
+    config = resolve(config, plan.tokenizer.vocab_size, record.base, _was_extended(record))
     record = record.model_copy(update={"config": config, "code": code_identity(config)})
     if folder.is_run:
         stored = folder.read_record()
-        inputs = (_inputs(each.contents, each.base) | {"store": each.store} for each in (stored, record))
-        require_same(next(inputs), next(inputs), folder)
+        theirs, ours = (
+            _inputs(each.contents, each.base) | {"store": each.store} for each in (stored, record)
+        )
+        require_same(theirs, ours, folder)
         require_same(settings_identity(stored.config), settings_identity(config), folder)
         require_same_code(stored.code, record.code or {}, folder)
     return _with_batches(record, plan.tokenizer, plan.store)
+
+
+def _was_extended(record: RunRecord) -> bool:
+    return "embedding" in (record.config.adapt.unfreeze or ())
 
 
 def _inputs(contents: Contents, base: Base | None) -> Contents:

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from jaxlm.errors import UserError
 from jaxlm.prepare import TokenStore, open_store
-from jaxlm.prepare.store import MANIFEST, VERSION
+from jaxlm.prepare.store import MANIFEST, read_manifest
 from jaxlm.run.folder import PREPARED, RunFolder
 from jaxlm.run.staging import local_store
-from jaxlm.storage import as_damage, read_record
+from jaxlm.storage import as_damage
 from jaxlm.storage.places import place_at
 from jaxlm.tokenizers import Tokenizer
 
@@ -47,7 +47,7 @@ def store_fingerprint(location: str) -> str:
     if not place.exists(MANIFEST):
         raise UserError(f"{location} holds no finished preparation. Make or finish it with `jaxlm prepare`.")
     with as_damage(f"{place}/{MANIFEST}"):
-        return str(read_record(place.fetch(MANIFEST), "store", VERSION)["fingerprint"])
+        return str(read_manifest(place.fetch(MANIFEST).parent)["fingerprint"])
 
 
 def _stores(given: str | None, *folders: str | None) -> Iterator[str]:

@@ -1,27 +1,45 @@
 """The stages from a config's text to its tokenizer and its tokens."""
 
 import functools
+from collections.abc import Sequence
+from pathlib import Path
 
 import filelock
 
 from jaxlm.corpus import NAMED_CORPORA, corpus_fingerprint, load_parallel
+from jaxlm.errors import UserError
+from jaxlm.evaluate import EvaluationConfig
 from jaxlm.model import LanguageModel
-from jaxlm.prepare import TokenStore, open_store, prepare, training_texts
+from jaxlm.prepare import (
+    CleanedCorpus,
+    TokenStore,
+    clean_corpus,
+    holds_test_text,
+    make_store,
+    open_store,
+    texts_fingerprint,
+    without_test_text,
+)
 from jaxlm.prepare.store import tokenizer_identity
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Contents, RunFolder, RunRecord, save_tokenizer
+from jaxlm.run.measure import scored_texts
 from jaxlm.run.staging import local_store
 from jaxlm.run.stores import LostStore, find_store, store_fingerprint
-from jaxlm.storage import fingerprint
-from jaxlm.storage.places import place_at
+from jaxlm.storage import cache_folder, fingerprint
+from jaxlm.storage.places import is_url, place_at
 from jaxlm.tokenizers import Tokenizer, build_tokenizer, load_tokenizer
 
 
 class Text:
-    """Each stage runs when it is first needed, and once. What it makes is kept in `prepared`."""
+    """Each stage runs when it is first needed, and once. What it makes is kept in `prepared`.
 
-    def __init__(self, config: RunConfig, prepared: str) -> None:
-        self.config, self.prepared = config, prepared
+    `also_scored` is test text that the config does not name, such as a study's.
+    """
+
+    def __init__(self, config: RunConfig, prepared: str, also_scored: Sequence[str] = ()) -> None:
+        self.config, self.prepared, self.also_scored = config, prepared, also_scored
+        self._place = place_at(prepared)  # a bucket's is a passing copy: the run folder keeps the tokenizer
 
     @functools.cached_property
     def contents(self) -> Contents:
@@ -37,45 +55,88 @@ class Text:
             "balance_on": balance_on,
         }
 
+    @functools.cached_property
+    def test_texts(self) -> list[str]:
+        """What training must not see.
+
+        The packaged sample counts only where `evaluate.files` names it. Elsewhere it is a default or a
+        demonstration, which must not empty a corpus, and any overlap is marked.
+        """
+        evaluate = self.config.evaluate
+        if evaluate.premium_on == "sample":
+            evaluate = evaluate.model_copy(update={"premium_on": None})
+        named = self.config.model_copy(update={"evaluate": evaluate, "base": None})
+        return [*scored_texts(named), *self.also_scored]
+
+    @functools.cached_property
+    def tests_fingerprint(self) -> str:
+        return texts_fingerprint(self.test_texts)
+
+    @functools.cached_property
+    def cleaned(self) -> CleanedCorpus:
+        config = self.config
+        assert config.corpus is not None
+        return clean_corpus(config.corpus, config.prepare, self._place.path / ".cleaned", self.test_texts)
+
     def make_tokenizer(self, base: LanguageModel | None) -> Tokenizer:
-        """The base's, a named one, or one that is trained on the text."""
+        """The base's, a named one, or one that is trained on the cleaned text."""
         config = self.config.tokenizer
         if config is None:
             assert base is not None
             return base.tokenizer
         if config.name and self._loaded_tokenizer:
             return self._loaded_tokenizer
-        assert self.config.corpus is not None
-        recipe = [
-            self.contents,
-            self.config.prepare.non_defaults(),
-            config.non_defaults("extend", "balance_on"),
-        ]
-        place = place_at(self.prepared)  # a bucket's is a passing copy: the run folder keeps the tokenizer
-        path = place.path / f"tokenizer-{fingerprint(recipe)}"
-        place.path.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(place.path / f".{path.name}.lock"):  # the cells of a sweep share it
+        inputs = [self.contents["tokenizer"], self.contents["balance_on"]]
+        path = self._place.path / self._name(
+            "tokenizer", *inputs, config.non_defaults("extend", "balance_on")
+        )
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(path.with_name(f".{path.name}.lock")):  # the cells of a sweep share it
             if not path.exists():
+                is_test_text = holds_test_text(self.test_texts if config.is_parity_aware else ())
+                texts = self.cleaned.training_texts()
                 save_tokenizer(
-                    build_tokenizer(config, training_texts(self.config.corpus, self.config.prepare)), path
+                    build_tokenizer(config, texts, unseen=lambda line: not is_test_text(line)), path
                 )
         return load_tokenizer(path)
 
     def make_store(self, tokenizer: Tokenizer) -> TokenStore:
-        config = self.config
-        if config.corpus is None:
-            return open_store(local_store(str(config.store)), tokenizer)
-        recipe = [self.contents["corpus"], config.prepare.non_defaults(), tokenizer_identity(tokenizer)]
-        make = functools.partial(prepare, config.corpus, config.prepare, tokenizer)
-        return open_store(local_store(f"{self.prepared}/store-{fingerprint(recipe)}", make), tokenizer)
+        name = self._name("store", tokenizer_identity(tokenizer))
+        if self.config.store:
+            given = open_store(local_store(self.config.store), tokenizer)
+            folder = cache_folder() / "stores" if is_url(self.prepared) else self._place.path
+            return without_test_text(given, tokenizer, self.test_texts, folder / name)
+
+        def make(folder: Path) -> None:
+            make_store(self.cleaned, tokenizer, folder)
+
+        return open_store(local_store(f"{self.prepared}/{name}", make), tokenizer)
 
     def reopen_store(self, folder: RunFolder, record: RunRecord, tokenizer: Tokenizer) -> TokenStore:
-        """The very tokens that a run started on."""
+        """The very tokens that a run started on, whatever `[evaluate]` has become since."""
         if store := find_store(folder, record.store, tokenizer, self.prepared, self.config.store):
             return store
-        if (store := self.make_store(tokenizer)).fingerprint == record.store:
+        text = self._as_started(record)
+        if text and (store := text.make_store(tokenizer)).fingerprint == record.store:
             return store
         raise LostStore(folder)
+
+    def _as_started(self, record: RunRecord) -> "Text | None":
+        """With the test text that the run started with, if today's settings or its first still give that."""
+        if record.test_texts is None:
+            return Text(self.config.model_copy(update={"evaluate": EvaluationConfig()}), self.prepared)
+        if self.tests_fingerprint == record.test_texts:
+            return self
+        config = self.config.model_copy(update={"evaluate": record.config.evaluate})
+        first = Text(config, self.prepared, self.also_scored)
+        try:
+            return first if first.tests_fingerprint == record.test_texts else None
+        except UserError:
+            return None
+
+    def _name(self, kind: str, *inputs: object) -> str:
+        text = [self.contents["corpus"] or self.contents["store"], self.config.prepare.non_defaults()]
+        return f"{kind}-{fingerprint([*text, self.tests_fingerprint, *inputs])}"
 
     @functools.cached_property
     def _loaded_tokenizer(self) -> Tokenizer | None:

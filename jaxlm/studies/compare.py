@@ -139,14 +139,21 @@ def _read(folder: RunFolder, result: dict[str, Any]) -> _Finished:
 
 def _scores(result: dict[str, Any]) -> dict[str, Score]:
     def named(name: str, row: dict[str, Any]) -> str:
-        return name + " (lossy)" * bool(row.get("lossy_documents")) + " (trained on)" * bool(row.get("trained_on"))
+        return (
+            name
+            + " (lossy)" * bool(row.get("lossy_documents"))
+            + " (trained on)" * bool(row.get("trained_on"))
+        )
 
     def items(row: dict[str, Any]) -> Items | None:
         return Items(**row["items"]) if row.get("items") and not row.get("lossy_documents") else None
 
     scores = {}
     for row in result["scores"]:
-        name, size = f"bits per byte, {row['corpus']} {row['source']}", (int(row["documents"]), int(row["bytes"]))
+        name, size = (
+            f"bits per byte, {row['corpus']} {row['source']}",
+            (int(row["documents"]), int(row["bytes"])),
+        )
         scores[named(name, row)] = Score(float(row["bits_per_byte"]), items(row), str(row["corpus"]), size)
     for row in result.get("tasks", ()):
         name = " ".join(filter(None, (f"{row['metric']},", row["task"], row["language"], row["group"])))
@@ -196,7 +203,11 @@ def _against_base(members: Sequence[_Finished]) -> dict[str, Difference]:
     found = {}
     for name, before in members[0].base_scores.items():
         seeds = [score.items for run in members if (score := run.scores.get(name)) and score.items]
-        if before.items and len(seeds) == len(members) and len({(each.data, len(each)) for each in seeds}) == 1:
+        if (
+            before.items
+            and len(seeds) == len(members)
+            and len({(each.data, len(each)) for each in seeds}) == 1
+        ):
             totals = np.mean([each.totals for each in seeds], axis=0).tolist()
             found[name] = paired_difference(replace(seeds[0], totals=totals), before.items)
     return found
@@ -207,7 +218,9 @@ def _bases(runs: Sequence[_Finished], differing: Sequence[str]) -> list[Group]:
     columns: list[tuple[_Finished, dict[str, Score]]] = []
     for run in (run for run in runs if run.base_scores):
         for first, scores in columns:
-            agrees = all(scores.get(name, score).size == score.size for name, score in run.base_scores.items())
+            agrees = all(
+                scores.get(name, score).size == score.size for name, score in run.base_scores.items()
+            )
             if agrees and all(first.settings[key] == run.settings[key] for key in BASE_KEYS):
                 scores |= run.base_scores
                 break

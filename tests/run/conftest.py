@@ -1,4 +1,12 @@
+import contextlib
+import importlib
+import shutil
+import sys
+from pathlib import Path
+
 import pytest
+
+import jaxlm
 
 TINY = """
 [corpus]
@@ -35,11 +43,51 @@ TEXTS = {
 }
 
 
+def write_project(folder):
+    lines = [f'{{"text": "{text}", "language": "{name}"}}\n' for name in TEXTS for text in TEXTS[name]]
+    (folder / "text.jsonl").write_text("".join(lines), encoding="utf-8")
+    (folder / "tiny.toml").write_text(TINY)
+
+
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A working folder with `tiny.toml` and its text."""
-    lines = [f'{{"text": "{text}", "language": "{name}"}}\n' for name in TEXTS for text in TEXTS[name]]
-    (tmp_path / "text.jsonl").write_text("".join(lines), encoding="utf-8")
-    (tmp_path / "tiny.toml").write_text(TINY)
+    write_project(tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture(scope="session")
+def first_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first")
+    write_project(folder)
+    with contextlib.chdir(folder):
+        jaxlm.run_config("tiny.toml", "run")
+    return folder / "run"
+
+
+@pytest.fixture
+def finished(project, first_run):
+    """A copy of the finished run of `tiny.toml`, as `run`. It has checkpoints 6 and 10."""
+    return Path(shutil.copytree(first_run, project / "run"))
+
+
+@pytest.fixture
+def own_code(project, monkeypatch):
+    """`own_code(name, source)` writes a module of the user's, which a new process would then import."""
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    names = set()
+
+    def forget():
+        for name in names:
+            sys.modules.pop(name, None)
+        importlib.invalidate_caches()
+
+    def write(name, source):
+        (project / f"{name}.py").write_text(source)
+        names.add(name)
+        forget()
+
+    yield write
+    forget()

@@ -169,3 +169,21 @@ def gain(model):
     result = jaxlm.run_config("tiny.toml", "run", overrides)
     assert result["val_loss"] == result["first_val_loss"] > 100
     assert result["custom"] == {"own_parts:gain": 1.0}
+
+
+@pytest.mark.slow
+def test_a_branch_with_the_optimisers_state_equals_a_run_that_was_planned_so(project, cli):
+    stable = ["optimizer.schedule=wsd", "optimizer.decay_fraction=0.25"]
+    jaxlm.run_config("tiny.toml", "trunk", [*stable, "train.steps=20", "train.keep_every=6"])
+    jaxlm.run_config("tiny.toml", "planned", stable)
+    branch = [*stable, "base=trunk/checkpoints/6", "tokenizer=", "optimizer.from_base=true"]
+    result = jaxlm.run_config("tiny.toml", "branch", [*branch, "evaluate.max_bytes=100"])
+    assert_same_weights("branch", "planned")
+    assert result["first_val_loss"] == next(
+        val for step, _, val in curve(project / "trunk") if step == 6 and val
+    )
+    for override, message in {
+        "train.steps=6": "count on from 6",
+        "adapt.lora_rank=1": "depends on that",
+    }.items():
+        assert message in cli("run", "tiny.toml", *branch, override, "--out", "other")[0]

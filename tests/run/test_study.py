@@ -1,6 +1,7 @@
 import csv
 import json
 import math
+import re
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from scipy import stats
 
 import jaxlm
 from jaxlm.report.seeds import Spread
-from jaxlm.studies.study.arms import learns_from_test_text, plan_arm
+from jaxlm.studies.study.arms import plan_arm
 from jaxlm.studies.study.pipeline import read_study
 
 COMMITTED = Path(__file__).parents[2] / "experiments" / "tokenizer_study"
@@ -24,6 +25,7 @@ def read_rows(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_study_resumes_and_reports_what_its_models_measure(tmp_path, cli):
     command = ("run", "study-quick", *SMALL, "--out", tmp_path, "--json")
     (first,) = json.loads(cli(*command, "--cell", 1)[1])["runs"]
@@ -75,23 +77,6 @@ def test_a_study_that_would_mislead_is_refused_before_training(tmp_path, cli, ov
     assert not list(tmp_path.glob("*/run.json"))
 
 
-@pytest.mark.parametrize(
-    ("parallel", "seen"),
-    [
-        ("ntrex128", False),
-        ("flores200:devtest", False),
-        ("flores200", True),
-        ("./text/test/", True),
-        ("text/a.csv", False),
-    ],
-)
-def test_test_text_that_a_model_or_a_tokenizer_learns_from_is_noticed(project, parallel, seen):
-    (project / "text/test").mkdir(parents=True)
-    (project / "text/test/en.txt").write_text("The cat sleeps.")
-    study, _ = read_study("study", [f"study.parallel={parallel}"])
-    assert learns_from_test_text(study, jaxlm.CorpusConfig(files="text")) == seen
-
-
 def test_the_margin_between_seeds_is_welchs():
     first, second = [1.0, 1.2, 1.1], [1.3, 1.9, 1.5, 1.6]
     low, high = stats.ttest_ind(first, second, equal_var=False).confidence_interval()
@@ -119,3 +104,24 @@ def test_names_stay_text_and_overlapping_seeds_are_called_noise(tmp_path, cli):
     assert "better in" not in output
     assert "=<script>" not in (tmp_path / "index.html").read_text()
     assert read_rows(tmp_path / "study.csv")[0]["tokenizer"] == "'=<script>$x"
+
+
+def test_one_seed_is_never_called_noise(tmp_path, cli):
+    study = json.loads((COMMITTED / "study.json").read_text())
+    study["seeds"] = study["seeds"][:1]
+    study["scores"] = [row for row in study["scores"] if row["seed"] in study["seeds"]]
+    (tmp_path / "study.json").write_text(json.dumps(study))
+    texts = [
+        cli("report", tmp_path)[1],
+        *((tmp_path / name).read_text() for name in ("index.html", "study.csv")),
+    ]
+    for text in texts:
+        assert "untested" in text
+        assert not re.search("within (the )?noise|†", text, re.IGNORECASE)
+
+
+def test_a_report_replaces_no_page_of_the_users(tmp_path, cli):
+    shutil.copy(COMMITTED / "study.json", tmp_path)
+    (tmp_path / "index.html").write_text("my home page")
+    assert "would replace" in cli("report", tmp_path)[0]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["index.html", "study.json"]

@@ -7,6 +7,7 @@ import pytest
 
 import jaxlm
 from jaxlm.errors import UserError
+from jaxlm.intervals import compare_rows
 from jaxlm.studies.sweep import sweep_cells
 
 GRID = """extends = "tiny.toml"
@@ -102,3 +103,23 @@ def test_compare_tells_apart_how_runs_were_computed_and_warns_of_other_text(proj
     compared = jaxlm.compare_runs(["plain", "other"])
     assert compared.groups[1].settings["corpus"].startswith("other.jsonl (")
     assert "held-out text differs" in compared.notes[1]
+
+
+def test_a_sweep_that_is_run_again_with_other_seeds_keeps_the_earlier_ones(project):
+    for seed in (0, 1):
+        jaxlm.run_sweep("tiny.toml", "grid", [f"sweep.train.seed=[{seed}]"])
+    (group,) = jaxlm.compare_runs(["grid"]).groups
+    assert sorted(group.runs) == ["train.seed=0", "train.seed=1"]
+
+
+@pytest.mark.slow
+def test_compare_shows_the_base_and_the_paired_change_from_it(finished, cli):
+    overrides = ["base=run", "tokenizer=", "evaluate.files=sample", "evaluate.languages=en"]
+    result = jaxlm.run_config("tiny.toml", "branch", overrides)
+    rows = json.loads(cli("compare", "branch", "--json", "--out", "page")[1])["rows"]
+    base, branch = (row for row in rows if "sample" in row["measure"])
+    before, after = result["before"]["scores"][-1], result["scores"][-1]
+    assert (base["group"], base["mean"]) == ("base run", before["bits_per_byte"])
+    assert branch["difference"] == pytest.approx(after["bits_per_byte"] - before["bits_per_byte"])
+    assert branch["difference_interval"] == pytest.approx(compare_rows(after, before)["difference_interval"])
+    assert "change from base" in cli("compare", "branch")[1]

@@ -1,14 +1,13 @@
 """An arm of a study is one tokenizer, with the number of steps that the budget buys it."""
 
-import operator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxlm.corpus import NAMED_CORPORA, CorpusConfig, ParallelCorpus, language_code, load_parallel
-from jaxlm.corpus.files import find_files
+from jaxlm.corpus import ParallelCorpus, language_code, load_parallel
 from jaxlm.errors import UserError
 from jaxlm.fertility import FertilityConfig, measure_fertility
+from jaxlm.prepare import holds_test_text, trained_shares
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import Settings, merge
 from jaxlm.run.folder import PREPARED, RunFolder
@@ -27,6 +26,8 @@ class Arm:
     settings: Settings
     steps: int
     bytes_per_step: float
+    held_back_all: bool
+    """Whether it started with the test text that the study has now."""
 
     @property
     def tokens(self) -> int:
@@ -64,8 +65,10 @@ def arm_settings(settings: Settings, study: StudyConfig, name: str) -> Settings:
     return merge(settings, own)
 
 
-def plan_arm(name: str, settings: Settings, study: StudyConfig, out: str) -> Arm:
-    plan = _plan(name, settings, out)
+def plan_arm(
+    name: str, settings: Settings, study: StudyConfig, out: str, test_texts: Sequence[str] = ()
+) -> Arm:
+    plan, text = _plan(name, settings, out, test_texts)
     bytes_per_step = sum(
         share.epochs * plan.store.train[share.source].text_bytes for share in plan.mixture.shares(1)
     )
@@ -78,50 +81,56 @@ def plan_arm(name: str, settings: Settings, study: StudyConfig, out: str) -> Arm
             f"The budget buys {name} {steps:,} steps, and the warm-up takes {warmup:,}. "
             "Raise the budget, or lower optimizer.warmup_steps or train.batch_size."
         )
-    return Arm(name, plan, settings, steps, bytes_per_step)
+    return Arm(name, plan, settings, steps, bytes_per_step, plan.record.test_texts == text.tests_fingerprint)
 
 
-def _plan(name: str, settings: Settings, out: str) -> Plan:
+def _plan(name: str, settings: Settings, out: str, test_texts: Sequence[str]) -> tuple[Plan, Text]:
     """An arm that has started keeps its tokenizer and tokens, so that later seeds are like the first."""
     opening = cell_name(name, 0).removesuffix("0")
     folders = (RunFolder(f"{out}/{cell}") for cell in place_at(out).names() if cell.startswith(opening))
     if (started := next((folder for folder in folders if folder.is_run), None)) is None:
-        return new_plan(Text(RunConfig.parse(settings), f"{out}/{PREPARED}"))
+        text = Text(RunConfig.parse(settings), f"{out}/{PREPARED}", test_texts)
+        return new_plan(text), text
     train = started.read_record().config.train.model_dump(include={"steps", "seed"})
-    text = Text(RunConfig.parse(merge(settings, {"train": train})), f"{out}/{PREPARED}")
-    return resumed_plan(text, started, text.contents, None, None)
+    text = Text(RunConfig.parse(merge(settings, {"train": train})), f"{out}/{PREPARED}", test_texts)
+    return resumed_plan(text, started, text.contents, None, None), text
 
 
-def read_parallel(study: StudyConfig, plan: Plan) -> ParallelCorpus:
-    """The languages and documents of the parallel corpus that the study measures."""
+def read_parallel(study: StudyConfig) -> ParallelCorpus:
+    """The documents of the parallel corpus that the study measures, in every language that it may."""
     corpus = load_parallel(study.parallel, study.languages or None, reference=study.reference)
+    names = list(dict.fromkeys(corpus.document_ids))
+    count = min(len(names), study.documents or len(names))
+    chosen = {names[index * len(names) // count] for index in range(count)}
+    kept = [line for line, name in enumerate(corpus.document_ids) if name in chosen]
+    lines = {language: [corpus.lines[language][line] for line in kept] for language in corpus.lines}
+    return replace(corpus, lines=lines, document_ids=[corpus.document_ids[line] for line in kept])
+
+
+def in_measured_languages(corpus: ParallelCorpus, study: StudyConfig, plan: Plan) -> ParallelCorpus:
     wanted = {language_code(study.reference), *(corpus.lines if study.languages else plan.store.train)}
     if len(languages := sorted(wanted & set(corpus.lines))) < 2:
         raise UserError(
             f"{study.parallel} has fewer than two of the corpus's languages ({', '.join(plan.store.train)}). "
             "Name files for their languages, or set study.languages."
         )
-    names = list(dict.fromkeys(corpus.document_ids))
-    count = min(len(names), study.documents or len(names))
-    chosen = {names[index * len(names) // count] for index in range(count)}
-    kept = [line for line, name in enumerate(corpus.document_ids) if name in chosen]
-    lines = {language: [corpus.lines[language][line] for line in kept] for language in languages}
-    return ParallelCorpus(corpus.name, lines, [corpus.document_ids[line] for line in kept])
+    return replace(corpus, lines={language: corpus.lines[language] for language in languages})
 
 
-def learns_from_test_text(study: StudyConfig, corpus: CorpusConfig | None) -> bool:
-    """Whether the models' files, or the text that a tokenizer is balanced on, name the parallel corpus."""
-    files = [file.name for file in find_files(corpus)] if corpus else []
-    balanced = [each.balance_on for each in study.tokenizers.values() if each.kind == "parity-bpe"]
-    learnt = [*files, *("flores200:dev" if name in (None, "flores200") else str(name) for name in balanced)]
+def sentences(corpus: ParallelCorpus) -> list[str]:
+    return [line for lines in corpus.lines.values() for line in lines]
 
-    def place(name: str) -> tuple[str, ...]:
-        return (
-            tuple(name.split(":")) if name.partition(":")[0] in NAMED_CORPORA else Path(name).resolve().parts
-        )
 
-    # One place begins the other: `flores200` and `flores200:dev`, or a folder and its file.
-    return any(all(map(operator.eq, place(study.parallel), place(name))) for name in learnt)
+def learnt_from(arm: Arm, parallel: ParallelCorpus) -> bool:
+    """Whether the model or its tokenizer saw this text, as it may have if the test text changed later."""
+    plan, texts = arm.plan, sentences(parallel)
+    if any(trained_shares(plan.store, plan.tokenizer, texts)):
+        return True
+    tokenizer = plan.config.tokenizer
+    if arm.held_back_all or not (tokenizer and tokenizer.is_parity_aware):
+        return False
+    name = "flores200:dev" if tokenizer.balance_on in (None, "flores200") else str(tokenizer.balance_on)
+    return any(map(holds_test_text(texts), sentences(load_parallel(name))))
 
 
 def count_tokens(arm: Arm, parallel: ParallelCorpus, study: StudyConfig) -> list[dict[str, Any]]:

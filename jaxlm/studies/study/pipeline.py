@@ -25,9 +25,11 @@ from jaxlm.studies.study.arms import (
     arm_settings,
     cell_name,
     count_tokens,
-    learns_from_test_text,
+    in_measured_languages,
+    learnt_from,
     plan_arm,
     read_parallel,
+    sentences,
 )
 from jaxlm.studies.study.config import StudyConfig
 from jaxlm.studies.study.timing import seconds_per_sentence
@@ -79,9 +81,10 @@ def run_study(
 ) -> Result:
     """Run or resume a study. With `cell` it trains one model only; a last call without it writes the page."""
     study, settings = read_study(config, overrides, trust_code)
+    parallel = read_parallel(study)
     claim_folder(out, cell_names(study), cell)
-    arms = [plan_arm(name, each, study, str(out)) for name, each in settings.items()]
-    parallel = read_parallel(study, arms[0].plan)
+    arms = [plan_arm(name, each, study, str(out), sentences(parallel)) for name, each in settings.items()]
+    parallel = in_measured_languages(parallel, study, arms[0].plan)
     costs = [row for arm in arms for row in count_tokens(arm, parallel, study)]
 
     plans = {cell_name(arm.name, seed): arm.plan for arm in arms for seed in study.seeds}
@@ -145,7 +148,8 @@ def _gather(
             "fingerprint": parallel.fingerprint,
             "documents": len(set(parallel.document_ids)),
             "sentences": len(parallel.document_ids),
-            "also_trained_on": learns_from_test_text(study, config.corpus),
+            "also_trained_on": any(learnt_from(arm, parallel) for arm in arms),
+            "removed": arms[0].plan.store.report.get("test_text"),
         },
         "model": config.model.model_dump(include={"layers", "width", "heads"})
         | {"context": config.row_length, "dtype": config.model.compute_dtype.name},

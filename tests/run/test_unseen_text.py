@@ -1,0 +1,105 @@
+"""What a run or a study scores never reaches its training."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import jaxlm
+from jaxlm.run.folder import RunFolder
+from jaxlm.run.plan import new_plan
+from jaxlm.run.stores import reachable_store
+from jaxlm.run.text import Text
+from jaxlm.studies.study.arms import learnt_from, plan_arm, read_parallel, sentences
+from jaxlm.studies.study.pipeline import read_study
+
+SAMPLE = jaxlm.load_parallel("sample").lines
+ENGLISH = [line for line in SAMPLE["eng_Latn"] if len(line) > 40]
+TRAINING, TEST = ENGLISH[:30], [f"{line} Zzqx zzqx zzqx zzqx." for line in ENGLISH[30:40]]
+LEAKY = ["corpus.files=my-text", "corpus.unit=lines", "evaluate.files=my-text/test.txt"]
+
+
+def write_lines(name, lines):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def trained_text(store, tokenizer):
+    return "".join(tokenizer.decode(documents.tokens.tolist()) for documents in store.train.values())
+
+
+def knows_the_test_word(tokenizer):
+    return len(tokenizer.encode(" zzqx")) < 4
+
+
+@pytest.fixture(autouse=True)
+def my_text(project):
+    write_lines("my-text/train.txt", TRAINING)
+    write_lines("my-text/test.txt", TEST)
+
+
+def test_neither_the_model_nor_the_tokenizer_trains_on_a_file_that_is_scored():
+    trained = [*LEAKY, "tokenizer.kind=bpe", "tokenizer.vocab_size=300"]
+    plan = new_plan(Text(jaxlm.read_config("tiny.toml", trained), "prepared"))
+    assert "zzqx" not in trained_text(plan.store, plan.tokenizer)
+    assert plan.store.report["dropped"]["test_text"] == len(TEST)
+    assert not knows_the_test_word(plan.tokenizer)
+    unscored = new_plan(Text(jaxlm.read_config("tiny.toml", [*trained, "evaluate="]), "prepared"))
+    assert knows_the_test_word(unscored.tokenizer)
+
+
+def test_a_store_that_was_prepared_earlier_is_checked(cli):
+    cli("prepare", "my-text", "--unit", "lines", "-t", "bytes", "--out", "store")
+    plan = new_plan(Text(jaxlm.read_config("tiny.toml", ["corpus=", "store=store", *LEAKY[2:]]), "prepared"))
+    assert "zzqx" in trained_text(jaxlm.prepare.open_store("store", plan.tokenizer), plan.tokenizer)
+    assert "zzqx" not in trained_text(plan.store, plan.tokenizer)
+
+
+@pytest.mark.slow
+def test_what_is_removed_is_counted_and_fixed_and_later_overlap_is_marked(cli):
+    error, output = cli("run", "tiny.toml", *LEAKY, "--out", "run")
+    assert (error, f"{len(TEST)} document(s) left out" in " ".join(output.split()), "†" in output) == (
+        None,
+        True,
+        False,
+    )
+    tokens = reachable_store(RunFolder("run")).fingerprint
+
+    shutil.rmtree("run/prepared")
+    later = ("run", "tiny.toml", *LEAKY, "evaluate.files=my-text/train.txt", "--out", "run")
+    assert "†" in cli(*later)[1]
+    assert reachable_store(RunFolder("run")).fingerprint == tokens
+    scores = json.loads(cli(*later, "--json")[1])["scores"]
+    assert [row["corpus"] for row in scores if row.get("trained_on")] == ["my-text/train.txt"]
+
+
+def test_a_study_keeps_its_parallel_text_from_models_tokenizers_and_their_balancing():
+    chinese = SAMPLE["zho_Hant"]
+    write_lines("text/en.txt", TRAINING + TEST)
+    write_lines("text/zh-TW.txt", chinese[:40])
+    write_lines("test/en.txt", TEST)
+    write_lines("test/zh-TW.txt", chinese[30:40])
+    overrides = [
+        *(
+            "corpus.files=text",
+            "corpus.unit=lines",
+            "study.parallel=test",
+            "study.languages=",
+            "study.documents=",
+        ),
+        "study.tokenizers.parity BPE={kind='parity-bpe', vocab_size=300, balance_on='text'}",
+    ]
+    study, settings = read_study("study-quick", overrides)
+    parallel = read_parallel(study)
+    arms = [
+        plan_arm(name, settings[name], study, "study", sentences(parallel))
+        for name in ("bytes", "parity BPE")
+    ]
+    for arm in arms:
+        text = trained_text(arm.plan.store, arm.plan.tokenizer)
+        assert not any(line in text for line in sentences(parallel))
+        assert not knows_the_test_word(arm.plan.tokenizer)
+        assert not learnt_from(arm, parallel)
+    assert len(list(Path("study/prepared/.cleaned").glob("corpus-*"))) == 1
+    assert learnt_from(plan_arm("bytes", settings["bytes"], study, "leaky"), parallel)
