@@ -14,9 +14,10 @@ from fsspec.implementations.local import LocalFileSystem
 from jaxlm.corpus.archives import is_archive, unpack
 from jaxlm.corpus.columns import listed
 from jaxlm.corpus.config import CorpusConfig
-from jaxlm.corpus.formats.items import NoText, Reading
+from jaxlm.corpus.formats import MARKUP, by_content
+from jaxlm.corpus.formats.items import NoText, Reading, ignore
 from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus, is_named
-from jaxlm.corpus.names import FORMATS, REFUSED, holds_lines, name_languages, split_name
+from jaxlm.corpus.names import FORMATS, REFUSED, UNREADABLE_MARKUP, holds_lines, name_languages, split_name
 from jaxlm.corpus.records import read_lines
 from jaxlm.corpus.siblings import DOCUMENT_IDS, Placed, find_siblings, name_own_varieties
 from jaxlm.corpus.streams import CorpusFile
@@ -119,6 +120,8 @@ def _choose(found: Sequence[_Found], config: CorpusConfig, aligned: bool, listin
             placed.append((file, rest))
         elif ending not in FORMATS and (ending in REFUSED or not holds_lines(file.path, mention)):
             listing.skipped[file.name] = REFUSED.get(ending, "an unknown ending. A glob takes any")
+        elif ending == ".xml" and by_content(file, Reading(config)).format == MARKUP:
+            listing.skipped[file.name] = UNREADABLE_MARKUP
         elif ending in MAY_HOLD_NO_TEXT and len(found) > 1 and not _holds_text(file, config):
             listing.skipped[file.name] = "no field or column of text. Name it with text_field"
         else:
@@ -128,7 +131,7 @@ def _choose(found: Sequence[_Found], config: CorpusConfig, aligned: bool, listin
 
 def _holds_text(file: CorpusFile, config: CorpusConfig) -> bool:
     try:
-        next(read_lines(file, Reading(config, note=len)), None)
+        next(read_lines(file, Reading(config, note=ignore)), None)
     except NoText:
         return False
     return True

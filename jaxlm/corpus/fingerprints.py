@@ -1,19 +1,26 @@
 """Whether a corpus has changed, wherever it lies."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from fsspec.implementations.local import LocalFileSystem
+
 from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.files import list_files
-from jaxlm.corpus.records import read_records
+from jaxlm.corpus.named import is_named
+from jaxlm.corpus.names import code_in_name, split_name
+from jaxlm.corpus.parallel import read_articles
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.progress import track
 from jaxlm.storage import fingerprint
+from jaxlm.storage.digests import file_digest
 
 SETTINGS = {"text_field", "prompt_field", "response_field", "unit", "encoding", "language", "group_by"}
 """Stored runs and stores hold a hash of these. A later setting counts only where it is not its default."""
+FIRST_FORMATS = {".txt": "text", ".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
 
 
 def corpus_fingerprint(corpus: CorpusConfig) -> str:
@@ -21,29 +28,42 @@ def corpus_fingerprint(corpus: CorpusConfig) -> str:
     return fingerprint(file_fingerprints(list_files(corpus).files, corpus))
 
 
+def first_corpus_fingerprint(corpus: CorpusConfig) -> str:
+    """What the first version of a run recorded. Its reader knew fewer formats, and languages only by code."""
+    first = []
+    for file in list_files(corpus).files:
+        ending = split_name(file.path)[1]
+        is_left_out = ending not in FIRST_FORMATS or re.search(
+            r"(^|/)(_|(?i:readme|licen[cs]e|copying|copyright)/)", file.in_folder or ""
+        )
+        if is_named(file.name):
+            first.append(file)
+        elif not (file.in_folder and is_left_out):
+            label = code_in_name(file.path)
+            first.append(replace(file, format=FIRST_FORMATS.get(ending, "text"), label=label, siblings=None))
+    return fingerprint(file_fingerprints(first, corpus))
+
+
 def file_fingerprints(files: Sequence[CorpusFile], config: CorpusConfig) -> list[str]:
-    settings = config.model_dump(include=SETTINGS) | ({"format": config.format} if config.format else {})
+    settings = config.model_dump(include=SETTINGS) | config.non_defaults("files", "max_document_characters")
 
     def describe(file: CorpusFile) -> str:
-        ids = (
-            [_content_hash(file.siblings.document_ids, config)]
-            if file.siblings and file.siblings.document_ids
-            else []
-        )
-        return fingerprint(
-            [_content_hash(file, config), file.format, file.language, file.group, settings, *ids]
-        )
+        parts = [_content_hash(file), file.format, file.language, file.group, settings]
+        ids = file.siblings and file.siblings.document_ids
+        return fingerprint([*parts, _content_hash(ids)] if ids else parts)
 
     with ThreadPoolExecutor() as pool:
         return list(track(pool.map(describe, files), "Checking files", len(files)))
 
 
-def _content_hash(file: CorpusFile, config: CorpusConfig) -> str:
-    """Every byte counts. Only a remote host's own checksum spares reading them."""
+def _content_hash(file: CorpusFile) -> str:
+    """Every byte counts. A remote host's checksum, or a local file's remembered one, spares reading them."""
     if file.format == "parallel":
-        return fingerprint([(each.language, each.article, each.value) for each in read_records(file, config)])
+        return fingerprint([(each.language, each.article, each.value) for each in read_articles(file)])
     if file.checksum:
         return f"{file.size} {file.checksum}"
+    if isinstance(file.filesystem, LocalFileSystem):
+        return file_digest(file.path)
     digest = hashlib.sha256()
     with replace(file, compression=None).open() as stream:
         while piece := stream.read(1 << 20):

@@ -13,7 +13,7 @@ from jaxlm.corpus.formats.json_files import as_object
 from jaxlm.corpus.headers import content_fields, role_of
 from jaxlm.corpus.languages import find_among, find_language, is_plainly_language, language_label
 from jaxlm.corpus.names import pair_in_name, split_name
-from jaxlm.corpus.streams import MAX_BYTES, CorpusFile
+from jaxlm.corpus.streams import MAX_BYTES, CorpusFile, too_large
 from jaxlm.errors import UserError
 
 HEAD_CHARACTERS = 1 << 22
@@ -77,7 +77,7 @@ def _take_head(items: Items, file: CorpusFile, reading: Reading) -> tuple[list[t
         size += len(item) if isinstance(item, str) else sum(len(str(each)) for each in _values(item))
         if size > (MAX_BYTES if reading.whole else HEAD_CHARACTERS):
             if reading.whole:
-                raise UserError(f"{file.name} holds over {MAX_BYTES:,} characters. Measure a sample of it.")
+                raise too_large(file.name, MAX_BYTES)
             return head, False
     return head, True
 
@@ -208,8 +208,8 @@ def _by_column(
 
 
 def _row_of_translations(labels: Cells, is_parallel: bool, index: int, cells: Cells) -> Iterator[Segment]:
-    key = str(index) if is_parallel else None
-    return (Segment(cells.get(name, ""), label, key, is_cell=True) for name, label in labels.items())
+    key = index if is_parallel else None
+    return (Segment(cells.get(name, ""), label, key) for name, label in labels.items())
 
 
 def _holds_text(name: str, cells: list[str], sentences: int) -> bool:
@@ -219,6 +219,8 @@ def _holds_text(name: str, cells: list[str], sentences: int) -> bool:
     """
     if role_of(name) == "document" or all(_IDENTIFIER.fullmatch(cell.strip()[:200]) for cell in cells):
         return False
+    if find_language(name) and all(is_plainly_language(cell) for cell in cells[:100]):
+        return False  # the first row of a long table that has no header
     if name.lower() in ("id", "no") and not any(" " in cell.strip() for cell in cells):
         return False
     varied = all(map(str.strip, cells)) and len(set(cells)) > sentences / 2

@@ -14,6 +14,7 @@ def _endings(endings: str, meaning: str) -> dict[str, str]:
 
 FORMATS = {
     **_endings("txt", "text"),
+    **_endings("xml", "xml"),
     **_endings("jsonl ndjson json arb", "json"),
     **_endings("xlsx xlsm", "xlsx"),
     **_endings("xliff xlf sdlxliff", "xliff"),
@@ -23,15 +24,18 @@ FORMATS = {
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2", ".tgz": "gzip"}
 # Read as one text, these would give a result, and a wrong one.
+UNREADABLE_MARKUP = (
+    "markup that jaxlm cannot read. Extract its text, or set format to text to take the markup too"
+)
 REFUSED = {
     **_endings("xls ods numbers arrow feather sqlite db", "a table of another kind. Save it as CSV or .xlsx"),
     **_endings("7z rar", "an archive of another kind. Unpack it and name the folder"),
     **_endings("pdf doc docx odt rtf epub pptx pages", "not plain text. Save it as a .txt file"),
     **_endings("mo", "a compiled catalogue. Name its .po file"),
     **_endings(
-        "html htm xhtml xml sgm sgml svg ttml dfxp smi sbv tbx resx plist strings xcstrings properties ftl "
+        "html htm xhtml sgm sgml svg ttml dfxp smi sbv tbx resx plist strings xcstrings properties ftl "
         "yaml yml toml ini ipynb conll conllu warc eaf",
-        "markup that jaxlm cannot read. Extract its text, or set format to text to take the markup too",
+        UNREADABLE_MARKUP,
     ),
 }
 

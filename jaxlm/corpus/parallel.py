@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from jaxlm.corpus.alignment import align, gather
+from jaxlm.corpus.alignment import align, looks_parallel
 from jaxlm.corpus.columns import Selection
+from jaxlm.corpus.gathering import Gathered, gather
 from jaxlm.corpus.records import Record
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
@@ -99,19 +100,28 @@ def load_corpus(
     """A corpus of either kind, by its layout unless told. `settings` are more fields of `CorpusConfig`."""
     selection = Selection.of(languages, reference)
     text = gather(corpus, selection, parallel, encoding=encoding, **settings)
-    if parallel or (parallel is None and text.looks_parallel):
+    if parallel or (parallel is None and (text.is_part or looks_parallel(text))):
         lines, document_ids = align(text, selection)
         if corpus == "sample":
             document_ids = [str(line // SAMPLE_LINES_PER_STORY) for line in range(len(document_ids))]
         return ParallelCorpus(str(corpus), lines, document_ids, tuple(text.notes))
-    chosen = Selection.of(selection.languages).among(sorted(text.languages), corpus) if text.languages else []
-    filled = {name: [each for each in text.languages[name] if each.value.strip()] for name in chosen}
-    return UnalignedCorpus(
-        str(corpus),
-        {name: [each.value for each in records] for name, records in filled.items()},
-        {name: [each.document or each.place for each in records] for name, records in filled.items()},
-        tuple(text.notes),
-    )
+    return _unaligned(text, Selection.of(selection.languages))
+
+
+def _unaligned(text: Gathered, selection: Selection) -> UnalignedCorpus:
+    found = sorted({column.language for column in text.columns})
+    lines: dict[str, list[str]] = {name: [] for name in (selection.among(found, text.name) if found else ())}
+    documents: dict[str, list[str]] = {name: [] for name in lines}
+    for column in (each for each in text.columns if each.language in lines):
+        if not column.texts:
+            text.notes.append(f"Left out {column.source}, which is empty.")
+        for place, line in enumerate(column.texts):
+            if line.strip():
+                lines[column.language].append(line)
+                stated = column.documents and column.documents[place]
+                documents[column.language].append(stated or f"{column.source}:{place}")
+    lines, documents = ({name: own for name, own in each.items() if own} for each in (lines, documents))
+    return UnalignedCorpus(text.name, lines, documents, tuple(text.notes))
 
 
 def read_articles(file: CorpusFile) -> Iterator[Record]:

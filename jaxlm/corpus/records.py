@@ -1,25 +1,23 @@
 """The one reader: a file of any format → records. Documents, chats and parallel text are views of them."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from functools import cache
 from itertools import chain, groupby, islice
 from typing import Any, NamedTuple
 
 from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.formats import MARKUP, TABLES, by_content, read_items
-from jaxlm.corpus.formats.items import Fault, Items, Pair, Reading, Segment
-from jaxlm.corpus.formats.text import last_line, read_text
+from jaxlm.corpus.formats.items import Fault, Items, Reading, Segment
+from jaxlm.corpus.formats.text import count_lines, document_ids, read_text
 from jaxlm.corpus.languages import SCRIPT_SAMPLE, language_label, leaves_script_open
 from jaxlm.corpus.layouts import SHEETS, as_fields, lay_out
-from jaxlm.corpus.names import REFUSED
+from jaxlm.corpus.names import UNREADABLE_MARKUP
+from jaxlm.corpus.pairs import unpair
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
 from jaxlm.progress import console
-from jaxlm.storage import fingerprint
 
 SCRIPT_WITHIN_RECORDS = 1000
-BILINGUAL = ("po", "xliff")
 _COUNTED_IN = {"parquet": "row", "csv": "row", "tsv": "row", "xlsx": "row", "subtitles": "cue"}
 
 
@@ -34,12 +32,10 @@ class Record(NamedTuple):
     group: str | None = None
     article: str | None = None
     """Shared by its translations, and by the other lines of its document."""
-    key: tuple[str, str] | None = None
+    key: tuple[str, str | int] | None = None
     """Its part of the corpus and its name there, which only its translations share."""
     document: str | None = None
     counted_in: str = "line"
-    alignment: str = "row"
-    """What its key is: a `line`, a table's `row`, or a `key`, for which translations may be yet to come."""
     script_sample: str = ""
     """Text from the start of its file, for a record too short to show its own script."""
 
@@ -85,38 +81,34 @@ def read_lines(file: CorpusFile, reading: Reading) -> Iterator[Record]:
 
 def _records(file: CorpusFile, reading: Reading) -> Iterator[Record]:
     if file.format == MARKUP:
-        yield Record(f"this is {REFUSED['.xml']}", "fault", file.name, 1, file.language, file.group)
+        yield as_record(Fault(f"this is {UNREADABLE_MARKUP}"), file, 1, file.language)
         return
-    items = _texts(file, reading) if file.format == "text" else read_items(file, reading)
-    if file.format in TABLES:
-        items = lay_out(items, file, reading)
+    items = unpair(_items(file, reading), file, reading)
     head = _take_sample(items)
-    languages = _languages(head, file, reading)
-    sample = "" if file.label or file.format not in TABLES else _sample(item for _, item in head)
+    language_of = _settle_languages([item for _, _, item in head], file, reading.config)
+    sample = "" if file.label or file.format not in TABLES else _text_of(item for _, _, item in head)
     counted_in, group_by = _COUNTED_IN.get(file.format, "line"), reading.config.group_by
-    for line, part, item in _keyed(chain(head, items), file, reading):
+    for line, part, item in chain(head, items):
         if not isinstance(item, Segment):
-            yield as_record(item, file, line, languages(None), sample)
+            yield as_record(item, file, line, language_of(None), sample)
             continue
-        group = file.group if item.fields is None else _group(item, file, group_by)
-        name = item.document or item.key
-        article = None if name is None else f"{part}/{name}"
-        key = None if item.key is None else (part, item.key)
-        alignment = "line" if file.format == "text" else "row" if item.is_cell else "key"
-        language = languages(item.label)
+        text, label, key, document, fields = item
+        group = file.group if fields is None else _group(fields, file, group_by)
+        article = None if key is None else f"{part}/{document or key}"
+        shared = None if key is None else (part, key)
         yield Record(
-            item.text,
-            "text",
-            file.name,
-            line,
-            language,
-            group,
-            article,
-            key,
-            item.document,
-            counted_in,
-            alignment,
+            text, "text", file.name, line, language_of(label), group, article, shared, document, counted_in
         )
+
+
+def _items(file: CorpusFile, reading: Reading) -> Items:
+    if file.format == "text":
+        return _texts(file, reading.config)
+    items = read_items(file, reading)
+    if file.format == "subtitles" and reading.config.unit == "document":
+        spoken = "\n".join(filter(None, (cue.text for _, cue in items)))
+        return iter([(1, Segment(spoken, key=1 if _is_one_of_many(file) else None))] if spoken else [])
+    return lay_out(items, file, reading) if file.format in TABLES else items
 
 
 def as_record(
@@ -126,80 +118,64 @@ def as_record(
     kind = "fault" if isinstance(item, Fault) else "json" if isinstance(item, str) else "row"
     value, counted_in = item.cause if isinstance(item, Fault) else item, _COUNTED_IN.get(file.format, "line")
     return Record(
-        value, kind, file.name, line, language, file.group, None, None, None, counted_in, "row", sample
+        value, kind, file.name, line, language, file.group, counted_in=counted_in, script_sample=sample
     )
 
 
-def _take_sample(items: Items) -> list[tuple[int, Any]]:
+def _take_sample(items: Iterator[tuple[int, str, Any]]) -> list[tuple[int, str, Any]]:
     """The first items, or fewer if they are long. The rest stay in `items`."""
     head, size = [], 0
-    for line, item in islice(items, SCRIPT_WITHIN_RECORDS):
-        head.append((line, item))
+    for line, part, item in islice(items, SCRIPT_WITHIN_RECORDS):
+        head.append((line, part, item))
         if (size := size + len(item.text if isinstance(item, Segment) else str(item))) > 25 * SCRIPT_SAMPLE:
             break
     return head
 
 
-def _group(segment: Segment, file: CorpusFile, group_by: str) -> str | None:
-    value = None if group_by in ("language", "file", "folder") else (segment.fields or {}).get(group_by)
+def _settle_languages(
+    head: list[Any], file: CorpusFile, config: CorpusConfig
+) -> Callable[[str | None], str | None]:
+    """From a segment's label to its language. The start of the file settles an open script, once."""
+
+    @cache
+    def language_of(label: str | None) -> str | None:
+        name = config.language or label or file.label
+        if name is None or not leaves_script_open(name):
+            return name and language_label(name)
+        return language_label(name, _text_of(each for each in head if getattr(each, "label", None) == label))
+
+    return language_of
+
+
+def _text_of(items: Iterable[Any]) -> str:
+    """Enough to tell a script by. Of a record's fields, those in ASCII are mostly ids and addresses."""
+    sample = ""
+    for item in items:
+        values = (str(value) for value in (as_fields(item) or {}).values())
+        texts = [item.text] if isinstance(item, Segment) else (each for each in values if not each.isascii())
+        if len(sample := sample + " ".join(texts)[:SCRIPT_SAMPLE]) > SCRIPT_SAMPLE:
+            break
+    return sample[:SCRIPT_SAMPLE]
+
+
+def _group(fields: dict[str, Any], file: CorpusFile, group_by: str) -> str | None:
+    value = None if group_by in ("language", "file", "folder") else fields.get(group_by)
     return file.group if value is None else str(value).encode(errors="replace").decode()
 
 
-def _languages(
-    head: list[tuple[int, Any]], file: CorpusFile, reading: Reading
-) -> Callable[[str | None], str | None]:
-    """From a segment's label to its language. The start of the file settles an open script, once."""
-    segments = [side for _, item in head for side in (item if isinstance(item, Pair) else [item])]
-    settled: dict[str | None, str | None] = {}
-
-    def language(label: str | None) -> str | None:
-        if label not in settled:
-            name = reading.config.language or label or file.label
-            if (
-                label
-                and name == label
-                and label.isalpha()
-                and (file.language or "")[:3] == language_label(label)[:3]
-                and file.format in BILINGUAL
-            ):
-                name = file.label  # a bare `zh` says less than a file called `zh-TW` does
-            own = (each for each in segments if getattr(each, "label", None) == label)
-            settled[label] = name and language_label(name, (leaves_script_open(name) and _sample(own)) or "")
-        return settled[label]
-
-    return language
-
-
-def _sample(items: Iterable[Any]) -> str:
-    texts, size = [], 0
-    for item in items:
-        values = [item.text] if isinstance(item, Segment) else (as_fields(item) or {}).values()
-        texts.append(
-            " ".join(
-                str(each)[:SCRIPT_SAMPLE]
-                for each in values
-                if not str(each).isascii() or isinstance(item, Segment)
-            )
-        )
-        if (size := size + len(texts[-1])) > SCRIPT_SAMPLE:
-            break
-    return " ".join(texts)[:SCRIPT_SAMPLE]
-
-
-def _texts(file: CorpusFile, reading: Reading) -> Items:
+def _texts(file: CorpusFile, config: CorpusConfig) -> Items:
     """A line's translations are the same line of files that are as long."""
-    config, siblings = reading.config, file.siblings
-    if siblings and siblings.document_ids:
-        documents = _document_ids(file, siblings.document_ids, config)
-        for line, text in read_text(file, config.model_copy(update={"unit": "lines"})):
-            yield line, Segment(text, None, str(line), documents[line - 1])
-        return
-    if config.unit == "document":
-        is_aligned = siblings is not None and siblings.are_documents
-    else:
-        is_aligned = reading.whole or _has_twin(file, config)
-    for line, text in read_text(file, config):
-        yield line, Segment(text, None, str(line) if is_aligned else None)
+    if documents := document_ids(file, config):
+        lines = read_text(file, config.model_copy(update={"unit": "lines"}))
+        return ((line, Segment(text, None, line, documents[line - 1])) for line, text in lines)
+    is_aligned = _is_one_of_many(file) if config.unit == "document" else _has_twin(file, config)
+    return (
+        (line, Segment(text, None, line if is_aligned else None)) for line, text in read_text(file, config)
+    )
+
+
+def _is_one_of_many(file: CorpusFile) -> bool:
+    return file.siblings is not None and file.siblings.are_documents
 
 
 def _has_twin(file: CorpusFile, config: CorpusConfig) -> bool:
@@ -208,72 +184,10 @@ def _has_twin(file: CorpusFile, config: CorpusConfig) -> bool:
 
     def length(each: CorpusFile) -> int:
         if each.name not in siblings.learnt:
-            siblings.learnt[each.name] = last_line(each, config)
+            siblings.learnt[each.name] = count_lines(each, config)
         return siblings.learnt[each.name]
 
-    others = (each for each in siblings.files if each.name != file.name and each.format == "text")
-    return any(length(each) == length(file) for each in others)
-
-
-def _document_ids(file: CorpusFile, ids: CorpusFile, config: CorpusConfig) -> list[str]:
-    """The first column of NTREX's DOCUMENT_IDS.tsv, or of FLORES's metadata_PART.tsv under its header."""
-    rows = ids.whole(config.encoding, 1 << 28).rstrip().split("\n")
-    rows = rows[ids.path.rpartition("/")[2].lower().startswith("metadata") :]
-    if len(rows) != (count := last_line(file, config)):
-        raise UserError(
-            f"{ids.name} has {len(rows):,} ids for the {count:,} lines of {file.name}. Give one id a line."
-        )
-    return [row.partition("\t")[0] for row in rows]
-
-
-def _keyed(items: Items, file: CorpusFile, reading: Reading) -> Iterator[tuple[int, str, Any]]:
-    """Each item with its part. A pair's key is its source text, which is given once however many share it."""
-    uses: Counter[tuple[str, str | None]] = Counter()
-    given: set[tuple[str, str | None]] = set()
-    for line, item in items:
-        if isinstance(item, Segment) and file.format == "subtitles" and reading.config.unit != "lines":
-            item = item._replace(document="subtitles")
-        if not isinstance(item, Pair):
-            yield line, file.part, item
-            continue
-        source, target = item
-        if not uses:
-            given = _given_elsewhere(file, source.label, reading)
-        key = _pair_key(item, uses)
-        if _same_language(source.label, target.label or file.label):
-            source = source._replace(text=target.text or source.text)
-        elif target.text or target.label or file.label:
-            yield line, "", target._replace(key=key)
-        if (key, source.label) not in given:
-            given.add((key, source.label))
-            yield line, "", source._replace(key=key)
-
-
-def _pair_key(pair: Pair, uses: Counter[tuple[str, str | None]]) -> str:
-    """The second time that a text is translated into one language, it is another sentence."""
-    name = fingerprint([pair.source.key, pair.source.text])
-    uses[name, pair.target.label] += 1
-    return f"{name}.{uses[name, pair.target.label]}"
-
-
-def _same_language(first: str | None, second: str | None) -> bool:
-    return bool(first and second) and language_label(str(first)) == language_label(str(second))
-
-
-def _given_elsewhere(file: CorpusFile, label: str | None, reading: Reading) -> set[tuple[str, str | None]]:
-    """Each locale's file repeats the source text. That language's own gives it, or else the first."""
-    if (siblings := file.siblings) is None or file.format not in BILINGUAL:
-        return set()
-    given: set[tuple[str, str | None]] = set()
-    for other in sorted(siblings.files, key=lambda each: not _same_language(each.label, label)):
-        if other.name == file.name:
-            break
-        if other.name not in siblings.learnt:
-            uses: Counter[tuple[str, str | None]] = Counter()
-            pairs = read_items(other, replace(reading, note=len)) if other.format == file.format else ()
-            siblings.learnt[other.name] = {(_pair_key(pair, uses), pair.source.label) for _, pair in pairs}
-        given |= siblings.learnt[other.name]
-    return given
+    return any(length(each) == length(file) for each in siblings.files if each.name != file.name)
 
 
 def _join_documents(records: Iterable[Record]) -> Iterator[Record]:

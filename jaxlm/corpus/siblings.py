@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jaxlm.corpus.config import CorpusConfig
-from jaxlm.corpus.formats.text import last_line
+from jaxlm.corpus.formats.text import count_lines
 from jaxlm.corpus.names import split_name
 from jaxlm.corpus.streams import CorpusFile, Siblings
 
@@ -28,8 +28,8 @@ def name_own_varieties(placed: Sequence[Placed], config: CorpusConfig, aligned: 
         unnamed, named = [each for each in files if not each.label], [each for each in files if each.label]
         if named and unnamed and (aligned or len(unnamed) <= MOST_OWN_VARIETIES):
             near = [each for each in unnamed if aligned or named[0].size / 8 < each.size < 8 * named[0].size]
-            if near and ((length := last_line(named[0], config)) > 1 or aligned):
-                own |= {each.name for each in near if last_line(each, config) == length}
+            if near and ((length := count_lines(named[0], config)) > 1 or aligned):
+                own |= {each.name for each in near if count_lines(each, config) == length}
         elif aligned and len(unnamed) > 1 and not any(file.label for file, _ in placed):
             own |= {each.name for each in unnamed}
 

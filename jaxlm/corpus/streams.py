@@ -1,11 +1,13 @@
 """A file of a corpus, wherever it lies and however it is compressed, as bytes or as lines."""
 
+import codecs
 import io
 import lzma
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -76,48 +78,60 @@ class CorpusFile:
                 f"Cannot read {self.name} ({error}). Check that it is whole and readable."
             ) from error
 
-    def pieces(self, encoding: str, size: int) -> Iterator[tuple[int, str]]:
-        """Numbered lines, in pieces of at most `size`. They end at LF, CRLF or CR, and never at U+2028."""
-        number, is_first = 1, True
-        with self.open() as stream:
-            text = io.TextIOWrapper(stream, encoding)
-            try:
-                while piece := text.readline(size):
-                    if is_first:
-                        if piece.count("\0") > len(piece) / 4:  # UTF-16 or binary, yet valid UTF-8
-                            raise UnicodeError
-                        piece, is_first = piece.removeprefix("\ufeff"), False
-                    if piece:
-                        yield number, piece
-                        number += piece[-1] == "\n"
-            except UnicodeError as error:
-                if isinstance(error, UnicodeDecodeError):
-                    number += error.object.count(b"\n", 0, error.start)
-                raise UserError(
-                    f"{self.name}, line {number}: not {encoding} text. Text is UTF-8 unless you name "
-                    "an encoding, such as cp950 for Big5 or utf-16."
-                ) from error
+    @contextmanager
+    def open_text(self, encoding: str) -> Iterator[IO[str]]:
+        """Lines end at LF, CRLF or CR, and never at U+2028 or the like. A byte order mark is dropped."""
+        is_utf8 = codecs.lookup(encoding).name == "utf-8"
+        try:
+            with self.open() as stream:
+                yield io.TextIOWrapper(stream, "utf-8-sig" if is_utf8 else encoding)
+        except UnicodeError as error:
+            raise self._not_text(encoding, self._first_bad_line(encoding)) from error
+
+    def _first_bad_line(self, encoding: str) -> int:
+        with self.open() as stream, suppress(UnicodeError):
+            text, number = io.TextIOWrapper(stream, encoding, errors="replace"), 1
+            while (piece := text.readline(1 << 20)) and "\ufffd" not in piece:
+                number += piece[-1] == "\n"
+            return number
+        return 1
+
+    def _not_text(self, encoding: str, line: int) -> UserError:
+        return UserError(
+            f"{self.name}, line {line}: not {encoding} text. Text is UTF-8 unless you name "
+            "an encoding, such as cp950 for Big5 or utf-16."
+        )
 
     def lines(self, encoding: str, limit: int) -> Iterator[tuple[int, str]]:
-        for number, line in self.pieces(encoding, limit + 2):
-            if len(line) > limit and line[-1] != "\n":
-                raise too_long(f"{self.name}, line {number}", limit)
-            yield number, line
+        with self.open_text(encoding) as text:
+            for number, line in enumerate(iter(partial(text.readline, limit + 1), ""), 1):
+                if len(line) > limit and line[-1] != "\n":
+                    raise too_long(f"{self.name}, line {number}", limit)
+                yield number, line if number > 1 else self._opening(line, encoding)
+
+    def pieces(self, encoding: str, size: int = 1 << 16) -> Iterator[str]:
+        with self.open_text(encoding) as text:
+            yield self._opening(text.read(size), encoding)
+            yield from iter(partial(text.read, size), "")
+
+    def _opening(self, text: str, encoding: str) -> str:
+        if (start := text[:200]).count("\0") > len(start) / 4:  # UTF-16 or binary, yet valid UTF-8
+            raise self._not_text(encoding, 1)
+        return text.removeprefix("\ufeff")
 
     def head(self, encoding: str, size: int) -> str:
-        """Its first `size` characters or so."""
-        pieces, length = [], 0
-        for _, piece in self.pieces(encoding, size):
-            pieces.append(piece)
-            if (length := length + len(piece)) >= size:
-                break
-        return "".join(pieces)
+        return next(self.pieces(encoding, size))
 
     def whole(self, encoding: str, limit: int) -> str:
-        """All of a file whose format cannot be read a little at a time."""
-        if len(text := self.head(encoding, limit + 1)) > limit:
-            raise UserError(f"{self.name} holds more than {limit:,} characters. Split it into several files.")
-        return text
+        """All of a file that cannot be read a little at a time."""
+        if self.size > 4 * limit:
+            raise too_large(self.name, limit)
+        pieces, room = [], limit
+        for piece in self.pieces(encoding, 1 << 20):
+            pieces.append(piece)
+            if (room := room - len(piece)) < 0:
+                raise too_large(self.name, limit)
+        return "".join(pieces)
 
 
 @dataclass(eq=False)
@@ -134,6 +148,10 @@ class Siblings:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Siblings, (self.files, self.document_ids, self.are_documents)
+
+
+def too_large(name: object, limit: int) -> UserError:
+    return UserError(f"{name} holds more than {limit:,} characters. Split it, or take a sample of it.")
 
 
 def too_long(place: str, limit: int) -> UserError:

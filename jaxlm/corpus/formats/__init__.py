@@ -34,6 +34,10 @@ _OPENINGS = {
 
 def by_content(file: CorpusFile, reading: Reading) -> CorpusFile:
     """A file that is called text may hold another format, as Excel's "Unicode Text" holds a table."""
+    if file.format == "xml":  # it states its own encoding, and its tags are ASCII
+        with file.open() as stream:
+            root = re.search(rb"<(tmx|xliff)\b", stream.read(8000).replace(b"\0", b""))
+        return replace(file, format=root[1].decode() if root else MARKUP)
     if file.format != "text" or reading.config.format:
         return file
     head = file.head(reading.config.encoding, 4000)

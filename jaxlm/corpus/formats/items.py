@@ -33,12 +33,11 @@ class Segment(NamedTuple):
     text: str
     label: str | None = None
     """Its language, unless that is the file's."""
-    key: str | None = None
+    key: str | int | None = None
+    """A name, for which some translations may be yet to come, or a place, where each must be."""
     document: str | None = None
     fields: dict[str, Any] | None = None
     """The row that it came from."""
-    is_cell: bool = False
-    """Whether its translations are the other cells of that row."""
 
 
 class Pair(NamedTuple):
@@ -52,6 +51,10 @@ class Fault(NamedTuple):
     """A record that is wrong, where those after it can still be read."""
 
     cause: str
+
+
+def ignore(note: str) -> None:
+    """For a look ahead at what will be read again."""
 
 
 class NoText(UserError):

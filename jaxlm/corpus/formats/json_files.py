@@ -56,20 +56,20 @@ def _lines(file: CorpusFile, reading: Reading) -> Items:
 
 def _array(file: CorpusFile, reading: Reading) -> Items:
     for index, (line, value, written) in enumerate(_elements(file, reading)):
-        yield line, Segment(well_formed(value), key=str(index)) if isinstance(value, str) else written
+        yield line, Segment(well_formed(value), key=index) if isinstance(value, str) else written
 
 
 def _elements(file: CorpusFile, reading: Reading) -> Iterator[tuple[int, Any, str]]:
     """Each element's line, value and JSON. Little more than one is in memory at a time."""
-    pieces, decoder = file.pieces(reading.config.encoding, PIECE), json.JSONDecoder()
+    pieces, decoder = file.pieces(reading.config.encoding), json.JSONDecoder()
     text, start, line, expected = "", 0, 1, "["
 
     def read_more() -> bool:
         nonlocal text, start
         more, room = [], max(len(text) - start, PIECE)
         while room > 0 and (piece := next(pieces, None)):
-            more.append(piece[1])
-            room -= len(piece[1])
+            more.append(piece)
+            room -= len(piece)
         if more:
             text, start = text[start:] + "".join(more), 0
         return bool(more)

@@ -3,8 +3,10 @@
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
+from jaxlm.corpus import streams
 from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.streams import CorpusFile, too_long
+from jaxlm.errors import UserError
 
 Numbered = tuple[int, str]
 
@@ -12,7 +14,7 @@ Numbered = tuple[int, str]
 def read_text(file: CorpusFile, config: CorpusConfig) -> Iterator[Numbered]:
     lines = file.lines(config.encoding, config.max_document_characters)
     if config.unit == "lines":
-        yield from ((number, line.removesuffix("\n")) for number, line in lines if not line.isspace())
+        yield from ((number, line.removesuffix("\n")) for number, line in lines if line.strip())
     elif config.unit == "paragraphs":
         for blank, paragraph in groupby(lines, lambda numbered: numbered[1].isspace()):
             if not blank:
@@ -22,9 +24,36 @@ def read_text(file: CorpusFile, config: CorpusConfig) -> Iterator[Numbered]:
         yield 1, text
 
 
-def last_line(file: CorpusFile, config: CorpusConfig) -> int:
-    """The number of the last line that holds text."""
-    return max((number for number, line in file.pieces(config.encoding, 1 << 20) if line.strip()), default=0)
+def all_lines(file: CorpusFile, config: CorpusConfig) -> list[str]:
+    """Without their ends, and without blank ones at the close."""
+    lines = file.whole(config.encoding, streams.MAX_BYTES).split("\n")
+    while lines and not lines[-1].strip():
+        lines.pop()
+    if not lines and not file.may_be_empty:
+        raise UserError(f"{file.name} is empty. Name a file that holds text.")
+    return lines
+
+
+def count_lines(file: CorpusFile, config: CorpusConfig) -> int:
+    """Up to the last that holds text."""
+    ended = count = 0
+    for piece in file.pieces(config.encoding, 1 << 20):
+        if filled := piece.rstrip():
+            count = ended + filled.count("\n") + 1
+        ended += piece.count("\n")
+    return count
+
+
+def document_ids(file: CorpusFile, config: CorpusConfig, count: int | None = None) -> list[str]:
+    """The first column of NTREX's DOCUMENT_IDS.tsv, or of FLORES's metadata_PART.tsv under its header."""
+    if not (ids := file.siblings and file.siblings.document_ids):
+        return []
+    rows = all_lines(ids, config)[ids.path.rpartition("/")[2].lower().startswith("metadata") :]
+    if len(rows) != (count := count_lines(file, config) if count is None else count):
+        raise UserError(
+            f"{ids.name} has {len(rows):,} ids for the {count:,} lines of {file.name}. Give one id a line."
+        )
+    return [row.partition("\t")[0] for row in rows]
 
 
 def _join(lines: Iterable[Numbered], file: CorpusFile, limit: int) -> Numbered:
