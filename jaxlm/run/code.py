@@ -2,10 +2,12 @@
 
 import ast
 import importlib.util
+import inspect
 import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
@@ -45,14 +47,25 @@ def code_fingerprints(names: Iterable[str]) -> dict[str, str]:
     """
     found: dict[str, str] = {}
     for name in names:
-        import_object(name)
-        _add_module(module := name.partition(":")[0], module.partition(".")[0], found)
+        named, module = import_object(name), name.partition(":")[0]
+        if module == "__main__" and not hasattr(sys.modules[module], "__file__"):
+            found[name] = _notebook_fingerprint(named)
+        _add_module(module, module.partition(".")[0], found)
     return found
 
 
 def edited_modules(stored: dict[str, str] | None, current: dict[str, str]) -> list[str]:
     """A run of the first format stored none, so nothing is known of its code."""
     return [name for name, known in (stored or {}).items() if current.get(name, known) != known]
+
+
+def _notebook_fingerprint(named: Any) -> str:
+    """A notebook keeps the source of functions only, and Python's own prompt none."""
+    sources = []
+    for function in filter(inspect.isfunction, [named, *vars(named).values()]):
+        with suppress(OSError):
+            sources.append(inspect.getsource(function))
+    return fingerprint(sources)
 
 
 def _add_module(name: str, package: str, found: dict[str, str]) -> None:

@@ -22,7 +22,6 @@ from jaxlm.run.code import named_code
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import read_config
 from jaxlm.run.folder import RunFolder
-from jaxlm.run.identity import settings_identity
 from jaxlm.run.plan import Plan, new_plan, resumed_plan
 from jaxlm.run.text import Text
 
@@ -91,7 +90,8 @@ def _planned(source: RunConfig | str | Path, overrides: Sequence[str], trust_cod
             if overrides:
                 raise UserError(f"A run's settings are fixed. To change them, inspect {source}/config.toml.")
             record = run.read_record()
-            require_trust(named_code(settings_identity(record.config)), trust_code, run)
+            settings = record.model_dump(exclude={"config": {"evaluate": {"custom"}, "train": {"trackers"}}})
+            require_trust(named_code(settings), trust_code, run)
             yield resumed_plan(Text(record.config, scratch), run, record.contents, None, record.base)
         else:
             config = read_config(source, overrides, trust_code=trust_code)

@@ -1,5 +1,6 @@
 """A run from end to end: plan, train, measure. Running it again does only what is left."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +13,14 @@ from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, Params
 from jaxlm.model.sharding import make_mesh
 from jaxlm.progress import console
-from jaxlm.run.base import describe_base, first_weights, load_base, trunk_with_state, trusted_code
+from jaxlm.run.base import (
+    describe_base,
+    first_weights,
+    load_base,
+    trunk_with_state,
+    trusted_code,
+    weights_fingerprint,
+)
 from jaxlm.run.code import code_fingerprints
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import read_config
@@ -97,7 +105,7 @@ class Run:
             checkpoints = self.folder.checkpoints(self.config.train.keep_last)
             latest = self.resume_point(checkpoints)
             result = self.stored("result")
-            if result is None:
+            if result is None or (not result.get("before") and self.measure_base()):
                 summary = summarise_plan(self.plan, self.trainer)
                 on_plan(summary | {"premiums": self.measurer.premiums(self.plan.tokenizer)})
                 before = self.measure_base()
@@ -162,12 +170,7 @@ class Run:
     def measure_base(self) -> Result | None:
         if not self.origin:
             return None
-        if (before := self.stored("before")) is None:
-            if not self.needs_base and describe_base(self.base(), self.config).weights != self.origin.weights:
-                raise UserError(
-                    f"{self.config.base} no longer holds the weights that this run started from, so they "
-                    "cannot be measured again. Restore them, or use `jaxlm eval` on the run."
-                )
+        if (before := self.stored("before")) is None and (self.needs_base or self._base_is_unchanged):
             before = self.measure(self.base())
             from_first_host(lambda: self.folder.write_result(before, "before"))
         return before
@@ -208,6 +211,15 @@ class Run:
         folder = self.folder
         saved = folder.checkpoints().steps
         return bool(saved) and folder.is_run and folder.read_record().config.base == self.config.base
+
+    @functools.cached_property
+    def _base_is_unchanged(self) -> bool:
+        """A run that has left its base goes on without it."""
+        with contextlib.suppress(UserError):
+            if self.origin and weights_fingerprint(self.base().params) == self.origin.weights:
+                return True
+        console.print(f"Warning: {self.config.base} is gone or has changed, so it cannot be measured again.")
+        return False
 
     def _describe_base(self) -> Base | None:
         if self.needs_base:

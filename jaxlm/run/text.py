@@ -21,6 +21,7 @@ from jaxlm.prepare import (
     without_test_text,
 )
 from jaxlm.prepare.store import tokenizer_identity
+from jaxlm.run.code import named_code
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Contents, RunFolder, RunRecord, save_tokenizer
 from jaxlm.run.measure import scored_texts
@@ -127,7 +128,11 @@ class Text:
             return Text(self.config.model_copy(update={"evaluate": EvaluationConfig()}), self.prepared)
         if self.tests_fingerprint == record.test_texts:
             return self
-        config = self.config.model_copy(update={"evaluate": record.config.evaluate})
+        config = self.config.model_copy(
+            update={"evaluate": record.config.evaluate.model_copy(update={"custom": ()})}
+        )
+        if set(named_code(config.model_dump())) - set(named_code(self.config.model_dump())):
+            return None  # the record is not the user's word
         first = Text(config, self.prepared, self.also_scored)
         try:
             return first if first.tests_fingerprint == record.test_texts else None

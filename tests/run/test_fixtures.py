@@ -90,3 +90,10 @@ def test_the_study_and_the_lora_run_are_found_finished():
     assert [row["bits_per_byte"] for row in again] == pytest.approx([row["bits_per_byte"] for row in scores])
     assert jaxlm.run_config("lora.toml", "lora")["step"] == 4
     assert logs == {path: path.read_bytes() for path in logs}
+
+
+@pytest.mark.slow
+def test_a_run_whose_base_is_gone_goes_on_without_it(cli):
+    shutil.rmtree("finished")
+    error, output = cli("run", "lora.toml", "--out", "lora", "--json")
+    assert (error, json.loads(output)["before"], Path("lora/before.json").exists()) == (None, None, True)
