@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Context, Option
 
-from jaxlm.cli.models import DtypeOption, MeshOption, ModelArgument, TrustCodeFlag, load_model
+from jaxlm.cli.models import Dtype, DtypeOption, MeshOption, ModelArgument, TrustCodeFlag, load_model
 from jaxlm.cli.output import JsonFlag, print_json, printable
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
-    from jaxlm.generate import GenerationConfig
+    from jaxlm.generate import Drafter, GenerationConfig
 
 MaxNewTokens = Annotated[int, Option(help="The most tokens in a reply.")]
 Temperature = Annotated[float, Option(help="0 is greedy.")]
@@ -24,6 +24,17 @@ Seed = Annotated[int, Option(help="The same seed gives the same samples.")]
 Stop = Annotated[list[str] | None, Option(help="A string that ends a reply. Repeats.")]
 EndIds = Annotated[list[int] | None, Option("--end-id", help="In place of the model's end ids. Repeats.")]
 ContextLimit = Annotated[int | None, Option(help="The most tokens to read. [default: the model's context]")]
+Draft = Annotated[
+    str | None,
+    Option(
+        metavar="ngram|MODEL",
+        help="Speculative decoding: the same tokens in fewer passes, with drafts from the text's own "
+        "n-grams or from a small model with the same tokenizer.",
+    ),
+]
+DraftTokens = Annotated[
+    int | None, Option(help="Drafts in each pass. [default: 7 n-gram, or 4 from a model]")
+]
 
 
 def command(
@@ -40,6 +51,8 @@ def command(
     stop: Stop = None,
     end_ids: EndIds = None,
     context: ContextLimit = None,
+    draft: Draft = None,
+    draft_tokens: DraftTokens = None,
     dtype: DtypeOption = None,
     mesh: MeshOption = None,
     trust_code: TrustCodeFlag = False,
@@ -54,9 +67,16 @@ def command(
         if well_formed(prompt) != prompt:
             raise UserError(f"Prompt {number} is not UTF-8. Convert it, with iconv say.")
     config = generation_config(arguments)
+    drafter = load_drafter(draft, draft_tokens, dtype, trust_code, mesh)
     loaded = load_model(model, dtype, trust_code, mesh)
     with streaming(prompts[0], silent=json) as show:
-        result = generate(loaded, prompts, config, on_text=lambda row, text: show(text) if row == 0 else None)
+        result = generate(
+            loaded,
+            prompts,
+            config,
+            drafter=drafter,
+            on_text=lambda row, text: show(text) if row == 0 else None,
+        )
     if json:
         return print_json(
             {
@@ -83,6 +103,19 @@ def generation_config(arguments: Context) -> "GenerationConfig":
             "Temperature 0 is greedy, so the filters change nothing. Add --temperature 1 to sample."
         )
     return config
+
+
+def load_drafter(
+    draft: str | None, tokens: int | None, dtype: Dtype | None, trust_code: bool, mesh: str | None
+) -> "Drafter | None":
+    from jaxlm.generate import Drafter
+
+    if draft is None:
+        if tokens is not None:
+            raise UserError("--draft-tokens needs drafts. Add --draft ngram, or --draft with a small model.")
+        return None
+    is_ngram = draft.lower().replace("-", "") in ("ngram", "ngrams")
+    return Drafter(None if is_ngram else load_model(draft, dtype, trust_code, mesh), tokens)
 
 
 @contextmanager

@@ -1,8 +1,9 @@
-"""Sampling, the decode loop, prefix reuse and chat."""
+"""Sampling, the decode loop, speculation, prefix reuse and chat."""
 
 from jaxlm.generate.chat import Chat, Turn
 from jaxlm.generate.completion import Completion
 from jaxlm.generate.config import GenerationConfig
+from jaxlm.generate.drafter import Drafter
 from jaxlm.generate.engine import Generation, generate
 from jaxlm.generate.loop import DecodeState, decode, decode_without_cache, first_token, prefill
 from jaxlm.generate.prefix import Prefix, remember
@@ -12,6 +13,7 @@ __all__ = [
     "Chat",
     "Completion",
     "DecodeState",
+    "Drafter",
     "Generation",
     "GenerationConfig",
     "Prefix",

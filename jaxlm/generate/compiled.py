@@ -1,13 +1,16 @@
 """The pure functions under `jit`, as the engine calls them."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, Sharding, make_single_device_sharding
 from jaxtyping import Array, Int
 
-from jaxlm.generate import loop
-from jaxlm.model import KVCache, LanguageModel, ModelConfig
+from jaxlm.generate import loop, speculation
+from jaxlm.generate.sampling import Sampler
+from jaxlm.model import KVCache, LanguageModel, ModelConfig, Params
 from jaxlm.model.sharding import devices_along, sharding
 
 
@@ -20,6 +23,7 @@ class Compiled:
     def __init__(self, config: ModelConfig, layers: Sharding, whole: Sharding) -> None:
         cache = KVCache(layers, whole)  # type: ignore[arg-type]
         step = loop.DecodeState(cache, whole, whole, whole), whole  # type: ignore[arg-type]
+        self.config, self.state_place, self.whole = config, step[0], whole
         empty, prefill, decode = (
             functools.partial(function, config) for function in (KVCache.empty, loop.prefill, loop.decode)
         )
@@ -31,6 +35,28 @@ class Compiled:
         self.decode = jax.jit(  # left to choose, XLA would split the host's budget, which it also donates
             decode, static_argnums=3, donate_argnums=2, in_shardings=(None, None, step[0]), out_shardings=step
         )
+        self.decode_with_ngrams = jax.jit(
+            functools.partial(speculation.decode_with_ngrams, config),
+            static_argnums=(4, 5),
+            donate_argnums=2,
+            in_shardings=(None, None, step[0], whole),
+            out_shardings=(step[0], whole, whole),
+        )
+        self.rewindable = jax.eval_shape(functools.partial(empty, 1, 1)).rewindable
+
+
+@functools.lru_cache(maxsize=8)
+def compiled_with_draft_model(large: Compiled, small: Compiled) -> Callable[..., Any]:
+    def decode_with_model(params: Params, sampler: Sampler, state: loop.DecodeState, *rest: Any) -> Any:
+        return speculation.decode_with_model(large.config, params, sampler, state, small.config, *rest)
+
+    return jax.jit(
+        decode_with_model,
+        static_argnums=(5, 6),
+        donate_argnums=(2, 4),
+        in_shardings=(None, None, large.state_place, None, small.state_place.cache),
+        out_shardings=(large.state_place, small.state_place.cache, large.whole),
+    )
 
 
 def compiled_for(model: LanguageModel, batch_size: int) -> Compiled:
@@ -50,4 +76,5 @@ _compiled = functools.lru_cache(maxsize=8)(Compiled)
 def _copy(
     cache: KVCache, rows: Int[Array, " batch"], lengths: Int[Array, " batch"], capacity: int
 ) -> KVCache:
-    return cache.fork(rows).rewind(lengths).resize(capacity)
+    cache = cache.fork(rows)
+    return (cache.rewind(lengths) if cache.rewindable else cache).resize(capacity)

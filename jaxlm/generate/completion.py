@@ -23,9 +23,11 @@ class Completion:
     """An end id, a stop string, `max_new_tokens`, or a full context."""
     prompt_tokens: int
     reused_tokens: int
+    forward_passes: int
+    """Of the model, the prompt counting as one. Without drafts there is one for each token."""
 
 
-class Draft:
+class Reply:
     """One row's completion while it grows."""
 
     def __init__(
@@ -36,6 +38,7 @@ class Draft:
         self.decoder = StreamDecoder(tokenizer, prompt)
         self.ids: list[int] = []
         self.log_probs: list[float] = []
+        self.passes = 0
         self.shown = self.held = ""
         self.reason: FinishReason | None = None
 
@@ -47,11 +50,13 @@ class Draft:
     def fed(self) -> list[int]:
         return [*self.prompt, *self.ids[:-1]]
 
-    def extend(self, ids: Sequence[int], log_probs: Sequence[float]) -> str:
-        """Take tokens until the reply ends, and return the text that can no longer change."""
-        for id, log_prob in zip(ids, log_probs, strict=True):
-            if self.reason is None:
-                self._append(id, log_prob)
+    def extend(self, ids: Sequence[Sequence[int]], log_probs: Sequence[Sequence[float]]) -> str:
+        """Take each pass's tokens until the reply ends, and return the text that can no longer change."""
+        for pass_ids, pass_log_probs in zip(ids, log_probs, strict=True):
+            self.passes += self.reason is None and pass_ids[0] >= 0
+            for id, log_prob in zip(pass_ids, pass_log_probs, strict=True):
+                if self.reason is None and id >= 0:
+                    self._append(id, log_prob)
         final = len(self.held) if self.reason else self._start_of_possible_stop()
         text, self.held = self.held[:final], self.held[final:]
         self.shown += text
@@ -59,9 +64,8 @@ class Draft:
 
     def finish(self, reused: int) -> Completion:
         assert self.reason is not None
-        return Completion(
-            self.shown, tuple(self.ids), tuple(self.log_probs), self.reason, len(self.prompt), reused
-        )
+        ids, log_probs = tuple(self.ids), tuple(self.log_probs)
+        return Completion(self.shown, ids, log_probs, self.reason, len(self.prompt), reused, self.passes)
 
     def _append(self, id: int, log_prob: float) -> None:
         if math.isnan(log_prob):

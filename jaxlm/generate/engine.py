@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,14 +10,14 @@ import numpy as np
 
 from jaxlm.errors import UserError
 from jaxlm.generate.compiled import compiled_for
-from jaxlm.generate.completion import Completion, Draft
+from jaxlm.generate.completion import Completion, Reply
 from jaxlm.generate.config import GenerationConfig
+from jaxlm.generate.drafter import Drafter, start_drafts
 from jaxlm.generate.loop import Sampled
 from jaxlm.generate.prefix import Prefix, Prompt, capacity_for, feed, prompt_ids
 from jaxlm.generate.sampling import Sampler
+from jaxlm.kernels.decoding import decode_forms
 from jaxlm.model import LanguageModel
-
-DECODE_CHUNK = 8
 
 
 @dataclass(frozen=True)
@@ -37,14 +37,17 @@ def generate(
     *,
     prefix: Prefix | None = None,
     on_text: Callable[[int, str], None] | None = None,
-    chunk: int = DECODE_CHUNK,
+    drafter: Drafter | None = None,
+    chunk: int | None = None,
     **settings: Any,
 ) -> Generation:
     """Continue each prompt, given as text or ids. `settings` override fields of `config`.
 
-    `on_text(row, text)` receives text that is final, every `chunk` tokens. The chunk changes no result.
+    `on_text(row, text)` receives text that is final, every `chunk` passes of the model.
+    Neither the chunk nor a `drafter` changes a token.
     """
     started = time.perf_counter()
+    chunk = decode_forms().steps_at_once if chunk is None else chunk
     if chunk < 1:
         raise UserError(f"A chunk of {chunk} tokens would never finish. Make it 1 or more.")
     config = GenerationConfig.parse({**(config.model_dump() if config else {}), **settings})
@@ -55,38 +58,39 @@ def generate(
     vocab, tokenizer = model.config.vocab_dim, model.tokenizer
     sampler = Sampler.create(config, vocab, [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, vocab)])
 
+    source = start_drafts(drafter, model, sampler, ids, prefix)
     logits, cache, reused = feed(model, ids, prefix, context)
-    drafts = [Draft(tokenizer, config, row, context) for row in ids]
+    replies = [Reply(tokenizer, config, row, context) for row in ids]
     seen = np.zeros((len(ids), vocab), bool)
     for row, prompt in enumerate(ids):
         seen[row, prompt] = True
 
-    def budget() -> np.ndarray:
-        return np.array([draft.budget for draft in drafts], np.int32)
-
-    def take(sampled: Sampled) -> None:
-        tokens, log_probs = (np.atleast_2d(array).T.tolist() for array in jax.device_get(sampled))
-        for row, draft in enumerate(drafts):
-            if (text := draft.extend(tokens[row], log_probs[row])) and on_text:
+    def take(sampled: Sampled, passes: int) -> None:
+        arrays = (array.reshape(passes, -1, len(ids)) for array in jax.device_get(sampled))
+        tokens, log_probs = (np.moveaxis(array, -1, 0).tolist() for array in arrays)
+        for row, reply in enumerate(replies):
+            if (text := reply.extend(tokens[row], log_probs[row])) and on_text:
                 on_text(row, text)
 
-    state, sampled = compiled.first_token(sampler, cache, logits, budget(), seen)
-    take(sampled)
+    budget = np.array([reply.budget for reply in replies], np.int32)
+    state, sampled = compiled.first_token(sampler, cache, logits, budget, seen)
+    take(sampled, 1)
     first = time.perf_counter()
-    while budget().any():
-        needed = max(len(draft.fed) + min(chunk, draft.budget) for draft in drafts if draft.budget)
+    while live := [reply for reply in replies if reply.budget]:
+        needed = max(len(reply.fed) + min(chunk, reply.budget) for reply in live)
         if needed > state.cache.capacity:
             state = state._replace(cache=compiled.resize(state.cache, capacity_for(needed, context)))
-        # The host has the last word on budgets: it alone sees stop strings.
-        state, sampled = compiled.decode(model.params, sampler, state._replace(budget=budget()), chunk)
-        take(sampled)
+        # The host has the last word on budgets: it alone sees stop strings. Drafts wait at a full cache.
+        budget = np.array([min(r.budget, state.cache.capacity - len(r.fed)) for r in replies], np.int32)
+        texts = [[*reply.prompt, *reply.ids] for reply in replies]
+        state, sampled = source.decode(state._replace(budget=budget), texts, chunk)
+        take(sampled, chunk)
 
-    decoded = sum(len(draft.ids) - 1 for draft in drafts)
-    fed = [draft.fed for draft in drafts]
-    cache = state.cache.rewind(np.array([len(row) for row in fed], np.int32))
+    decoded = sum(len(reply.ids) - 1 for reply in replies)
+    fed = [reply.fed for reply in replies]
     return Generation(
-        completions=tuple(draft.finish(count) for draft, count in zip(drafts, reused, strict=True)),
-        prefix=Prefix.of(model, cache, fed),
+        completions=tuple(reply.finish(count) for reply, count in zip(replies, reused, strict=True)),
+        prefix=replace(Prefix.of(model, state.cache, fed), draft=source.prefix(fed)),
         seconds_to_first_token=first - started,
         tokens_per_second=decoded / (time.perf_counter() - first) if decoded else None,
     )

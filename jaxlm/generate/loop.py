@@ -1,5 +1,6 @@
 """Prefill and the decode loop, as pure functions for use under `jit`."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.generate.sampling import Sampler, sample
+from jaxlm.kernels.decoding import decode_forms
 from jaxlm.model import KVCache, ModelConfig, Params, hidden_states, logits
 
 
@@ -56,24 +58,32 @@ def first_token(
     budget = jnp.where(live & ~sampler.is_end[token], budget - 1, 0)
     log_probs = logits[rows, token] - jax.nn.logsumexp(logits, axis=-1)
     sampled = Sampled(jnp.where(live, token, -1), jnp.where(live, log_probs, 0))
-    return DecodeState(cache, token, budget, seen.at[rows, token].set(True)), sampled
+    return DecodeState(cache, token, budget, seen.at[rows, token].max(live)), sampled
+
+
+def decode_step(
+    config: ModelConfig, params: Params, sampler: Sampler, state: DecodeState
+) -> tuple[DecodeState, Sampled]:
+    """Feed a token and sample the next. Rows that are done feed padding."""
+    live = state.budget > 0
+    logits, cache = prefill(config, params, state.cache, state.token[:, None], live[:, None])
+    after, sampled = first_token(sampler, cache, logits, state.budget, state.seen)
+    return after._replace(token=jnp.where(live, after.token, state.token)), sampled
 
 
 def decode(
     config: ModelConfig, params: Params, sampler: Sampler, state: DecodeState, steps: int
 ) -> tuple[DecodeState, Sampled]:
-    """Feed a token and sample the next, `steps` times. Rows that are done feed padding."""
+    """`decode_step`, `steps` times."""
 
-    def step(state: DecodeState) -> tuple[DecodeState, Sampled]:
-        logits, cache = prefill(config, params, state.cache, state.token[:, None], state.budget[:, None] > 0)
-        return first_token(sampler, cache, logits, state.budget, state.seen)
+    def step(state: DecodeState, _: None) -> tuple[DecodeState, Sampled]:
+        feed = functools.partial(decode_step, config, params, sampler)
+        return jax.lax.cond(state.budget.any(), feed, rest, state) if decode_forms().branches else feed(state)
 
     def rest(state: DecodeState) -> tuple[DecodeState, Sampled]:
         return state, Sampled(jnp.full_like(state.token, -1), jnp.zeros(state.token.shape))
 
-    state, sampled = jax.lax.scan(
-        lambda state, _: jax.lax.cond(state.budget.any(), step, rest, state), state, length=steps
-    )
+    state, sampled = jax.lax.scan(step, state, length=steps)
     state.cache.overflowed(config.context)  # the scan is traced, so only here can it be an error
     return state, sampled
 

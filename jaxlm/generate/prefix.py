@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 import jax
@@ -13,10 +13,9 @@ from jaxtyping import Array, Float, Int
 from jaxlm.data import bucket
 from jaxlm.errors import UserError
 from jaxlm.generate.compiled import compiled_for
+from jaxlm.kernels.decoding import decode_forms
 from jaxlm.model import KVCache, LanguageModel, ModelConfig
 
-PREFILL_CHUNKS = (16, 64, 256)
-"""Few sizes, since each is compiled once for every capacity."""
 SMALLEST_CAPACITY = 128
 
 Prompt = str | Sequence[int]
@@ -33,9 +32,14 @@ class Prefix:
     ids: tuple[tuple[int, ...], ...]
     config: ModelConfig = field(repr=False)
     weights: tuple[Array, ...] = field(repr=False)
+    draft: "Prefix | None" = field(default=None, repr=False)
+    """That of the model which wrote the drafts, if one did."""
 
     @classmethod
     def of(cls, model: LanguageModel, cache: KVCache, ids: Sequence[Sequence[int]]) -> "Prefix":
+        """The cache may have read past the ids, as after a stop string."""
+        if cache.rewindable:
+            cache = cache.rewind(np.array([len(row) for row in ids], np.int32))
         return cls(cache, tuple(map(tuple, ids)), model.config, tuple(jax.tree.leaves(model.params)))
 
     def belongs_to(self, model: LanguageModel) -> bool:
@@ -45,11 +49,16 @@ class Prefix:
     def rewind(self, length: int) -> "Prefix":
         """The same with only the first `length` tokens of each row. The arrays are shared."""
         ids = tuple(row[: max(0, length)] for row in self.ids)
-        return Prefix(self.cache.rewind(length), ids, self.config, self.weights)
+        if not self.cache.rewindable:  # a row that has fewer ids than its cache has read matches nothing
+            return replace(self, ids=ids)
+        return replace(self, cache=self.cache.rewind(length), ids=ids)
 
     def longest_match(self, prompt: Sequence[int]) -> tuple[int, int]:
         """The row that shares most with the prompt, and how much. The last token is left to feed."""
         shared = [sum(takewhile(bool, map(operator.eq, row, prompt[:-1]))) for row in self.ids]
+        if not self.cache.rewindable:
+            lengths = self.cache.lengths.tolist()
+            shared = [count if count == length else 0 for count, length in zip(shared, lengths, strict=True)]
         return int(np.argmax(shared)), max(shared)
 
 
@@ -87,8 +96,10 @@ def feed(
     """The prompts' last logits, a new cache that holds them, and how many tokens of each were reused."""
     compiled = compiled_for(model, len(prompts))
     capacity = capacity_for(max(map(len, prompts)), context)
+    rows = reused = np.zeros(len(prompts), np.int32)
     if prefix is not None and prefix.belongs_to(model):
         rows, reused = np.array([prefix.longest_match(prompt) for prompt in prompts], np.int32).T
+    if prefix is not None and (reused.any() if prefix.cache.rewindable else reused.all()):
         cache = compiled.copy(prefix.cache, rows, reused, capacity)
     else:
         cache, reused = compiled.empty(len(prompts), capacity), np.zeros(len(prompts), np.int32)
@@ -104,8 +115,8 @@ def capacity_for(tokens: int, context: int) -> int:
 
 def _chunks(rows: Sequence[Sequence[int]]) -> list[Int[np.ndarray, "batch time"]]:
     """Pieces of one size, padded with -1 on the left, so that every row ends in the last of them."""
-    longest = max(map(len, rows))
-    size = next((size for size in PREFILL_CHUNKS if longest <= 2 * size), PREFILL_CHUNKS[-1])
+    longest, sizes = max(map(len, rows)), decode_forms().prefill_chunks
+    size = next((size for size in sizes if longest <= 2 * size), sizes[-1])
     count = math.ceil(longest / size)
     tokens = np.full((len(rows), count * size), -1, np.int32)
     for padded, row in zip(tokens, rows, strict=True):

@@ -1,6 +1,6 @@
-"""From logits to a token. Every setting is traced, so a new temperature compiles nothing."""
+"""From logits to a token. Settings are traced, so a new temperature compiles nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -9,16 +9,20 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jaxlm.generate.config import GenerationConfig
+from jaxlm.kernels.decoding import cut_off, decode_forms
 
 Scores = Float[Array, "batch vocab"]
+Setting = Float[ArrayLike, ""]
 
 
 class Sampler(NamedTuple):
-    repetition_penalty: Float[ArrayLike, ""]
-    temperature: Float[ArrayLike, ""]
-    top_k: Float[ArrayLike, ""]
-    top_p: Float[ArrayLike, ""]
-    min_p: Float[ArrayLike, ""]
+    """Where branches are slow, a stage that is switched off is None, and so is left out of the program."""
+
+    repetition_penalty: Setting
+    temperature: Setting | None
+    top_k: Setting | None
+    top_p: Setting | None
+    min_p: Setting
     seed: Int[ArrayLike, ""]
     is_banned: Bool[Array, " vocab"]
     is_end: Bool[Array, " vocab"]
@@ -28,11 +32,16 @@ class Sampler(NamedTuple):
         def marked(ids: Sequence[int]) -> Bool[Array, " vocab"]:
             return jax.device_put(np.isin(np.arange(vocab_size), ids))
 
+        def stage(value: float, off: float) -> Setting | None:
+            is_off = off == np.float32(value)
+            return None if is_off and not decode_forms().branches else np.float32(value)
+
+        is_greedy = config.top_k == 1 or config.temperature < np.finfo(np.float32).smallest_normal
         return cls(
             repetition_penalty=np.float32(config.repetition_penalty),
-            temperature=np.float32(config.temperature),
-            top_k=np.float32(min(config.top_k, vocab_size)),
-            top_p=np.float32(config.top_p),
+            temperature=stage(0 if is_greedy else config.temperature, off=0),
+            top_k=stage(min(config.top_k, vocab_size), off=0),
+            top_p=stage(config.top_p, off=1),
             min_p=np.float32(config.min_p),
             seed=np.uint32(config.seed),
             is_banned=marked(banned_ids),
@@ -43,19 +52,18 @@ class Sampler(NamedTuple):
 def sample(
     sampler: Sampler, logits: Scores, seen: Bool[Array, "batch vocab"], positions: Int[Array, " batch"]
 ) -> Int[Array, " batch"]:
-    """Each draw depends on the seed, the row and the position alone, however decoding is cut into chunks."""
+    """Each draw depends on the seed, the row and the position alone, however decoding is cut into steps."""
     scores = jnp.where(sampler.is_banned, -jnp.inf, penalise(sampler, logits, seen))
 
-    def draw(
-        row: Int[Array, ""], position: Int[Array, ""], chances: Float[Array, " vocab"]
-    ) -> Int[Array, ""]:
+    def draw(row: Int[Array, ""], position: Int[Array, ""], kept: Float[Array, " vocab"]) -> Int[Array, ""]:
         key = jax.random.fold_in(jax.random.fold_in(jax.random.key(sampler.seed), row), position)
-        return jax.random.categorical(key, jnp.log(chances))
+        return jax.random.categorical(key, jnp.log(kept))
 
-    return jax.lax.cond(
-        (sampler.temperature == 0) | (sampler.top_k == 1),
-        lambda: scores.argmax(axis=-1),
-        lambda: jax.vmap(draw)(jnp.arange(len(scores)), positions, probabilities(sampler, scores)),
+    return _if_on(
+        sampler.temperature,
+        0,
+        lambda _: jax.vmap(draw)(jnp.arange(len(scores)), positions, probabilities(sampler, scores)),
+        otherwise=lambda: scores.argmax(axis=-1),
     )
 
 
@@ -66,33 +74,25 @@ def penalise(sampler: Sampler, logits: Scores, seen: Bool[Array, "batch vocab"])
 
 def probabilities(sampler: Sampler, scores: Scores) -> Scores:
     """The distribution after temperature, top-k, top-p and min-p. Tokens that tie stay or go together."""
-    chances = jax.nn.softmax((scores - scores.max(axis=-1, keepdims=True)) / sampler.temperature)
-    chances = jax.lax.cond(
-        sampler.top_k != 0, lambda p: _likeliest(p, 1.0, sampler.top_k), lambda p: p, chances
-    )
-    chances = jax.lax.cond(
-        sampler.top_p != 1, lambda p: _likeliest(p, p, sampler.top_p), lambda p: p, chances
-    )
-    return _keep(chances, sampler.min_p * chances.max(axis=-1, keepdims=True))
+    assert sampler.temperature is not None
+    warm = jax.nn.softmax((scores - scores.max(axis=-1, keepdims=True)) / sampler.temperature)
+    top = _if_on(sampler.top_k, 0, lambda k: _keep(warm, cut_off(warm, 1.0, k)), otherwise=lambda: warm)
+    nucleus = _if_on(sampler.top_p, 1, lambda p: _keep(top, cut_off(top, top, p)), otherwise=lambda: top)
+    return _keep(nucleus, sampler.min_p * nucleus.max(axis=-1, keepdims=True))
 
 
-def _likeliest(chances: Scores, mass: Float[ArrayLike, "..."], target: Float[ArrayLike, ""]) -> Scores:
-    """Keep the fewest likeliest tokens whose `mass` adds up to `target`.
-
-    Positive floats are ordered as their bits are, so the exact cut-off can be found a bit at a time,
-    which is far cheaper than sorting the vocabulary.
-    """
-
-    def try_bit(index: Int[Array, ""], bits: Int[Array, "batch 1"]) -> Int[Array, "batch 1"]:
-        raised = bits | (1 << (29 - index))
-        enough = jnp.where(chances >= raised.view(jnp.float32), mass, 0).sum(axis=-1, keepdims=True) >= target
-        return jnp.where(enough, raised, bits)
-
-    bits = jax.lax.fori_loop(0, 30, try_bit, jnp.zeros((len(chances), 1), jnp.int32))
-    return _keep(chances, bits.view(jnp.float32))
-
-
-def _keep(chances: Scores, least: Float[Array, "batch 1"]) -> Scores:
+def _keep(probabilities: Scores, least: Float[Array, "batch 1"]) -> Scores:
     """The likeliest token always stays."""
-    kept = jnp.where(chances >= jnp.minimum(least, chances.max(axis=-1, keepdims=True)), chances, 0)
+    least = jnp.minimum(least, probabilities.max(axis=-1, keepdims=True))
+    kept = jnp.where(probabilities >= least, probabilities, 0)
     return kept / kept.sum(axis=-1, keepdims=True)
+
+
+def _if_on(
+    setting: Setting | None, off: float, stage: Callable[[Setting], Array], otherwise: Callable[[], Array]
+) -> Array:
+    if setting is None:
+        return otherwise()
+    if not decode_forms().branches:
+        return stage(setting)
+    return jax.lax.cond(setting != off, lambda: stage(setting), otherwise)

@@ -1,9 +1,13 @@
 """Two tiny models whose compiled shapes all these tests share."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
 
+from jaxlm.generate import compiled
+from jaxlm.kernels import decoding
 from jaxlm.model import LanguageModel, ModelConfig, forward, init_params
 from jaxlm.tokenizers import load_tokenizer
 
@@ -56,3 +60,12 @@ def scripted(tokenizer):
         return LanguageModel(SCRIPTED, jax.device_put(params), tokenizer, (tokenizer.eos_id,))
 
     return make
+
+
+@pytest.fixture(params=["cpu", "accelerator"])
+def forms(request, monkeypatch):
+    """The accelerators' forms of decoding run on a CPU too."""
+    if request.param == "accelerator":
+        monkeypatch.setattr(decoding, "CPU", decoding.ACCELERATOR._replace(prefill_chunks=(64,)))
+        monkeypatch.setattr(compiled, "_compiled", functools.cache(compiled.Compiled))
+    return request.param

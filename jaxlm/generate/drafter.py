@@ -1,0 +1,122 @@
+"""Where drafts come from, and what the engine keeps for each source between two chunks of decoding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxlm.errors import UserError
+from jaxlm.generate.compiled import compiled_for, compiled_with_draft_model
+from jaxlm.generate.loop import DecodeState, Sampled
+from jaxlm.generate.prefix import Prefix, feed
+from jaxlm.generate.sampling import Sampler
+from jaxlm.generate.speculation import NgramState
+from jaxlm.kernels.decoding import decode_forms
+from jaxlm.model import LanguageModel
+
+Texts = Sequence[Sequence[int]]
+
+MODEL_DRAFTS, MOST_DRAFTS = 4, 64
+
+
+@dataclass(frozen=True)
+class Drafter:
+    """Asks for speculative decoding: from the text's own n-grams, or from a small model."""
+
+    model: LanguageModel | None = None
+    """It must have the same tokenizer."""
+    tokens: int | None = None
+    """Drafts in each pass: 7 from n-grams or 4 from a model, if unset."""
+
+    def __post_init__(self) -> None:
+        if self.tokens is not None and not 1 <= self.tokens <= MOST_DRAFTS:
+            raise UserError(f"A pass cannot check {self.tokens} drafts. Ask for 1 to {MOST_DRAFTS}.")
+
+
+class NoDrafts:
+    def __init__(self, model: LanguageModel, sampler: Sampler, batch_size: int) -> None:
+        self.model, self.sampler, self.compiled = model, sampler, compiled_for(model, batch_size)
+
+    def decode(self, state: DecodeState, texts: Texts, steps: int) -> tuple[DecodeState, Sampled]:
+        return self.compiled.decode(self.model.params, self.sampler, state, steps)
+
+    def prefix(self, fed: Texts) -> Prefix | None:
+        """The small model's cache, if there is one."""
+        return None
+
+
+class NgramDrafts(NoDrafts):
+    def __init__(self, model: LanguageModel, sampler: Sampler, batch_size: int, count: int) -> None:
+        super().__init__(model, sampler, batch_size)
+        self.count, self.shortest_match = count, np.int32(decode_forms().shortest_match)
+
+    def decode(self, state: DecodeState, texts: Texts, steps: int) -> tuple[DecodeState, Sampled]:
+        text = np.zeros((len(texts), state.cache.capacity + 1), np.int32)
+        for padded, row in zip(text, texts, strict=True):
+            padded[: len(row)] = row
+        ngrams = NgramState(text, self.shortest_match)  # type: ignore[arg-type]
+        state, ngrams, sampled = self.compiled.decode_with_ngrams(
+            self.model.params, self.sampler, state, ngrams, steps, self.count
+        )
+        self.shortest_match = np.int32(ngrams.shortest_match)
+        return state, sampled
+
+
+class ModelDrafts(NoDrafts):
+    """Drafts stop where the small model's context does."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        sampler: Sampler,
+        prompts: Texts,
+        small: LanguageModel,
+        count: int,
+        prefix: Prefix | None,
+    ) -> None:
+        super().__init__(model, sampler, len(prompts))
+        self.small, self.count = small, count
+        self.small_compiled = compiled_for(small, len(prompts))
+        self.cache = feed(small, prompts, prefix, small.config.context)[1]
+
+    def decode(self, state: DecodeState, texts: Texts, steps: int) -> tuple[DecodeState, Sampled]:
+        capacity = min(state.cache.capacity, self.small.config.context)
+        room = capacity + 1 - np.array([len(row) for row in texts], np.int32)
+        budget = np.clip(room, 0, np.asarray(state.budget))
+        if not budget.any():
+            return super().decode(state, texts, steps)
+        if capacity != self.cache.capacity:
+            self.cache = self.small_compiled.resize(self.cache, capacity)
+        state, self.cache, sampled = compiled_with_draft_model(self.compiled, self.small_compiled)(
+            self.model.params,
+            self.sampler,
+            state._replace(budget=budget),  # type: ignore[arg-type]
+            self.small.params,
+            self.cache,
+            steps,
+            self.count,
+        )
+        return state, sampled
+
+    def prefix(self, fed: Texts) -> Prefix:
+        read = [row[:length] for row, length in zip(fed, self.cache.lengths.tolist(), strict=True)]
+        return Prefix.of(self.small, self.cache, read)
+
+
+def start_drafts(
+    drafter: Drafter | None, model: LanguageModel, sampler: Sampler, prompts: Texts, prefix: Prefix | None
+) -> NoDrafts:
+    """A rejected draft moves a cache's length back, so a cache that cannot go back gets none."""
+    small = drafter and drafter.model
+    if small and small.tokenizer.fingerprint != model.tokenizer.fingerprint:
+        raise UserError("The draft model has another tokenizer. Take one of the same family, or n-grams.")
+    models = [model, small] if small else [model]
+    if drafter is None or not all(compiled_for(each, len(prompts)).rewindable for each in models):
+        return NoDrafts(model, sampler, len(prompts))
+    if small is None:
+        return NgramDrafts(model, sampler, len(prompts), drafter.tokens or decode_forms().ngram_drafts)
+    if max(map(len, prompts)) >= small.config.context:
+        return NoDrafts(model, sampler, len(prompts))
+    return ModelDrafts(
+        model, sampler, prompts, small, drafter.tokens or MODEL_DRAFTS, prefix and prefix.draft
+    )

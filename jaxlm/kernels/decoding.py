@@ -1,0 +1,55 @@
+"""The forms of decoding that suit each back end. None of them changes a token."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int
+
+PROBABILITY_BITS = 30
+"""A float32 from 0 to 1 leaves its two highest bits unset."""
+
+
+class DecodeForms(NamedTuple):
+    branches: bool
+    """Whether a step may hold a `lax.cond`. On a GPU the host waits for its predicate."""
+    steps_at_once: int
+    """Between two visits to the host."""
+    prefill_chunks: tuple[int, ...]
+    """Few sizes, since each is compiled once for every capacity."""
+    bits_at_once: int
+    """Of the cut-off of top-k and top-p, in one pass over the vocabulary."""
+    ngram_drafts: int
+    shortest_match: int
+    """The tokens that must repeat before n-gram drafts are worth a wider pass."""
+
+
+# A CPU pays for arithmetic. An accelerator pays for reading the weights, for each launch and for the host.
+CPU = DecodeForms(True, 8, (16, 64, 256), bits_at_once=1, ngram_drafts=7, shortest_match=4)
+ACCELERATOR = DecodeForms(False, 32, (64, 512, 2048), bits_at_once=6, ngram_drafts=7, shortest_match=1)
+
+
+def decode_forms() -> DecodeForms:
+    return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+
+
+def cut_off(
+    probabilities: Float[Array, "batch vocab"], mass: Float[ArrayLike, "..."], target: Float[ArrayLike, ""]
+) -> Float[Array, "batch 1"]:
+    """The highest probability such that the tokens at or above it hold `target` of `mass`.
+
+    Positive floats are ordered as their bits are, so a radix search finds it exactly, with no sort.
+    """
+    width = decode_forms().bits_at_once
+    digits = jnp.arange(1, 2**width)
+    mass = jnp.broadcast_to(mass, probabilities.shape)
+
+    def next_digit(index: Int[Array, ""], bits: Int[Array, "batch 1"]) -> Int[Array, "batch 1"]:
+        candidates = bits | (digits << (PROBABILITY_BITS - width * (index + 1)))
+        above = probabilities[:, None] >= candidates.view(jnp.float32)[:, :, None]
+        enough = jnp.where(above, mass[:, None], 0).sum(axis=-1) >= target
+        return jnp.where(enough, candidates, bits).max(axis=1, keepdims=True)
+
+    zeros = jnp.zeros((len(probabilities), 1), jnp.int32)
+    bits = jax.lax.fori_loop(0, PROBABILITY_BITS // width, next_digit, zeros, unroll=width > 1)
+    return bits.view(jnp.float32)

@@ -1,0 +1,115 @@
+"""Drafts may change how many passes a reply takes, and nothing else."""
+
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from jaxlm.errors import UserError
+from jaxlm.generate import Drafter, generate
+from jaxlm.generate.speculation import LONGEST_MATCH, ngram_drafts
+from jaxlm.tokenizers import load_tokenizer
+
+PROMPTS = [[1, 2, 3, 4] * 4, [9, 8, 7] * 37]
+SAMPLING = {"temperature": 0.7, "top_k": 3, "top_p": 0.9, "repetition_penalty": 1.3, "seed": 5}
+
+
+@pytest.fixture(scope="module")
+def similar(model):
+    """The same weights, disturbed, so that some drafts stand and some fall. Its context and table are smaller."""
+    random = np.random.default_rng(1)
+    params = jax.tree.map(lambda leaf: leaf + random.normal(0, 0.02, leaf.shape).astype("f"), model.params)
+    params |= {name: params[name][:264] for name in ("embedding", "head")}
+    return replace(
+        model, params=params, config=model.config.model_copy(update={"context": 140, "vocab_size": 264})
+    )
+
+
+def assert_same_replies(found, expected):
+    for one, other in zip(found.completions, expected.completions, strict=True):
+        assert (one.ids, one.text, one.finish_reason) == (other.ids, other.text, other.finish_reason)
+        np.testing.assert_allclose(one.log_probs, other.log_probs, atol=1e-4)
+    assert found.prefix.ids == expected.prefix.ids
+    assert found.prefix.cache.lengths.tolist() == expected.prefix.cache.lengths.tolist()
+
+
+def test_ngram_drafts_equal_a_plain_search():
+    random = np.random.default_rng(0)
+    text, lengths = random.integers(3, size=(60, 40)), random.integers(1, 41, size=60)
+    drafts, matched = jax.jit(ngram_drafts, static_argnums=2)(text, lengths, 5)
+    for row, length, found, size in zip(text.tolist(), lengths, drafts.tolist(), matched, strict=True):
+        row = row[:length]
+        longest, start = max(
+            (n, start)
+            for start in range(length)
+            for n in range(min(start, LONGEST_MATCH) + 1)
+            if row[start - n : start] == row[length - n :]
+        )
+        for offset in range(5):
+            row.append(row[start + offset])
+        assert (found, size) == (row[length:], longest)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["ngrams", "model"])
+def test_drafts_change_no_token_greedy_or_seeded_as_the_cache_grows(model, similar, forms, source):
+    drafter = Drafter(similar if source == "model" else None, 3)
+    for settings in {}, SAMPLING:
+        expected = generate(model, PROMPTS, max_new_tokens=48, **settings)
+        found = generate(model, PROMPTS, max_new_tokens=48, drafter=drafter, **settings)
+        assert_same_replies(found, expected)
+        assert [reply.forward_passes for reply in expected.completions] == [48, 48]
+        if source == "model":
+            assert all(13 < reply.forward_passes < 48 for reply in found.completions)
+
+    ends = {"max_new_tokens": 48, "end_ids": [expected.completions[0].ids[6]], **SAMPLING}
+    found = generate(model, PROMPTS, drafter=drafter, **ends)
+    assert_same_replies(found, generate(model, PROMPTS, **ends))
+    onwards = [[*prompt, *reply.ids[:9], 5] for prompt, reply in zip(PROMPTS, found.completions, strict=True)]
+    warm = generate(model, onwards, drafter=drafter, prefix=found.prefix, max_new_tokens=5)
+    assert_same_replies(warm, generate(model, onwards, max_new_tokens=5))
+    assert (warm.prefix.draft is not None) == (source == "model")
+
+
+@pytest.mark.parametrize(
+    ("said", "settings", "passes"),
+    [
+        ("the quick brown fox jump", {}, 7),
+        ("the quick brown cat jump", {}, 13),
+        ("the quick brown fox jump", {"stop": "wn"}, 6),
+        ("the quick brown fox jump", {"end_ids": [ord("b")]}, 5),
+        ("the quick brown fox jump", {"context": 34}, 5),
+        ("the quick brown fox jump", {"temperature": 1.4, "repetition_penalty": 1.1}, None),
+    ],
+)
+def test_a_reply_that_repeats_its_prompt_takes_few_passes(scripted, tokenizer, said, settings, passes):
+    prompt = tokenizer.encode("the quick brown fox jump")
+    model = scripted(tokenizer.encode(said), after=len(prompt))
+    found = generate(model, prompt, max_new_tokens=24, drafter=Drafter(), **settings)
+    assert_same_replies(found, generate(model, prompt, max_new_tokens=24, **settings))
+    assert found.completions[0].forward_passes <= (passes or 23) + 2
+
+
+@pytest.mark.slow
+def test_sampled_tokens_follow_the_models_distribution_where_drafts_are_checked(model, similar, recomputed):
+    """Against a pass with no cache and no sampler. The second token is the first that is drafted."""
+    rows, prompt, size = 600, [1, 2, 3], model.tokenizer.vocab_size
+    settings = {"temperature": 1, "max_new_tokens": 3, "context": 8, "top_k": 2, "chunk": 2}
+    replies = generate(model, [prompt] * rows, drafter=Drafter(similar, 2), **settings).completions
+    assert {reply.forward_passes for reply in replies} == {2, 3}
+    for ids in {reply.ids for reply in replies}:
+        chances = np.exp(recomputed(prompt, ids)[:, :size])
+        expected = np.prod(chances[np.arange(3), ids] / np.sort(chances)[:, -2:].sum(axis=1))
+        share = sum(reply.ids == ids for reply in replies) / rows
+        assert abs(share - expected) < 4 * np.sqrt(expected * (1 - expected) / rows)
+
+
+def test_a_draft_model_with_another_tokenizer_is_refused(model):
+    class Other(type(load_tokenizer("bytes"))):
+        fingerprint = "another"
+
+    with pytest.raises(UserError, match="another tokenizer"):
+        generate(model, [1], drafter=Drafter(replace(model, tokenizer=Other())))
+    with pytest.raises(UserError, match="1 to 64"):
+        Drafter(tokens=0)
