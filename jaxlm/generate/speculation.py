@@ -25,7 +25,7 @@ LONGEST_MATCH = 16
 class NgramState(NamedTuple):
     text: Text
     shortest_match: Int[Array, ""]
-    """Rises when drafts are rejected, so that text which never repeats for long soon stops paying for them."""
+    """Rises when drafts are rejected, so that text which seldom repeats soon stops paying for them."""
 
 
 def verify(
@@ -83,7 +83,7 @@ def decode_with_ngrams(
     steps: int,
     count: int,
 ) -> tuple[DecodeState, NgramState, Sampled]:
-    """`steps` passes, each with `count` drafts from the text itself. Gives [steps, count + 1, batch] tokens."""
+    """`steps` passes, each with `count` drafts from the text. Gives [steps, count + 1, batch] tokens."""
     forms = decode_forms()
 
     def step(carry: tuple[DecodeState, NgramState], _: None) -> tuple[Any, Sampled]:

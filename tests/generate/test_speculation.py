@@ -17,7 +17,7 @@ SAMPLING = {"temperature": 0.7, "top_k": 3, "top_p": 0.9, "repetition_penalty": 
 
 @pytest.fixture(scope="module")
 def similar(model):
-    """The same weights, disturbed, so that some drafts stand and some fall. Its context and table are smaller."""
+    """The same weights, disturbed, so that only some drafts stand. Its context and table are smaller."""
     random = np.random.default_rng(1)
     params = jax.tree.map(lambda leaf: leaf + random.normal(0, 0.02, leaf.shape).astype("f"), model.params)
     params |= {name: params[name][:264] for name in ("embedding", "head")}
