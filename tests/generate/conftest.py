@@ -16,6 +16,8 @@ SCRIPTED = ModelConfig(
     vocab_size=272, context=64, layers=1, width=64, heads=1, positions="learned", tied_head=False
 )
 
+_compiled_for_accelerators = functools.cache(compiled.Compiled)
+
 
 def filled(config, make):
     shapes = jax.eval_shape(lambda: init_params(config, jax.random.key(0)))
@@ -67,5 +69,5 @@ def forms(request, monkeypatch):
     """The accelerators' forms of decoding run on a CPU too."""
     if request.param == "accelerator":
         monkeypatch.setattr(decoding, "CPU", decoding.ACCELERATOR._replace(prefill_chunks=(64,)))
-        monkeypatch.setattr(compiled, "_compiled", functools.cache(compiled.Compiled))
+        monkeypatch.setattr(compiled, "_compiled", _compiled_for_accelerators)
     return request.param

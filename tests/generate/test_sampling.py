@@ -4,6 +4,7 @@ import pytest
 
 from jaxlm.generate import GenerationConfig, Sampler
 from jaxlm.generate.sampling import penalise, probabilities, sample
+from jaxlm.kernels import decoding
 
 ROWS, VOCAB = 4000, 50
 RANDOM = np.random.default_rng(0)
@@ -58,6 +59,21 @@ def test_the_distribution_equals_that_of_transformers_processors(transformers, s
     ours = np.asarray(distribution(sampler(**settings)))
     np.testing.assert_array_equal(ours > 0, expected > 0)
     np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+def test_accelerators_get_the_same_tokens_from_a_program_with_no_branch_or_loop(monkeypatch):
+    arguments = LOGITS, SEEN, np.arange(8)
+    cases = [{"temperature": 0}, {"top_k": 7, "top_p": 0.8, "temperature": 2}]
+    expected = [jitted_sample(sampler(**settings), *arguments).tolist() for settings in cases]
+    kept = distribution(sampler(**cases[1]))
+    monkeypatch.setattr(decoding, "CPU", decoding.ACCELERATOR)
+    for settings, tokens in zip(cases, expected, strict=True):
+        lowered = jax.jit(lambda *arguments: sample(*arguments)).lower(sampler(**settings), *arguments)
+        assert "stablehlo.case" not in lowered.as_text()
+        assert lowered.compile()(sampler(**settings), *arguments).tolist() == tokens
+    found = jax.jit(lambda sampler: probabilities(sampler, penalise(sampler, LOGITS, SEEN)))
+    assert "while" not in found.lower(sampler(**cases[1])).as_text()
+    np.testing.assert_allclose(found(sampler(**cases[1])), kept, atol=1e-6)
 
 
 def test_draws_follow_the_distribution():

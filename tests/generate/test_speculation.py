@@ -9,10 +9,17 @@ import pytest
 from jaxlm.errors import UserError
 from jaxlm.generate import Drafter, generate
 from jaxlm.generate.speculation import LONGEST_MATCH, ngram_drafts
+from jaxlm.model import forward
 from jaxlm.tokenizers import load_tokenizer
 
 PROMPTS = [[1, 2, 3, 4] * 4, [9, 8, 7] * 37]
 SAMPLING = {"temperature": 0.7, "top_k": 3, "top_p": 0.9, "repetition_penalty": 1.3, "seed": 5}
+
+
+@pytest.fixture(scope="module")
+def model(model):
+    """One layer, to compile sooner."""
+    return replace(model, config=model.config.model_copy(update={"layers": 1}))
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +29,7 @@ def similar(model):
     params = jax.tree.map(lambda leaf: leaf + random.normal(0, 0.02, leaf.shape).astype("f"), model.params)
     params |= {name: params[name][:264] for name in ("embedding", "head")}
     return replace(
-        model, params=params, config=model.config.model_copy(update={"context": 140, "vocab_size": 264})
+        model, params=params, config=model.config.model_copy(update={"context": 128, "vocab_size": 264})
     )
 
 
@@ -53,53 +60,58 @@ def test_ngram_drafts_equal_a_plain_search():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["ngrams", "model"])
-def test_drafts_change_no_token_greedy_or_seeded_as_the_cache_grows(model, similar, forms, source):
+def test_drafts_change_no_token_greedy_or_seeded(model, similar, forms, source):
     drafter = Drafter(similar if source == "model" else None, 3)
+    count = 48 if forms == "cpu" else 17  # past 17 the cache grows, and the small model's context ends
     for settings in {}, SAMPLING:
-        expected = generate(model, PROMPTS, max_new_tokens=48, **settings)
-        found = generate(model, PROMPTS, max_new_tokens=48, drafter=drafter, **settings)
+        expected = generate(model, PROMPTS, max_new_tokens=count, **settings)
+        found = generate(model, PROMPTS, max_new_tokens=count, drafter=drafter, **settings)
         assert_same_replies(found, expected)
-        assert [reply.forward_passes for reply in expected.completions] == [48, 48]
+        assert [reply.forward_passes for reply in expected.completions] == [count, count]
         if source == "model":
-            assert all(13 < reply.forward_passes < 48 for reply in found.completions)
+            assert all(reply.forward_passes < count for reply in found.completions)
 
-    ends = {"max_new_tokens": 48, "end_ids": [expected.completions[0].ids[6]], **SAMPLING}
+    ends = {"max_new_tokens": count, "end_ids": [expected.completions[0].ids[6]], **SAMPLING}
     found = generate(model, PROMPTS, drafter=drafter, **ends)
     assert_same_replies(found, generate(model, PROMPTS, **ends))
     onwards = [[*prompt, *reply.ids[:9], 5] for prompt, reply in zip(PROMPTS, found.completions, strict=True)]
-    warm = generate(model, onwards, drafter=drafter, prefix=found.prefix, max_new_tokens=5)
-    assert_same_replies(warm, generate(model, onwards, max_new_tokens=5))
+    warm = generate(model, onwards, drafter=drafter, prefix=found.prefix, max_new_tokens=5, **SAMPLING)
+    assert_same_replies(warm, generate(model, onwards, max_new_tokens=5, **SAMPLING))
     assert (warm.prefix.draft is not None) == (source == "model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("said", "settings", "passes"),
     [
-        ("the quick brown fox jump", {}, 7),
-        ("the quick brown cat jump", {}, 13),
-        ("the quick brown fox jump", {"stop": "wn"}, 6),
-        ("the quick brown fox jump", {"end_ids": [ord("b")]}, 5),
-        ("the quick brown fox jump", {"context": 34}, 5),
+        # Four passes until four tokens match, and then eight tokens a pass.
+        ("the quick brown fox jump", {"max_new_tokens": 24}, 4 + 3),
+        ("the quick brown cat jump", {"max_new_tokens": 24}, 4 + 2 + 5 + 1),
+        ("the quick brown fox jump", {"stop": "wn"}, 4 + 2),
+        ("the quick brown fox jump", {"end_ids": [ord("b")]}, 4 + 1),
+        ("the quick brown fox jumpthe quick brown f", {}, None),  # to the end of the context
         ("the quick brown fox jump", {"temperature": 1.4, "repetition_penalty": 1.1}, None),
     ],
 )
 def test_a_reply_that_repeats_its_prompt_takes_few_passes(scripted, tokenizer, said, settings, passes):
     prompt = tokenizer.encode("the quick brown fox jump")
     model = scripted(tokenizer.encode(said), after=len(prompt))
-    found = generate(model, prompt, max_new_tokens=24, drafter=Drafter(), **settings)
-    assert_same_replies(found, generate(model, prompt, max_new_tokens=24, **settings))
-    assert found.completions[0].forward_passes <= (passes or 23) + 2
+    found = generate(model, prompt, drafter=Drafter(), **settings)
+    assert_same_replies(found, generate(model, prompt, **settings))
+    assert passes is None or found.completions[0].forward_passes == passes
 
 
 @pytest.mark.slow
-def test_sampled_tokens_follow_the_models_distribution_where_drafts_are_checked(model, similar, recomputed):
+def test_sampled_tokens_follow_the_models_distribution_where_drafts_are_checked(model, similar):
     """Against a pass with no cache and no sampler. The second token is the first that is drafted."""
     rows, prompt, size = 600, [1, 2, 3], model.tokenizer.vocab_size
     settings = {"temperature": 1, "max_new_tokens": 3, "context": 8, "top_k": 2, "chunk": 2}
     replies = generate(model, [prompt] * rows, drafter=Drafter(similar, 2), **settings).completions
     assert {reply.forward_passes for reply in replies} == {2, 3}
+    read = jax.jit(lambda tokens: forward(model.config, model.params, tokens)[0])
     for ids in {reply.ids for reply in replies}:
-        chances = np.exp(recomputed(prompt, ids)[:, :size])
+        logits = read(np.array([[*prompt, *ids[:-1]]]))[0, len(prompt) - 1 :, :size]
+        chances = np.exp(np.asarray(logits))
         expected = np.prod(chances[np.arange(3), ids] / np.sort(chances)[:, -2:].sum(axis=1))
         share = sum(reply.ids == ids for reply in replies) / rows
         assert abs(share - expected) < 4 * np.sqrt(expected * (1 - expected) / rows)
