@@ -11,7 +11,9 @@ from jaxtyping import Array, Int
 from jaxlm.generate import loop, speculation
 from jaxlm.generate.sampling import Sampler
 from jaxlm.model import KVCache, LanguageModel, ModelConfig, Params
-from jaxlm.model.sharding import devices_along, sharding
+from jaxlm.model.cache import can_rewind
+from jaxlm.model.kernel_choice import for_decoding
+from jaxlm.model.sharding import cache_shardings, sharding
 
 
 class Compiled:
@@ -20,8 +22,7 @@ class Compiled:
     `prefill`, `first_token` and `decode` use up the cache that they are given. `empty` and `copy` make one.
     """
 
-    def __init__(self, config: ModelConfig, layers: Sharding, whole: Sharding) -> None:
-        cache = KVCache(layers, whole)  # type: ignore[arg-type]
+    def __init__(self, config: ModelConfig, cache: Any, whole: Sharding) -> None:
         step = loop.DecodeState(cache, whole, whole, whole), whole  # type: ignore[arg-type]
         self.config, self.state_place, self.whole = config, step[0], whole
         empty, prefill, decode = (
@@ -42,7 +43,7 @@ class Compiled:
             in_shardings=(None, None, step[0], whole),
             out_shardings=(step[0], whole, whole),
         )
-        self.rewindable = jax.eval_shape(functools.partial(empty, 1, 1)).rewindable
+        self.rewindable = can_rewind(config)
 
 
 @functools.lru_cache(maxsize=8)
@@ -63,14 +64,18 @@ def compiled_for(model: LanguageModel, batch_size: int) -> Compiled:
     """The cache lives with the weights. On a mesh it is split by row and by head, where those divide."""
     here = make_single_device_sharding(jax.local_devices()[0])
     place = getattr(model.params["embedding"], "sharding", here)
+    return _compiled(model.config, place, batch_size if isinstance(place, NamedSharding) else None)
+
+
+def _compile(config: ModelConfig, place: Sharding, batch_size: int | None) -> Compiled:
+    config = for_decoding(config, on_one_device=place.num_devices == 1)
     if not isinstance(place, NamedSharding):
-        return _compiled(model.config, place, place)
-    sizes = {"batch": batch_size, "heads": model.config.num_kv_heads}
-    axes = [axis if size % devices_along(place.mesh, axis) == 0 else None for axis, size in sizes.items()]
-    return _compiled(model.config, sharding(place.mesh, *axes), sharding(place.mesh))
+        return Compiled(config, place, place)
+    shapes = jax.eval_shape(functools.partial(KVCache.empty, config, batch_size, 1))
+    return Compiled(config, cache_shardings(place.mesh, shapes), sharding(place.mesh))
 
 
-_compiled = functools.lru_cache(maxsize=8)(Compiled)
+_compiled = functools.lru_cache(maxsize=8)(_compile)
 
 
 def _copy(

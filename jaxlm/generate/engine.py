@@ -17,6 +17,7 @@ from jaxlm.generate.loop import Sampled
 from jaxlm.generate.prefix import Prefix, Prompt, capacity_for, feed, prompt_ids
 from jaxlm.generate.sampling import Sampler
 from jaxlm.kernels.decoding import decode_forms
+from jaxlm.kernels.memory import out_of_memory_says
 from jaxlm.model import LanguageModel
 
 
@@ -30,6 +31,7 @@ class Generation:
     """Over all rows, after the first token."""
 
 
+@out_of_memory_says("Give fewer prompts at once or a lower context, or split the model with a mesh.")
 def generate(
     model: LanguageModel,
     prompts: Prompt | Sequence[Prompt],

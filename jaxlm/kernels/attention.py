@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxlm.kernels.fused_attention import FUSED, Keys, Queries, fused_attention
+from jaxlm.kernels.arrays import Keys, Queries
+from jaxlm.kernels.fused_attention import FUSED, OVER_CACHE, fused_attention
 from jaxlm.kernels.masks import EVERY, Mask
 from jaxlm.kernels.products import product_per_head
 
@@ -17,6 +18,8 @@ QUERIES_AT_ONCE = 512
 def attend(kernel: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
     if kernel in FUSED and mask.slots is None and mask.bias is None:
         return fused_attention(kernel, queries, keys, values, mask)
+    if kernel in OVER_CACHE and mask.slots is not None and mask.bias is None:
+        return OVER_CACHE[kernel](queries, keys, values, mask)
     return plain_attention(queries, keys, values, mask)
 
 

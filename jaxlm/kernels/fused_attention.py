@@ -3,33 +3,19 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from jaxtyping import Array, Float
 
 from jaxlm.errors import UserError
+from jaxlm.kernels import cudnn, tokamax
+from jaxlm.kernels.arrays import Kernel, Keys, Queries
 from jaxlm.kernels.masks import Mask
 from jaxlm.kernels.mesh import split
 
-Queries = Float[Array, "batch heads time head_size"]
-Keys = Float[Array, "batch kv_heads keys head_size"]
-Kernel = Callable[[Queries, Keys, Keys, Mask], Queries]
-
 TILE = 128
 """Rows are padded to a multiple of this."""
-
-
-def cudnn(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
-    """Documents and the window go in as one matrix for all heads. Tiles above the diagonal are skipped."""
-    allowed = mask.dense(keys.shape[2])[:, None]
-    queries, keys, values = (array.swapaxes(1, 2) for array in (queries, keys, values))
-    mixed = jax.nn.dot_product_attention(
-        queries, keys, values, mask=allowed, is_causal=True, implementation="cudnn"
-    )
-    return mixed.swapaxes(1, 2)
 
 
 def splash(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
@@ -56,8 +42,16 @@ def splash(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
     return jax.lax.platform_dependent(*arguments, tpu=run, default=functools.partial(run, interpret=True))
 
 
-FUSED: dict[str, Kernel] = {"cudnn": cudnn, "splash": splash}
-CAN_SOFT_CAP = {"splash"}
+FUSED: dict[str, Kernel] = {
+    "cudnn": cudnn.masked,
+    "cudnn_causal": cudnn.causal,
+    "cudnn_packed": cudnn.packed,
+    "tokamax": tokamax.ranged,
+    "splash": splash,
+}
+OVER_CACHE: dict[str, Kernel] = {"cudnn_cached": cudnn.cached}
+"""No config names these: the engine takes one after checking it."""
+CAN_SOFT_CAP = {"splash", "tokamax"}
 
 
 def fused_attention(name: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:

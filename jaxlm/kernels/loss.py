@@ -50,7 +50,8 @@ def _summed_loss_jvp(
 
     def add(by_head: Head, chunk: tuple[Array, ...]) -> tuple[Head, tuple[Array, Array]]:
         hidden, labels, weights = chunk
-        logits = soft_cap(project_to_vocabulary(hidden, narrow_head), cap)
+        # The logits go to memory in the hidden states' dtype. All that is computed from them is float32.
+        logits = soft_cap(project_to_vocabulary(hidden, narrow_head, hidden.dtype).astype(jnp.float32), cap)
         log_sum = jax.nn.logsumexp(logits, axis=1, keepdims=True)
         losses = log_sum - jnp.take_along_axis(logits, labels[:, None], axis=1)
         excess = jnp.exp(logits - log_sum) - jax.nn.one_hot(labels, len(head))

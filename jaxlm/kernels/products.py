@@ -30,14 +30,14 @@ def as_matrix(x: Float[Array, "*tokens width"]) -> Float[Array, "tokens width"]:
 
 
 def project_to_vocabulary(
-    hidden: Float[Array, "... width"], head: Float[Array, "vocab width"]
+    hidden: Float[Array, "... width"], head: Float[Array, "vocab width"], dtype: DTypeLike = jnp.float32
 ) -> Float[Array, "... vocab"]:
     rows, head = hidden.reshape(-1, hidden.shape[-1]), head.astype(hidden.dtype)
     with full_precision(hidden.dtype):
         if 1 < len(rows) <= FEW_ROWS and _is_float32_on_cpu(rows):  # a left factor is read as it lies
             logits = jax.lax.optimization_barrier(head @ _as_columns(rows)).T
             return logits.reshape(*hidden.shape[:-1], -1)
-        return jnp.einsum("...d,vd->...v", hidden, head, preferred_element_type=jnp.float32)
+        return jnp.einsum("...d,vd->...v", hidden, head, preferred_element_type=dtype)
 
 
 def product_per_head(

@@ -1,12 +1,20 @@
 """Which attention kernel a model may use here."""
 
-from jaxlm.kernels.check import AttentionShape, choose
+from jaxlm.kernels.check import AttentionShape, choose, choose_for_cache
 from jaxlm.model.config import ModelConfig
 
 
 def choose_kernel(config: ModelConfig, length: int) -> str:
     """The kernel for rows of this length. Every host must call this, outside `jit` and `jax.set_mesh`."""
     return choose(config.kernel, attention_shapes(config), length)
+
+
+def for_decoding(config: ModelConfig, on_one_device: bool) -> ModelConfig:
+    """With a checked kernel for the cache. A user's part may attend at shapes that no check has seen."""
+    may_fuse = on_one_device and config.kernel != "plain" and not config.user_code
+    kernel = choose_for_cache(tuple(attention_shapes(config))) if may_fuse else "plain"
+    # To join the weights anew for each token would take longer than to read them.
+    return config.model_copy(update={"kernel": kernel, "products": "separate"})
 
 
 def attention_shapes(config: ModelConfig) -> list[AttentionShape]:

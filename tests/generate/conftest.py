@@ -16,7 +16,7 @@ SCRIPTED = ModelConfig(
     vocab_size=272, context=64, layers=1, width=64, heads=1, positions="learned", tied_head=False
 )
 
-_compiled_for_accelerators = functools.cache(compiled.Compiled)
+_compiled_for_accelerators = functools.cache(compiled._compile)
 
 
 def filled(config, make):

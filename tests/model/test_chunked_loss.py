@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxlm.data import shift
+from jaxlm.kernels.loss import summed_loss
 from jaxlm.model import ModelConfig, cross_entropy, init_params, token_losses
 from scripts.benchmark_loss_memory import plain_cross_entropy, temporary_bytes
 
@@ -45,6 +46,17 @@ def plain(params):
 def test_the_loss_and_its_gradients_equal_the_plain_ones(params, plain, loss):
     close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
     jax.tree.map(close, differentiate(loss, params), plain)
+
+
+def test_in_bfloat16_training_no_product_writes_float32_logits_and_sums_stay_exact():
+    head, hidden = np.zeros((5000, 16), np.float32), jnp.ones((2, 7, 16), jnp.bfloat16)
+    loss = jax.jit(
+        jax.value_and_grad(lambda head: summed_loss(2**20, None, head, hidden, BATCH.labels, BATCH.weights))
+    )
+    products = [line for line in loss.lower(head).as_text().splitlines() if "dot_general" in line]
+    assert any(line.endswith("-> tensor<14x5000xbf16>") for line in products)
+    assert not any("14x5000xf32" in line for line in products)
+    np.testing.assert_allclose(loss(head)[0], BATCH.weights.sum() * np.log(5000), rtol=1e-5)
 
 
 def test_a_scored_label_past_the_vocabulary_is_never_a_finite_loss(params):

@@ -11,7 +11,6 @@ from jax.sharding import AxisType
 from jaxlm.data import pack
 from jaxlm.errors import UserError
 from jaxlm.kernels import attention, check, fused_attention
-from jaxlm.kernels.check import TOLERANCE
 from jaxlm.model import (
     Mask,
     ModelConfig,
@@ -66,21 +65,13 @@ def test_a_long_row_never_holds_its_whole_matrix_of_weights():
     assert compiled.memory_analysis().temp_size_in_bytes < (2 * 4 * 8192**2 * 4) / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "length", "bound"),
-    [({}, 300, 1e-5), ({"window": 70, "kv_heads": 1}, 384, 1e-5), ({"dtype": "bfloat16"}, 128, TOLERANCE)],
+    [({}, 300, 1e-5), ({"window": 70, "kv_heads": 1}, 384, 1e-5), ({"dtype": "bfloat16"}, 128, 0.03)],
 )
 def test_splash_matches_plain_in_outputs_and_gradients_on_packed_rows(changes, length, bound):
     assert kernel_error("splash", GROUPED.model_copy(update=changes), length) < bound
-
-
-def test_cudnn_is_handed_the_right_layout_and_mask(monkeypatch):
-    """cuDNN itself needs a GPU, so XLA's implementation of the same call stands in."""
-    real = jax.nn.dot_product_attention
-    monkeypatch.setattr(
-        jax.nn, "dot_product_attention", lambda *arrays, implementation, **rest: real(*arrays, **rest)
-    )
-    assert kernel_error("cudnn", WINDOWED, 40) < 1e-5
 
 
 FAULTS = {
@@ -103,7 +94,8 @@ def test_a_faulty_kernel_asked_for_by_name_is_refused(monkeypatch, fault):
 
 def test_auto_takes_a_kernel_only_if_it_matches_on_every_host(monkeypatch, capsys):
     assert choose_kernel(WINDOWED, 40) == "plain"
-    monkeypatch.setitem(check.NATIVE, "cpu", "cudnn")
+    monkeypatch.setitem(check.CANDIDATES, "cpu", ["cudnn", "plain"])
+    monkeypatch.setattr(check, "fastest", lambda what, calls: next(iter(calls)))
     assert choose_kernel(WINDOWED, 40) == "plain"
     assert "does not run here" in capsys.readouterr().err
 
@@ -114,6 +106,7 @@ def test_auto_takes_a_kernel_only_if_it_matches_on_every_host(monkeypatch, capsy
     assert "on another host" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_remat_gives_the_same_gradients_with_dropout_and_keeps_less():
     config, batch = GROUPED.model_copy(update={"dropout": 0.2}), pack([[1, 2, 3, 4, 5], [6, 7, 8]], 64)
     params = init_params(config, jax.random.key(0))
@@ -135,6 +128,7 @@ def test_remat_gives_the_same_gradients_with_dropout_and_keeps_less():
     assert kept_again < kept / 3
 
 
+@pytest.mark.slow
 def test_fused_attention_and_the_chunked_loss_are_right_on_a_mesh():
     subprocess.run([sys.executable, __file__], env=os.environ | {"JAX_NUM_CPU_DEVICES": "8"}, check=True)
 
