@@ -20,12 +20,14 @@ import numpy as np
 
 from jaxlm.data import shift
 from jaxlm.generate import GenerationConfig, Sampler, decode, first_token, prefill
-from jaxlm.kernels.check import NATIVE, TOLERANCE, kernel_error
+from jaxlm.kernels import check
 from jaxlm.model import KVCache, ModelConfig, choose_kernel, cross_entropy, init_params
-from jaxlm.model.kernel_choice import attention_shapes
-from jaxlm.train import OptimizerConfig, init_state, make_optimizer, train_step
+from jaxlm.model.kernel_choice import attention_shapes, for_decoding
+from jaxlm.model.sharding import MeshConfig, make_mesh
+from jaxlm.train import OptimizerConfig, TrainConfig, Trainer, init_state, make_optimizer, train_step
 from jaxlm.train.allocator import reuse_step_memory
 from jaxlm.train.throughput import flops_per_token, peak_tflops
+from jaxlm.train.tuning import tune
 
 GPT = {"positions": "learned", "norm": "layer", "mlp": "gelu"}
 SHAKESPEARE = ModelConfig(**GPT, vocab_size=65, context=64, layers=4, width=128, heads=4)
@@ -100,20 +102,24 @@ def has_peer():
 
 
 def kernels(configs, seconds):
-    name = NATIVE.get(jax.default_backend(), "splash")
-    errors = {
-        case: kernel_error(name, *attention_shapes(config), config.context)
-        for case, config in configs.items()
-    }
-    return {"kernel": name, "errors": errors, "match": all(error <= TOLERANCE for error in errors.values())}
+    """The kernel that a run would take. On a CPU it is the TPU's, interpreted."""
+    on_cpu, names, errors = jax.default_backend() == "cpu", {}, {}
+    for case, config in configs.items():
+        names[case] = "splash" if on_cpu else choose_kernel(config, config.context)
+        errors[case] = check.kernel_error(names[case], *attention_shapes(config), config.context)
+    match = all(errors[case] <= check.tolerance(config.compute_dtype) for case, config in configs.items())
+    return {"kernel": names, "errors": errors, "match": match}
 
 
 def training(config, rows, seconds, packed=False):
     """Checked on rows of one document, which is all that PyTorch gets. `packed` times ours on several."""
-    config = config.model_copy(update={"kernel": choose_kernel(config, config.context)})
     random, tokens = np.random.default_rng(0), rows * config.context
     ids = random.integers(config.vocab_dim, size=(rows, config.context + 1))
     batch = jax.device_put(shift(ids, np.ones_like(ids)))
+    documents = 1 + np.cumsum(random.random(ids.shape) < packed / MEAN_DOCUMENT, axis=1)
+    mesh = make_mesh(MeshConfig(), jax.devices()[:1])
+    trainer = Trainer(config, OPTIMIZER, TrainConfig(batch_size=rows), mesh)
+    config = tune(trainer, config.context, lambda *_: shift(ids, documents)).model
     params, optimizer = init_params(config, jax.random.key(0)), make_optimizer(OPTIMIZER, 1)
     steps = peer.training_steps(config, params, OPTIMIZER, jax.device_get(batch)) if has_peer() else {}
     state = jax.jit(functools.partial(init_state, optimizer=optimizer))(params)
@@ -131,15 +137,13 @@ def training(config, rows, seconds, packed=False):
         require_close(
             f"two steps' losses and gradient norms from {name}", first["jaxlm"], theirs, tolerance_for(config)
         )
-    if packed:
-        batch = jax.device_put(
-            shift(ids, 1 + np.cumsum(random.random(ids.shape) < 1 / MEAN_DOCUMENT, axis=1))
-        )
+    batch = jax.device_put(shift(ids, documents))
     times = turn_about(contenders, seconds)
     flops = tokens * flops_per_token(config, config.context) / times["jaxlm"]
     peak = peak_tflops(jax.devices()[0].device_kind)
     return {
         "kernel": config.kernel,
+        "products": config.products,
         "tokens_per_step": tokens,
         "ms_per_step": {name: 1000 * each for name, each in times.items()},
         "speedup": speedup(times),
@@ -151,6 +155,7 @@ def training(config, rows, seconds, packed=False):
 
 def decoding(config, seconds):
     """Greedy, at batch 1. The time includes one pass over the short prompt, which gives the first token."""
+    config = for_decoding(config, on_one_device=True)
     params = jax.tree.map(
         lambda leaf: leaf.astype(config.compute_dtype), init_params(config, jax.random.key(0))
     )

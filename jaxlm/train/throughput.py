@@ -30,10 +30,33 @@ PEAK_TFLOPS = {
     "TPU v6e": 918,
     "TPU7x": 1153,  # a device is half a chip
 }
+# Only where the name settles which memory a device has. Elsewhere it is measured.
+PEAK_GB_PER_SECOND = {
+    "H100 80GB HBM3": 3350,
+    "H100 PCIe": 2000,
+    "H200": 4800,
+    "A100-SXM4-80GB": 2039,
+    "L40S": 864,
+    "TPU v5 lite": 819,
+    "TPU v5e": 819,
+    "TPU v5": 2765,
+    "TPU v5p": 2765,
+    "TPU v6 lite": 1638,
+    "TPU v6e": 1638,
+}
 
 
 def peak_tflops(device_kind: str) -> float | None:
-    return next((peak for name, peak in PEAK_TFLOPS.items() if re.search(rf"\b{name}\b", device_kind)), None)
+    return _stated(PEAK_TFLOPS, device_kind)
+
+
+def peak_bandwidth(device_kind: str) -> float | None:
+    """In bytes a second."""
+    return (stated := _stated(PEAK_GB_PER_SECOND, device_kind)) and stated * 1e9
+
+
+def _stated(table: dict[str, int], device_kind: str) -> int | None:
+    return next((peak for name, peak in table.items() if re.search(rf"\b{name}\b", device_kind)), None)
 
 
 def peak_memory_bytes() -> int:

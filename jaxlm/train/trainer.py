@@ -1,5 +1,6 @@
 """The pure step, compiled for a mesh."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterable
@@ -50,7 +51,19 @@ class Trainer:
         )
 
         self._objective = objective or (import_object(config.loss) if config.loss else loss_and_metrics)
-        self._rows, everywhere = sharding(mesh, "batch"), sharding(mesh)
+        self._rows = sharding(mesh, "batch")
+        self._jit()
+
+    def settled(self, kernel: str, products: str, micro_batch_size: int) -> "Trainer":
+        """Another trainer, which computes the same in these ways. `tuning.tune` chooses them."""
+        other = copy.copy(self)
+        other.model = self.model.model_copy(update={"kernel": kernel, "products": products})
+        other.micro_batch_size = micro_batch_size
+        other._jit()
+        return other
+
+    def _jit(self) -> None:
+        everywhere = sharding(self.mesh)
         self.step = jax.jit(
             self._step,
             in_shardings=(self.shardings, self._rows),
@@ -80,6 +93,8 @@ class Trainer:
             "mesh": dict(self.mesh.shape),
             "dtype": self.model.compute_dtype.name,
             "kernel": self.model.kernel,
+            "products": self.model.products,
+            "micro_batch_size": self.micro_batch_size,
         }
 
     @functools.cached_property
@@ -158,15 +173,19 @@ class Trainer:
 
 
 def micro_batch_size(config: TrainConfig, mesh: AnyMesh) -> int:
-    """Rows in memory at once, and at least one a device. They divide the batch, and among the devices."""
-    rows, devices = config.micro_batch_size or config.batch_size, devices_along(mesh, "batch")
+    """Rows in memory at once, and at least one a device. They divide the batch, and among the devices.
+
+    `auto` is one a device, until `tuning.tune` has found what fits.
+    """
+    asked, devices = config.micro_batch_size, devices_along(mesh, "batch")
+    rows = 1 if asked == "auto" else asked or config.batch_size
     if config.batch_size % rows:
         raise UserError(f"train.micro_batch_size must divide train.batch_size, which is {config.batch_size}.")
     if config.batch_size % devices == 0:
         rows = max(rows, devices)
     if rows % devices:
         raise UserError(
-            f"{rows} rows cannot be split over {devices} devices. "
+            f"{rows if asked != 'auto' else config.batch_size} rows cannot be split over {devices} devices. "
             f"Make train.batch_size and train.micro_batch_size multiples of {devices}."
         )
     return rows
