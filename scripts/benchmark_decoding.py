@@ -1,8 +1,9 @@
 """Generation from a real checkpoint on CPU in float32, beside transformers and llama.cpp.
 
-python scripts/benchmark_decoding.py [speed] [reuse] [command] [--model ID] [--rounds N]
+python scripts/benchmark_decoding.py [speed] [drafts] [reuse] [command] [--model ID] [--rounds N]
 
 speed    tokens a second after the first, at batch 1 and 8, and the share of memory bandwidth
+drafts   speculative decoding from n-grams against none, on replies that repeat the prompt and on free text
 reuse    the first token with the cache kept and cold; a short reply under a small and a large context limit
 command  a whole `jaxlm generate` process, the first time and the second, and the same job in transformers
 """
@@ -23,7 +24,7 @@ import llama_cpp
 import loky
 import numpy as np
 
-from jaxlm.generate import generate, remember
+from jaxlm.generate import Drafter, generate, remember
 from jaxlm.run import load
 
 PROMPT = "The history of the printing press begins in"
@@ -31,6 +32,26 @@ BATCHES, NEW_TOKENS = (1, 8), 32
 HISTORY_TOKENS, TURN_TOKENS = 1000, 24
 COMMAND_TOKENS = 64
 THREADS = loky.cpu_count()
+
+NOTICE = (
+    "The town library will close for repairs on the first Monday of March. Readers may return their books at "
+    "the post office on Mill Street, and no fines will be charged until the building opens again. The "
+    "reading group for children moves to the school hall, where it meets every Thursday at four."
+)
+LETTER = (
+    "Dear Ms Okafor, thank you for your order. Our address is Unit 14, Riverside Business Park, 220 Harbour "
+    "Road, Port Elizabeth 6001, South Africa, and our office is open on weekdays. Your reference number is "
+    "ZA-2291-0457-KX. Please quote it in every letter."
+)
+DRAFTED = {
+    "editing": (f"Draft: {NOTICE.replace('books', 'boks')}\n\nWith the spelling corrected: The town", {}),
+    "extraction": (
+        f"{LETTER}\n\nThe full address, copied from the letter above: Unit",
+        {"max_new_tokens": 28},
+    ),
+    "free_greedy": (PROMPT, {}),
+    "free_sampled": ("Once upon a time, in a village by the sea,", {"temperature": 0.8, "top_p": 0.95}),
+}
 
 TRANSFORMERS_JOB = """
 import sys, transformers
@@ -132,6 +153,26 @@ def memory_bandwidth(size):
     return lambda: matrix.nbytes / min(seconds(read) for read in passes for _ in range(3))
 
 
+def drafts(name, rounds):
+    model, results = load(name, dtype="float32"), {}
+    for task, (prompt, settings) in DRAFTED.items():
+        run = partial(generate, model, prompt, **{"max_new_tokens": 56, "end_ids": ()} | settings)
+        runs = {"plain": run, "drafted": partial(run, drafter=Drafter())}
+        plain, drafted = (each().completions[0] for each in runs.values())
+        require_equal("the tokens with and without drafts", drafted.ids, plain.ids)
+        rates = turn_about({label: partial(decoding_rate, each) for label, each in runs.items()}, rounds)
+        results[task] = {
+            "tokens_per_second": rates,
+            "speedup": rates["drafted"] / rates["plain"],
+            "tokens_per_pass": len(drafted.ids) / drafted.forward_passes,
+        }
+    return results
+
+
+def decoding_rate(run):
+    return run().tokens_per_second
+
+
 def reuse(name, rounds):
     model = load(name, dtype="float32")
     ids = np.random.default_rng(0).integers(model.tokenizer.vocab_size, size=HISTORY_TOKENS + TURN_TOKENS)
@@ -185,7 +226,7 @@ def command(name, _):
 
 
 def main():
-    parts = {"speed": speed, "reuse": reuse, "command": command}
+    parts = {"speed": speed, "drafts": drafts, "reuse": reuse, "command": command}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", help="all if none is named")
     parser.add_argument(
