@@ -8,8 +8,8 @@ from typing import Any
 
 _NAMES = {
     "errors": ["UserError"],
-    "corpus": ["CorpusConfig", "load_parallel", "read_documents"],
-    "tokenizers": ["TokenizerConfig", "build_tokenizer", "encode_chat", "load_tokenizer"],
+    "corpus": ["CorpusConfig", "load_parallel", "read_documents", "read_rows"],
+    "tokenizers": ["TokenizerConfig", "build_tokenizer", "chat_rows", "encode_chat", "load_tokenizer"],
     "fertility": ["FertilityConfig", "measure_fertility"],
     "data": ["Batch", "loss_mask", "pack", "shift", "windows"],
     "model": [
@@ -17,19 +17,30 @@ _NAMES = {
         *("forward", "hidden_states", "init_params"),
     ],
     "hub": ["export"],
-    "generate": ["GenerationConfig", "Sampler", "decode", "first_token", "prefill", "remember", "Chat"],
-    "evaluate": ["bits_per_byte", "score"],
+    "generate": [
+        "GenerationConfig",
+        "Sampler",
+        "decode",
+        "first_token",
+        "prefill",
+        "remember",
+        "Chat",
+        "Drafter",
+    ],
+    "evaluate": ["EvaluationConfig", "bits_per_byte", "score"],
     "train.heads": ["Classifier", "embed_texts", "train_classifier"],
     "run": ["load"],
     "studies.compare": ["compare_runs"],
     "studies.study": ["run_study"],
     "studies.sweep": ["run_sweep"],
     "run.config_files": ["read_config"],
+    "run.trackers": ["Tracker"],
+    "run.card": ["report_card"],
     "run.pipeline": ["run_config"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 _PACKAGES = (
-    *("corpus", "data", "evaluate", "fertility", "generate", "hub", "inspect", "model", "prepare"),
+    *("corpus", "data", "doctor", "evaluate", "fertility", "generate", "hub", "inspect", "model", "prepare"),
     *("report", "run", "studies", "tokenizers", "train"),
 )
 
