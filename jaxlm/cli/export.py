@@ -1,4 +1,4 @@
-"""`jaxlm export`: any MODEL → a folder that transformers loads."""
+"""`jaxlm export`: any MODEL → a folder that transformers loads, or a GGUF file that llama.cpp runs."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -8,34 +8,46 @@ from typer import Argument, Option
 
 from jaxlm.cli.models import ModelArgument
 from jaxlm.cli.output import JsonFlag, print_json, printable, stdout
+from jaxlm.errors import UserError
 
 
 class StoredDtype(StrEnum):
     float32 = "float32"
     bfloat16 = "bfloat16"
+    float16 = "float16"
+    q8_0 = "q8_0"
 
 
 def command(
     model: ModelArgument,
-    folder: Annotated[Path, Argument(help="A new or empty folder.")],
-    dtype: Annotated[StoredDtype, Option(help="bfloat16 halves the size, and rounds.")] = StoredDtype.float32,
+    out: Annotated[Path, Argument(help="A new or empty folder, or a new file named NAME.gguf.")],
+    dtype: Annotated[
+        StoredDtype,
+        Option(case_sensitive=False, help="The others round. float16 and q8_0 are for GGUF only."),
+    ] = StoredDtype.float32,
     json: JsonFlag = False,
 ) -> None:
-    """Write a model, with its tokenizer and chat template, as a Hugging Face folder."""
-    from jaxlm.hub.save import export, require_empty
+    """Write a model, with its tokenizer and chat template, as a Hugging Face folder or a GGUF file."""
+    from jaxlm.hub import gguf, save
     from jaxlm.hub.settings import refuse_own_code
     from jaxlm.run.loading import find_run, load
 
-    require_empty(folder)
+    out, is_gguf = out.expanduser(), out.suffix.lower() == ".gguf"
+    if not is_gguf and dtype.value not in save.DTYPES:
+        raise UserError(f"{dtype.value} is for GGUF. Name the output NAME.gguf, or choose another dtype.")
+    (gguf.require_new if is_gguf else save.require_empty)(out)
     if found := find_run(model):  # or loading would ask for trust, to no purpose
-        refuse_own_code(found[0].read_record().config.model)
-    loaded = load(model, dtype=dtype.value)
-    architecture = export(loaded, folder)["architectures"][0]
+        (gguf.refuse_own_code if is_gguf else refuse_own_code)(found[0].read_record().config.model)
+    # A GGUF file's norms stay in float32, whatever its matrices are stored in.
+    loaded = load(model, dtype="float32" if is_gguf else dtype.value)
+    architecture = (
+        gguf.export_gguf(loaded, out, dtype.value)
+        if is_gguf
+        else save.export(loaded, out)["architectures"][0]
+    )
     if json:
         counts = {"parameters": loaded.parameter_count, "dtype": dtype.value}
-        print_json({"folder": str(folder), "architecture": architecture, **counts})
+        print_json({"file" if is_gguf else "folder": str(out), "architecture": architecture, **counts})
     else:
-        summary = (
-            f"Wrote a {architecture} of {loaded.parameter_count:,} parameters in {dtype.value} to {folder}"
-        )
+        summary = f"Wrote a {architecture} of {loaded.parameter_count:,} parameters in {dtype.value} to {out}"
         stdout.print(printable(summary), soft_wrap=True)

@@ -10,7 +10,7 @@ from tokenizers import models
 from jaxlm.errors import UserError
 from jaxlm.tokenizers.characters import dearer_after_a_space, is_split, with_characters
 from jaxlm.tokenizers.hugging_face import FALLBACK_BYTE, HuggingFaceTokenizer
-from jaxlm.tokenizers.merges import MergeLearner, own_merges, with_entries, with_every_split, with_merges
+from jaxlm.tokenizers.merges import MergeLearner, own_merges, with_merges
 from jaxlm.tokenizers.protocol import Tokenizer
 from jaxlm.tokenizers.sentence_piece import SentencePieceTokenizer
 from jaxlm.tokenizers.text import Stream, character_counts
@@ -56,15 +56,7 @@ def extend_tokenizer(
         return base.with_pieces(
             [new.pipeline.id_to_token(id) for id in range(old.vocab_size, new.vocab_size)]
         )
-    return new if "ByteLevel" in old.decoding_steps else _joining_any_split(old, new)
-
-
-def _joining_any_split(old: HuggingFaceTokenizer, new: HuggingFaceTokenizer) -> HuggingFaceTokenizer:
-    """SentencePiece's kind joins any neighbours that spell a piece, and llama.cpp runs it so."""
-    merges, vocabulary = own_merges(new.description()), new.pipeline.get_vocab()
-    fresh = vocabulary.keys() - old.pipeline.get_vocab().keys()
-    known, every = set(merges), with_every_split(merges, vocabulary, set(map("".join, merges)))
-    return with_entries(new, [], [each for each in every if each in known or fresh & {*each, "".join(each)}])
+    return new
 
 
 def _commonest(

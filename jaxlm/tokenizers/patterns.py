@@ -37,3 +37,8 @@ SPLITS = {
     "superbpe": (r"\p{N}+", r"(?=(\d{3})+(?!\d))"),
 }
 """Each in turn cuts the text round its matches."""
+
+
+def for_oniguruma(pattern: str) -> str:
+    """The `tokenizers` library's engine reads `{1,3}+` as a repeat of repeats, and `$` as any line's end."""
+    return pattern.replace("{1,3}+", "{1,3}").replace("+$", r"+\z")

@@ -16,6 +16,7 @@ from jaxlm.errors import UserError
 from jaxlm.storage import fingerprint, write_record, write_text
 from jaxlm.tokenizers.byte_level import BOS, EOS, byte_level, spell, start_each_text, unspell
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
+from jaxlm.tokenizers.patterns import for_oniguruma
 from jaxlm.tokenizers.protocol import after_start
 from jaxlm.tokenizers.record import FORMAT_VERSION, record_back_end
 from jaxlm.tokenizers.text import well_formed
@@ -107,9 +108,7 @@ class RankTokenizer:
         vocabulary = {spell(token): id for token, id in ranks.items()} | {
             name: id for id, name in names.items()
         }
-        # Oniguruma reads `{1,3}+` as a repeat of repeats, and `$` as the end of any line.
-        pattern = self.pat_str.replace("{1,3}+", "{1,3}").replace("+$", r"+\z")
-        pipeline = byte_level(models.BPE(vocabulary, merges, ignore_merges=True), pattern)
+        pipeline = byte_level(models.BPE(vocabulary, merges, ignore_merges=True), for_oniguruma(self.pat_str))
         pipeline.add_special_tokens([names[id] for id in sorted(names)])
         if self.bos_id is not None:
             pipeline.post_processor = start_each_text(BOS, self.bos_id)
