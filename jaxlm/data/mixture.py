@@ -9,7 +9,7 @@ import grain
 import numpy as np
 from jaxtyping import Float
 
-from jaxlm.corpus import language_code
+from jaxlm.corpus import language_label
 from jaxlm.data.batch import Batch, bucket
 from jaxlm.data.config import DataConfig
 from jaxlm.data.layouts import Spans, gather
@@ -132,7 +132,7 @@ def _row_shares(sources: Sequence[Source], config: DataConfig) -> Float[np.ndarr
 
 def _named_weights(weights: Mapping[str, float], names: Sequence[str]) -> Float[np.ndarray, " sources"]:
     try:
-        found = {name if name in names else language_code(name): weight for name, weight in weights.items()}
+        found = {name if name in names else language_label(name): weight for name, weight in weights.items()}
     except UserError:
         found = {}
     if sorted(found) != sorted(names) or len(found) != len(weights):

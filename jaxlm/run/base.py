@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, UInt32
 from jaxlm.config import Trust
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, Params
+from jaxlm.run.chats import control_pieces, untrained_controls
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base, RunFolder
 from jaxlm.run.identity import settings_identity
@@ -40,11 +41,17 @@ def trusted_code(config: RunConfig, trust_code: Trust) -> Trust:
 
 def describe_base(base: LanguageModel, config: RunConfig) -> Base:
     step = checkpoint_step(*_trunk(config)) if config.optimizer.from_base else 0
-    return Base(model=base.config, weights=weights_fingerprint(base.params), step=step)
+    return Base(
+        model=base.config,
+        weights=weights_fingerprint(base.params),
+        step=step,
+        untrained=untrained_controls(base),
+    )
 
 
-def first_weights(config: RunConfig, tokenizer: Tokenizer, base: LanguageModel) -> Params:
+def first_weights(config: RunConfig, tokenizer: Tokenizer, base: LanguageModel, origin: Base) -> Params:
     pieces = new_token_pieces(base.tokenizer, tokenizer)
+    pieces |= control_pieces(base.tokenizer, tokenizer, origin.untrained)
     if not pieces and config.model.vocab_size == base.config.vocab_size:
         return base.params
     return grow_vocabulary(base.params, pieces, config.model.vocab_dim)

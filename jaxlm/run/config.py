@@ -12,8 +12,9 @@ from jaxlm.generate import GenerationConfig
 from jaxlm.model import ModelConfig
 from jaxlm.model.sharding import MeshConfig
 from jaxlm.prepare import PrepareConfig
-from jaxlm.tokenizers import TokenizerConfig
+from jaxlm.tokenizers import ChatConfig, TokenizerConfig
 from jaxlm.train import AdaptConfig, OptimizerConfig, TrainConfig
+from jaxlm.train.dpo import DpoConfig
 
 
 class RunConfig(Config):
@@ -28,9 +29,11 @@ class RunConfig(Config):
     corpus: CorpusConfig | None = None
     prepare: PrepareConfig = PrepareConfig()
     tokenizer: TokenizerConfig | None = None
+    chat: ChatConfig = ChatConfig()
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     adapt: AdaptConfig = AdaptConfig()
+    dpo: DpoConfig = DpoConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
     mesh: MeshConfig = MeshConfig()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import tomli_w
@@ -39,6 +39,8 @@ class Base(Config):
     """Their fingerprint."""
     step: NonNegativeInt = 0
     """With `optimizer.from_base`, the step that the run counts on from."""
+    untrained: tuple[int, ...] = ()
+    """Its control tokens that seem never to have been trained."""
 
 
 class RunRecord(Config):
@@ -58,6 +60,11 @@ class RunRecord(Config):
     end_ids: tuple[int, ...]
     adds_start: bool = True
     """Whether raw prompts open with the start token."""
+    records: Literal["text", "prompts", "chats", "pairs"] = "text"
+    """The most particular kind that it trains on. Always `text` in a run of the first format."""
+    sampling: dict[str, Any] = {}  # noqa: RUF012
+    card: dict[str, str] = {}  # noqa: RUF012
+    """These two are handed down from the base: its sampling defaults, and its name and licence."""
 
     @property
     def first_step(self) -> int:

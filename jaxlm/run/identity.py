@@ -14,8 +14,8 @@ from jaxlm.run.code import code_fingerprints, edited_modules, named_code
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Contents, RunRecord
 
-SECTIONS = ("prepare", "tokenizer", "data", "model", "adapt", "optimizer")
-PATHS = ("tokenizer.name", "tokenizer.extend", "tokenizer.balance_on")
+SECTIONS = ("prepare", "tokenizer", "chat", "data", "model", "adapt", "dpo", "optimizer")
+PATHS = ("tokenizer.name", "tokenizer.extend", "tokenizer.balance_on", "chat.template")
 MAY_CHANGE = tuple(f"model.{key}" for key in HOW_COMPUTED)
 """These change how a run is computed, and not what. So does all of `[train]` but these:"""
 TRAIN_KEYS = ("steps", "batch_size", "seed", "loss")
@@ -24,6 +24,7 @@ IN_WORDS = {
     "store": "its tokens",
     "tokenizer": "the tokenizer",
     "balance_on": "the text that the tokenizer is balanced on",
+    "template": "the borrowed chat template",
     "base": "the base's weights",
 }
 ALWAYS_READ = re.compile(r"(?!.*/_).*/(?P<stem>[^/]*)\.(txt|jsonl|parquet)(\.(gz|zst|xz|bz2))?")

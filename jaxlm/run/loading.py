@@ -11,9 +11,12 @@ from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, ModelConfig, Params, init_params
 from jaxlm.model.sharding import MeshConfig, make_mesh, parameter_shardings
 from jaxlm.progress import console
+from jaxlm.run.card import run_card
 from jaxlm.run.code import code_fingerprints, edited_modules
 from jaxlm.run.folder import RunFolder
 from jaxlm.storage.places import is_url
+from jaxlm.tokenizers.chat_setup import with_template
+from jaxlm.tokenizers.chat_template import PLAIN_TEMPLATE
 from jaxlm.train.adapt import add_adapters, merge_adapters
 
 
@@ -90,7 +93,10 @@ def _load_run(
     )
     params = merge_adapters(folder.checkpoints().restore_params(step, like), adapt)
     params = jax.tree.map(lambda leaf: leaf.astype(config.compute_dtype), params)
-    return LanguageModel(config, params, folder.read_tokenizer(), record.end_ids, record.adds_start)
+    tokenizer, card = folder.read_tokenizer(), run_card(folder, record, step)
+    if record.records in ("chats", "pairs") and not tokenizer.chat_template:
+        tokenizer = with_template(tokenizer, PLAIN_TEMPLATE)  # which training used, so an export needs it
+    return LanguageModel(config, params, tokenizer, record.end_ids, record.adds_start, record.sampling, card)
 
 
 def _placement(mesh: MeshConfig | None, config: ModelConfig | None = None) -> Callable[[Params], Any]:

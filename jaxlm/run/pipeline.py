@@ -27,6 +27,7 @@ from jaxlm.run.config_files import read_config
 from jaxlm.run.folder import Base, RunFolder
 from jaxlm.run.measure import Measurer
 from jaxlm.run.plan import Plan, new_plan, resumed_plan, sibling_plan
+from jaxlm.run.preferences import preference_batches, preference_objective
 from jaxlm.run.stores import LostStore
 from jaxlm.run.summary import require_whole_logs, summarise_plan, summarise_training
 from jaxlm.run.text import Text
@@ -123,7 +124,10 @@ class Run:
         self.measured_with = fingerprint(
             [self.measurer.fingerprint, code_fingerprints(config.evaluate.custom)]
         )
-        self.trainer = Trainer(config.model, config.optimizer, config.train, self.mesh, config.adapt)
+        objective = preference_objective(self.plan)
+        self.trainer = Trainer(
+            config.model, config.optimizer, config.train, self.mesh, config.adapt, objective
+        )
         if config.optimizer.from_base and self.needs_base:
             trunk_with_state(config, self.plan.record.first_step)
         if is_first_host():
@@ -186,12 +190,14 @@ class Run:
         self.base.cache_clear()  # or its weights would take memory all through training
 
         profile = folder.path / PROFILE if config.train.profile and is_first_host() else None
-        validation = functools.partial(plan.validation, trainer.micro_batch_size)
+        read_part: Callable[[int, int, int], Any] = plan.mixture.part
+        validation: Callable[[], Any] = functools.partial(plan.validation, trainer.micro_batch_size)
+        if plan.record.records == "pairs":
+            first_params = state.params if latest is None else None
+            read_part, validation = preference_batches(plan, trainer, folder, first_params)
         try:
             with folder.logs.writing(latest, config.model_dump(mode="json"), self.trackers):
-                state = train(
-                    trainer, state, plan.mixture.part, validation, checkpoints, folder.logs.write, profile
-                )
+                state = train(trainer, state, read_part, validation, checkpoints, folder.logs.write, profile)
         finally:
             if profile:
                 folder.place.publish(PROFILE)
@@ -244,4 +250,6 @@ class Run:
         if step := plan.record.first_step:
             self.base.cache_clear()
             return trunk_with_state(plan.config, step).checkpoints().restore(step, trainer.abstract_state)
-        return trainer.init(first_weights(plan.config, plan.tokenizer, self.base()) if self.origin else None)
+        return trainer.init(
+            first_weights(plan.config, plan.tokenizer, self.base(), self.origin) if self.origin else None
+        )

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from jaxlm.data import Batch
 from jaxlm.data.mixture import Mixture
 from jaxlm.data.sources import single_pass
+from jaxlm.hub.card import LICENSE_KEYS
 from jaxlm.model import LanguageModel, Params
 from jaxlm.prepare import TokenStore
+from jaxlm.run.chats import controls_must_learn
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base, Contents, RunFolder, RunRecord
 from jaxlm.run.identity import (
@@ -20,6 +22,7 @@ from jaxlm.run.identity import (
 )
 from jaxlm.run.resolve import resolve
 from jaxlm.tokenizers import Tokenizer, new_token_pieces, start_id
+from jaxlm.tokenizers.chat import terminator_ids
 from jaxlm.tokenizers.protocol import without_document_start
 
 if TYPE_CHECKING:  # it asks the measurements for their text, and they take a plan
@@ -58,7 +61,11 @@ def new_plan(text: "Text", base: LanguageModel | None = None, origin: Base | Non
         start_id(tokenizer),
     ):  # an older store opened its texts with another token
         tokenizer = without_document_start(tokenizer)
-    end_ids = {*(base.end_ids if base else ()), tokenizer.eos_id}
+    end_ids, records = {*(base.end_ids if base else ()), tokenizer.eos_id}, _kind_of_records(store)
+    if records != "text" and tokenizer.chat_template:
+        end_ids.update(terminator_ids(tokenizer))
+        if base and origin and controls_must_learn(base.tokenizer, tokenizer, origin.untrained):
+            config = resolve(text.config, tokenizer.vocab_size, origin, is_extended=True)
     record = RunRecord(
         config=config,
         contents=text.contents,
@@ -68,6 +75,9 @@ def new_plan(text: "Text", base: LanguageModel | None = None, origin: Base | Non
         base=origin,
         end_ids=tuple(sorted(id for id in end_ids if id is not None)),
         adds_start=base.adds_start if base and _has_only_templated_chats(config, tokenizer, store) else True,
+        records=records,
+        sampling=dict(base.sampling) if base else {},
+        card={key: base.card[key] for key in ("base", *LICENSE_KEYS) if key in base.card} if base else {},
     )
     return _with_batches(record, tokenizer, store)
 
@@ -110,6 +120,14 @@ def _was_extended(record: RunRecord) -> bool:
 
 def _inputs(contents: Contents, base: Base | None) -> Contents:
     return contents | {"base": base.weights if base else None}
+
+
+def _kind_of_records(store: TokenStore) -> Literal["text", "prompts", "chats", "pairs"]:
+    if any(documents.paired for documents in store.train.values()):
+        return "pairs"
+    if all(documents.scored is None for documents in store.train.values()):
+        return "text"
+    return "chats" if store.has_chats else "prompts"
 
 
 def _has_only_templated_chats(config: RunConfig, tokenizer: Tokenizer, store: TokenStore) -> bool:

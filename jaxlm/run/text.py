@@ -30,6 +30,7 @@ from jaxlm.run.stores import LostStore, find_store, store_fingerprint
 from jaxlm.storage import cache_folder, fingerprint
 from jaxlm.storage.places import is_url, place_at
 from jaxlm.tokenizers import Tokenizer, build_tokenizer, load_tokenizer
+from jaxlm.tokenizers.chat_setup import read_template, with_chat
 
 
 class Text:
@@ -54,6 +55,7 @@ class Text:
             "store": store_fingerprint(config.store) if config.store else None,
             "tokenizer": loaded.fingerprint if loaded else None,
             "balance_on": balance_on,
+            "template": fingerprint(read_template(config.chat.template)[0]) if config.chat.template else None,
         }
 
     @functools.cached_property
@@ -80,6 +82,10 @@ class Text:
         return clean_corpus(config.corpus, config.prepare, self._place.path / ".cleaned", self.test_texts)
 
     def make_tokenizer(self, base: LanguageModel | None) -> Tokenizer:
+        """With the chat template that the run trains with."""
+        return with_chat(self._bare_tokenizer(base), self.config.chat)
+
+    def _bare_tokenizer(self, base: LanguageModel | None) -> Tokenizer:
         """The base's, a named one, or one that is trained on the cleaned text."""
         config = self.config.tokenizer
         if config is None:
