@@ -159,7 +159,9 @@ def _describe(config: ModelConfig, biased: frozenset[str], model_type: str, fami
     settings: Settings = {"architectures": [family.architecture], "model_type": model_type}
     settings |= {key: fields[field] for field, key in family.keys.items()}
     settings |= {key: bool(modules & biased) for key, modules in family.bias_switches.items()}
-    settings |= {key: only for key, only in ONLY_VALUES.items() if key in family.defaults}
+    settings |= {
+        key: only for key, only in ONLY_VALUES.items() if key in family.defaults.keys() - settings.keys()
+    }
     settings |= family.layers.write(config)
     if family.positions == "learned":
         return settings | {"embd_pdrop": config.dropout, "resid_pdrop": config.dropout, "attn_pdrop": 0.0}

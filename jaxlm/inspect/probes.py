@@ -52,9 +52,9 @@ class ModelProbe:
         """No token is changed into one of the `spared` ids, if others are at hand."""
         ordinary = np.setdiff1d(self.inputs[self.real], list(spared))
         others = other_ids(self.inputs, ordinary if len(ordinary) > 1 else self.inputs[self.real])
-        for changed, watched in experiments:
-            if changed.any() and (watched := watched & self.real).any():
-                moved = np.where(watched, self.movement(inputs=np.where(changed, others, self.inputs)), 0)
+        for changed, must_stay in experiments:
+            if changed.any() and (must_stay := must_stay & self.real).any():
+                moved = np.where(must_stay, self.movement(inputs=np.where(changed, others, self.inputs)), 0)
                 if moved.max() > TOLERANCE:
                     row, position = np.unravel_index(moved.argmax(), moved.shape)
                     return Leak(int(row), int(position), float(moved.max()), changed)
@@ -132,10 +132,10 @@ def other_ids(ids: Int[np.ndarray, "batch time"], choices: np.ndarray) -> Int[np
 
 def row_by_row(experiments: Iterable[Experiment], most_rows: int = 4) -> Iterator[Experiment]:
     """For a model whose rows read each other, so that this is not taken for a second mistake."""
-    for changed, watched in experiments:
+    for changed, must_stay in experiments:
         for row in np.flatnonzero(changed.any(axis=1))[:most_rows]:
             alone = (np.arange(len(changed)) == row)[:, None]
-            yield changed & alone, watched & alone
+            yield changed & alone, must_stay & alone
 
 
 def _choices(ids: np.ndarray) -> Int[np.ndarray, " choices"]:

@@ -16,6 +16,7 @@ from jaxlm.generate.prefix import capacity_for, prompt_ids
 from jaxlm.inspect.batch_view import pieces_of
 from jaxlm.model import Decoder, KVCache, LanguageModel, ModelConfig, Params, logits
 from jaxlm.model.layers import norm
+from jaxlm.model.slots import has_slots
 from jaxlm.progress import track
 from jaxlm.tokenizers import decode_after
 
@@ -119,12 +120,13 @@ def _look_inside(config: ModelConfig, params: Params, ids: Int[Array, " time"], 
     def likeliest(state: Float[Array, "time width"], count: int = 1) -> Any:
         return jax.lax.top_k(jax.nn.softmax(logits(config, params, state)), count)
 
-    normed = norm(config, "final_norm").apply({"params": params["final_norm"]}, hidden[:-1])
+    normed = norm(config, "final_norm").apply({"params": params.get("final_norm", {})}, hidden[:-1])
     lens = jax.lax.map(likeliest, jnp.concatenate([normed, hidden[-1:]]))  # type: ignore[list-item]
 
     table = params["embedding"].astype(jnp.float32)
     lengths = jnp.maximum(jnp.linalg.norm(table, axis=1), 1e-12)
-    cosines = (table[ids] @ table.T / lengths / lengths[ids, None]).at[jnp.arange(len(ids)), ids].set(-2)
+    products = jnp.dot(table[ids], table.T, precision="highest")
+    cosines = (products / lengths / lengths[ids, None]).at[jnp.arange(len(ids)), ids].set(-2)
     return (
         attention,
         hidden.astype(jnp.float32),
@@ -161,11 +163,15 @@ def _decode(model: LanguageModel, prompt: list[int], new_tokens: int, top: int) 
 
 
 def _filled(cache: KVCache) -> tuple[list[int], list[int]]:
-    """Each layer's written slots and their bytes. A new cache holds zeros, and no real key is all zeros."""
-    layers = jax.device_get(cache.layers)
-    lengths = [int((layer.keys != 0).any(axis=(0, 1, 3)).sum()) for layer in layers]
-    per_slot = [(layer.keys.nbytes + layer.values.nbytes) // cache.capacity for layer in layers]
-    return lengths, [length * size for length, size in zip(lengths, per_slot, strict=True)]
+    """The tokens and bytes that each layer holds. A new cache has zeros, and no real key is all zeros."""
+    lengths, sizes = [], []
+    for layer in jax.device_get(cache.layers):
+        pieces = jax.tree.leaves(layer, has_slots)
+        slotted = [array for piece in pieces if has_slots(piece) for array in piece]
+        lengths.append(int((slotted[0] != 0).any(axis=(0, 1, 3)).sum() if slotted else cache.lengths[0]))
+        state = sum(piece.nbytes for piece in pieces if not has_slots(piece))
+        sizes.append(state + sum(array[:, :, : lengths[-1]].nbytes for array in slotted))
+    return lengths, sizes
 
 
 def _candidates(model: LanguageModel, scores: np.ndarray, ids: np.ndarray) -> list[Candidate]:

@@ -70,6 +70,7 @@ def _on_one_device(
     up: Matrices,
     down: Matrices,
 ) -> Float[Array, "1 batch time width"]:
+    gate, up, down = map(jnp.asarray, (gate, up, down))
     places, owners, rows = _arrange(chosen.ravel(), len(up))
     tokens = as_matrix(x).repeat(chosen.shape[2], axis=0)
     tiles = jnp.zeros((len(owners) * rows, x.shape[2]), x.dtype).at[places].set(tokens, unique_indices=True)
