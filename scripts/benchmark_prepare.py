@@ -1,6 +1,6 @@
-"""Preparation beside the tokenizer's own batch speed, and its time and memory at ten times the input.
+"""Preparation beside the tokenizer's own batch speed: from files, from cleaned text, and with test text.
 
-python scripts/benchmark_prepare.py FOLDER_OF_JSON_LINES -t cl100k_base [--scale 10]
+python scripts/benchmark_prepare.py FOLDER_OF_JSON_LINES -t cl100k_base [--test-text PARALLEL] [--scale 10]
 """
 
 import argparse
@@ -10,18 +10,17 @@ import resource
 import time
 from collections import defaultdict
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import loky
 import tiktoken
 import zstandard
 
-from jaxlm.corpus import CorpusConfig, read_documents
+from jaxlm.corpus import CorpusConfig, load_parallel, read_documents
 from jaxlm.prepare import PrepareConfig, prepare
 from jaxlm.tokenizers import load_tokenizer
 
-PLAIN = PrepareConfig(clean=False, filter=False, deduplicate=False)
-FULL = PrepareConfig()
 BATCH = 1000
 
 
@@ -45,17 +44,19 @@ def time_tokenizer(files, name):
     return {"seconds": seconds, "cpu_seconds": cpu_seconds, "tokens": tokens}
 
 
-def time_preparation(files, name, config):
+def time_preparation(files, name, test_texts=(), cleaned=None):
     """From the files to a finished store, with the start of the workers."""
-    tokenizer = load_tokenizer(name)
+    tokenizer, corpus = load_tokenizer(name), CorpusConfig(files=files)
     with TemporaryDirectory() as folder:
+        options = {"test_texts": test_texts, "cleaned": cleaned or f"{folder}/cleaned"}
         start, processor_start = time.perf_counter(), sum(os.times()[:4])
-        report = prepare(CorpusConfig(files=files), config, tokenizer, folder).report
+        report = prepare(corpus, PrepareConfig(), tokenizer, f"{folder}/store", **options).report
         seconds, cpu_seconds = time.perf_counter() - start, sum(os.times()[:4]) - processor_start
     return {
         "seconds": seconds,
         "cpu_seconds": cpu_seconds,
         "main_peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
+        "documents_with_test_text": report["test_text"]["documents"] + report["test_text"]["trimmed"],
         **{key: report[key] for key in ("documents_read", "documents_kept", "bytes_read", "tokens")},
     }
 
@@ -81,29 +82,42 @@ def in_new_process(function, *arguments):
         return pool.submit(function, *arguments).result()
 
 
-def compare(files, name):
-    own = in_new_process(time_tokenizer, files, name)
-    plain, full = (in_new_process(time_preparation, files, name, config) for config in (PLAIN, FULL))
-    boundaries = plain["tokens"] - own["tokens"]
-    assert 0 <= boundaries <= 2 * plain["documents_kept"], "the two counted different tokens"
+def compare(files, name, test_texts, rounds):
+    """The timings take turns, and each ratio is the median over rounds."""
+    timings = defaultdict(list)
+    for _ in range(rounds):
+        with TemporaryDirectory() as cleaned:
+            timings["own"].append(in_new_process(time_tokenizer, files, name))
+            timings["first"].append(in_new_process(time_preparation, files, name, (), cleaned))
+            timings["second"].append(in_new_process(time_preparation, files, name, (), cleaned))
+        if test_texts:
+            timings["with_test_text"].append(in_new_process(time_preparation, files, name, test_texts))
+
+    def ratio(above, below, key="seconds"):
+        return median(a[key] / b[key] for a, b in zip(timings[above], timings[below], strict=True))
+
+    megabytes = timings["first"][0]["bytes_read"] / 1e6
     result = {
-        "tokenizer_mb_per_second": plain["bytes_read"] / 1e6 / own["seconds"],
-        "plain_ratio": own["seconds"] / plain["seconds"],
-        "full_ratio": own["seconds"] / full["seconds"],
-        # Well under the number of cores, these show a busy machine, or a peer that leaves cores idle.
-        "tokenizer_cores_used": own["cpu_seconds"] / own["seconds"],
-        "plain_cores_used": plain["cpu_seconds"] / plain["seconds"],
-        "full_cores_used": full["cpu_seconds"] / full["seconds"],
+        "tokenizer_mb_per_second": median(megabytes / each["seconds"] for each in timings["own"]),
+        "first_store_speed": ratio("own", "first"),
+        "second_store_speed": ratio("own", "second"),
     }
-    print(name, *(f"{key} {value:.2f}" for key, value in result.items()), sep="  ", flush=True)
+    if test_texts:
+        result["time_with_test_text"] = ratio("with_test_text", "first")
+        result["cpu_time_with_test_text"] = ratio("with_test_text", "first", "cpu_seconds")
+    for kind, each in timings.items():
+        result[f"{kind}_cpu_seconds"] = median(one["cpu_seconds"] for one in each)
+        # Well under the number of cores, this shows a busy machine, or a peer that leaves cores idle.
+        result[f"{kind}_cores_used"] = median(one["cpu_seconds"] / one["seconds"] for one in each)
+    print(name, *(f"{key} {value:.2f}" for key, value in result.items()), sep="\n  ", flush=True)
     return result
 
 
-def scale(files, name, copies):
+def scale(files, name, test_texts, copies):
     with TemporaryDirectory() as folder:
         in_new_process(write_remixes, files, folder, copies)
         small, large = (
-            in_new_process(time_preparation, f"{folder}/{each}", name, FULL) for each in ("0.*", "*")
+            in_new_process(time_preparation, f"{folder}/{each}", name, test_texts) for each in ("0.*", "*")
         )
     ratios = {f"{key}_ratio": large[key] / small[key] for key in ("seconds", "cpu_seconds")}
     return {"small": small, "large": large, **ratios}
@@ -113,12 +127,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="+")
     parser.add_argument("-t", "--tokenizer", action="append", required=True)
+    parser.add_argument("--test-text", metavar="PARALLEL", help="also time keeping this corpus out")
+    parser.add_argument("--languages", default="eng_Latn,zho_Hant,arb_Arab", help="of the test text")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=int, help="instead, compare one copy of the corpus with this many")
-    arguments = parser.parse_args()
+    arguments, test_texts = parser.parse_args(), []
+    if arguments.test_text:
+        parallel = load_parallel(arguments.test_text, arguments.languages.split(","))
+        test_texts = [text for language in parallel.lines for text in parallel.documents(language)]
     results = {
-        name: scale(arguments.files, name, arguments.scale)
+        name: scale(arguments.files, name, test_texts, arguments.scale)
         if arguments.scale
-        else compare(arguments.files, name)
+        else compare(arguments.files, name, test_texts, arguments.rounds)
         for name in arguments.tokenizer
     }
     print(json.dumps({"cores": loky.cpu_count(), "tokenizers": results}))

@@ -16,12 +16,30 @@ from jaxlm.progress import console
 def command(
     files: options.Files,
     out: Annotated[Path, Option(help="A new or empty folder, which then serves as a TOKENIZER.")],
-    kind: Annotated[str | None, Option(help="bpe, parity-bpe, unigram, wordpiece, word or char.")] = None,
+    kind: Annotated[
+        str | None,
+        Option(
+            help="bpe, superbpe, char-bpe, parity-bpe, parity-superbpe, unigram, wordpiece, word or char."
+        ),
+    ] = None,
     extend: Annotated[
         str | None, Option(metavar="TOKENIZER", help="Keep this BPE's ids and learn further merges.")
     ] = None,
     vocab_size: Annotated[
-        int | None, Option(help="Entries in all, with control tokens and any that the base has.")
+        str | None,
+        Option(
+            metavar="N", help="Entries in all, with the base's and control tokens. Or auto, with --extend."
+        ),
+    ] = None,
+    min_count: Annotated[
+        int | None, Option(help="With auto: keep entries that occur this often in the text.")
+    ] = None,
+    pattern: Annotated[
+        str | None,
+        Option(help="How text is cut into words: qwen35 (default), deepseek-v3, bloom or joiners."),
+    ] = None,
+    word_share: Annotated[
+        float | None, Option(help="For SuperBPE: the share of entries learnt within words first.")
     ] = None,
     weights: Annotated[
         list[str] | None,
@@ -63,6 +81,7 @@ def command(
     if (kind is None) == (extend is None):
         raise UserError("Give either --kind, such as bpe, or --extend with the tokenizer to extend.")
     corpus, cleaning = options.text_configs(locals())
+    chosen = {"min_count": min_count, "pattern": pattern, "word_share": word_share}
     config = TokenizerConfig.parse(
         {
             "kind": kind,
@@ -72,6 +91,7 @@ def command(
             "languages": [name.strip() for name in languages.split(",") if name.strip()],
             "balance_on": balance_on,
         }
+        | {key: value for key, value in chosen.items() if value is not None}
     )
     out, pool = out.expanduser(), options.parse_workers(workers)
     test_texts = read_test_texts(test_text or (), corpus)
@@ -80,8 +100,10 @@ def command(
     )
     print_remarks(report)
     size, written = tokenizer.vocab_size, sorted(path.name for path in out.iterdir())
-    if vocab_size and size < vocab_size and kind != "char":
-        console.print(f"Warning: the text yields only {size:,} of {vocab_size:,} entries.", style="yellow")
+    if isinstance(config.vocab_size, int) and size < config.vocab_size and kind != "char":
+        console.print(
+            f"Warning: the text yields only {size:,} of {config.vocab_size:,} entries.", style="yellow"
+        )
     if json:
         print_json(
             {"vocab_size": size, "fingerprint": tokenizer.fingerprint, "folder": str(out), "files": written}

@@ -71,6 +71,7 @@ def test_a_filter_that_eats_one_language_is_plain_to_see(store_of, prose):
     assert [(each["language"], each["line"]) for each in report["examples"]] == [("zho_Hant", 201)]
 
 
+@pytest.mark.slow
 def test_every_language_of_wikipedia_keeps_its_bytes(store_of, shared_data):
     languages = store_of(CorpusConfig(files=shared_data("wikipedia"))).report["languages"]
     assert len(languages) == 8

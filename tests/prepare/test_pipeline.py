@@ -47,6 +47,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 def test_workers_share_the_work_and_change_nothing(store_of, prose, scanned):
     shared = store_of(prose + prose[:9], workers=2)
     assert len(scanned) < len(prose)
@@ -242,7 +243,12 @@ def test_a_cluster_that_loses_a_worker_makes_the_same_store(store_of, prose, sca
     alone, save, lost = store_of(records, **settings), parts.Part.save, []
     with (
         distributed.LocalCluster(
-            n_workers=3, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, silence_logs=50
+            n_workers=3,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address=None,
+            silence_logs=50,
+            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
         ) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
