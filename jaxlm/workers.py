@@ -6,7 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
 from typing import Any, TypeVar
 
@@ -36,12 +36,32 @@ _function: Callable[[Any], Any]
 
 
 def parallel_map(
-    function: Callable[[Input], Result], inputs: Iterable[Input], workers: Workers = None
+    function: Callable[[Input], Result],
+    inputs: Iterable[Input],
+    workers: Workers = None,
+    threads: bool = False,
 ) -> Iterator[Result]:
-    """Like `map`: in order, and holding only a few inputs at a time. Each worker gets `function` once."""
+    """Like `map`: in order, and holding only a few inputs at a time. Each worker gets `function` once.
+
+    `threads` start at once, and serve a function that seldom holds the interpreter's lock.
+    """
     if isinstance(workers, str):
         return _on_cluster(function, iter(inputs), workers)
-    return _on_cores(function, iter(inputs), (workers or loky.cpu_count()) - 1)
+    count = workers or loky.cpu_count()
+    return _on_threads(function, inputs, count) if threads else _on_cores(function, iter(inputs), count - 1)
+
+
+def _on_threads(function: Callable[[Input], Result], inputs: Iterable[Input], count: int) -> Iterator[Result]:
+    pool, results = ThreadPoolExecutor(count), deque[Future[Result]]()
+    try:
+        for item in inputs:
+            results.append(pool.submit(function, item))
+            if len(results) > WAITING_PER_WORKER * count:
+                yield results.popleft().result()
+        while results:
+            yield results.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _on_cores(function: Callable[[Input], Result], inputs: Iterator[Input], helpers: int) -> Iterator[Result]:

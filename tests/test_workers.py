@@ -16,6 +16,10 @@ def test_results_come_in_order_from_several_processes_and_endless_input():
     assert len({process for _, process in results}) == 2
 
 
+def test_threads_keep_the_order_too():
+    assert list(islice(parallel_map(str, count(), 3, threads=True), 100)) == list(map(str, range(100)))
+
+
 def test_small_input_starts_no_process(monkeypatch):
     monkeypatch.setattr(workers.loky, "ProcessPoolExecutor", None)
     assert list(parallel_map(abs, [-1, -2], 8)) == [1, 2]

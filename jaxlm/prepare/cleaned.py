@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from filelock import FileLock
 
-from jaxlm.corpus import CorpusConfig
-from jaxlm.corpus.files import CorpusFile, find_files
+from jaxlm.corpus import CorpusConfig, Listing, list_files
 from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.index import Index
 from jaxlm.prepare.overlap import Passages, texts_fingerprint
@@ -24,15 +23,6 @@ from jaxlm.storage import as_damage, fingerprint, read_record, write_record
 from jaxlm.workers import Workers
 
 RECORD, ROWS = "cleaned.json", "rows"
-
-
-class Listing(NamedTuple):
-    files: list[CorpusFile]
-    skipped: dict[str, str]
-
-
-def list_files(corpus: CorpusConfig) -> Listing:
-    return Listing(find_files(corpus), {})
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,13 +12,15 @@ from jaxtyping import Bool, Int
 from jaxlm.corpus.documents import MalformedRecord
 from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.framing import boundaries, encode_dialogue
-from jaxlm.prepare.parts import Contents, Indices
+from jaxlm.prepare.parts import Contents, Indices, load_rows
 from jaxlm.prepare.sections import read_sections, write_sections
 from jaxlm.prepare.store import VERSION, token_dtype, tokenizer_identity
 from jaxlm.progress import track
 from jaxlm.storage import fingerprint
 from jaxlm.tokenizers import Tokenizer
 from jaxlm.workers import Workers, parallel_map
+
+PARTS_WORTH_PROCESSES = 300
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,11 @@ def encode_parts(
         number for number, path in enumerate(paths) if not path.exists() or _lacks(path, parts[number][1])
     ]
     tasks = ((Contents.load(parts[number][0]), parts[number][1].tolist()) for number in missing)
-    encoded = track(parallel_map(encoder, tasks, workers), "Tokenizing", len(missing))
+    # Tokenizers release the interpreter's lock. Templates do not, and on a long job processes go further.
+    threads = len(missing) < PARTS_WORTH_PROCESSES and not any(
+        load_rows(part)["kind"].any() for part, _ in parts
+    )
+    encoded = track(parallel_map(encoder, tasks, workers, threads), "Tokenizing", len(missing))
     for sections, number in zip(encoded, missing, strict=True):
         write_sections(paths[number], sections)
     return paths

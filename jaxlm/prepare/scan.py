@@ -7,9 +7,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from jaxlm.corpus import CorpusConfig, Document
-from jaxlm.corpus.documents import MalformedRecord, parse_record
-from jaxlm.corpus.records import Record
+from jaxlm.corpus import CorpusConfig, Document, MalformedRecord, Record, parse_record
 from jaxlm.prepare.cleaning import clean_document, quality_fault
 from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.duplicates import PERMUTATIONS, hash64, signatures

@@ -11,10 +11,8 @@ from typing import Any, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
-from jaxlm.corpus import CorpusConfig
-from jaxlm.corpus.files import CorpusFile
+from jaxlm.corpus import CorpusConfig, CorpusFile, Record, read_records
 from jaxlm.corpus.fingerprints import file_fingerprints
-from jaxlm.corpus.records import Record, read_records
 from jaxlm.errors import UserError
 from jaxlm.prepare.scan import Scanner
 from jaxlm.prepare.sections import read_sections, write_sections
@@ -46,7 +44,7 @@ class Shard:
             for key, value in scanner.config.cleaning_settings().items()
             if key not in SPLIT_SETTINGS
         }
-        names = [file.name for file in self.files]
+        names = [[file.name, _siblings(file)] for file in self.files]
         made_from = [
             VERSION,
             PART_CHARACTERS,
@@ -87,7 +85,7 @@ def scan_shards(
         for shard, folder in zip(shards, folders, strict=True):
             if not _is_finished(folder):
                 count, notes = 0, list[str]()
-                records = (read_records(file, scanner.corpus) for file in shard.files)
+                records = (read_records(file, scanner.corpus, notes.append) for file in shard.files)
                 try:
                     for count, block in enumerate(_blocks(chain.from_iterable(records)), 1):
                         if not (path := folder / f"{count - 1}.part").exists():
@@ -118,6 +116,14 @@ def _summary(folder: Path) -> tuple[list[Path], list[str]]:
 
 def _is_finished(folder: Path) -> bool:
     return (folder / "summary").exists() and all(path.exists() for path in _summary(folder)[0])
+
+
+def _siblings(file: CorpusFile) -> Any:
+    """How a file is read may depend on the files that translate it."""
+    if file.siblings is None:
+        return None
+    states = [[each.name, each.size, each.checksum, _stamp(each)] for each in file.siblings.files]
+    return [file.siblings.are_documents, states]
 
 
 def _stamp(file: CorpusFile) -> Any:

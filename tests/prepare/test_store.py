@@ -10,7 +10,7 @@ import pytest
 from jaxlm.corpus import CorpusConfig
 from jaxlm.errors import UserError
 from jaxlm.prepare import PrepareConfig, open_store, prepare
-from jaxlm.tokenizers import load_tokenizer
+from jaxlm.tokenizers import ChatConfig, load_tokenizer, with_chat
 
 CHAT = [
     {"role": role, "content": content}
@@ -142,13 +142,13 @@ def test_preferences_are_stored_as_pairs_and_never_among_other_text(store_of, to
         store_of([preference("one?"), "cat"])
 
 
-def test_a_chat_that_the_template_refuses_is_malformed(store_of, tokenizer):
-    template = (
+def test_a_chat_that_the_template_refuses_is_malformed(store_of, tokenizer, tmp_path):
+    (template := tmp_path / "strict.jinja").write_text(
         "{% for turn in messages %}{% if '!' in turn.content %}{{ raise_exception('hush') }}{% endif %}"
         "{{ turn.role }}: {{ turn.content }}{{ eos_token }}{% endfor %}"
         "{% if add_generation_prompt %}assistant: {% endif %}"
     )
-    strict = like(tokenizer, chat_template=template)
+    strict = with_chat(tokenizer, ChatConfig(template=str(template)))
     records = [{"messages": CHAT}, {"messages": [{"role": "user", "content": "Hey!"}, *CHAT[1:]]}]
     with pytest.raises(UserError, match=r"line 2: .*hush"):
         store_of(records, strict)
