@@ -1,17 +1,49 @@
 """Progress bars and remarks. They go to stderr, so that stdout holds results alone."""
 
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rich import progress
 from rich.console import Console
+from rich.segment import Segment
+from rich.text import Text
 
 T = TypeVar("T")
 LOG_EVERY_SECONDS = 15
+PLAIN_SIGNS = str.maketrans({"–": "-", "−": "-", "†": "+", "×": "x", "…": "...", "→": "->", "±": "+-"})
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+def printable(text: str) -> str:
+    """The text with control characters spelt out, so that it cannot steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+class Terminal(Console):
+    """Whatever is printed stays text: no markup, no control code, and nothing that cannot be encoded."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(markup=False, highlight=False, emoji=False, **options)
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        """Before the layout, so that columns are as wide as what is shown."""
+        return super().render_str(self._shown(text), **options)
+
+    def render(self, *arguments: Any, **options: Any) -> Iterator[Segment]:
+        for segment in super().render(*arguments, **options):
+            yield segment if segment.control else segment._replace(text=self._shown(segment.text))
+
+    def _shown(self, text: str) -> str:
+        if text.isascii():
+            return printable(text)
+        if not self.encoding.startswith("utf"):
+            text = text.translate(PLAIN_SIGNS)
+        return printable(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
+
+
+console = Terminal(stderr=True, soft_wrap=True)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The `jaxlm` command. Each command imports what it needs when it runs, so that `--help` is instant."""
 
 import importlib
+import io
 import pkgutil
 import sys
 from typing import Annotated
@@ -8,6 +9,7 @@ from typing import Annotated
 import typer
 
 from jaxlm.errors import UserError
+from jaxlm.progress import printable
 
 app = typer.Typer(
     help="What a tokenizer costs each language: in tokens, cache memory, decode time and model quality.",
@@ -51,7 +53,14 @@ for module in pkgutil.iter_modules(__path__):
 
 
 def main() -> None:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):  # a terminal that is not UTF-8 lacks most characters
+            stream.reconfigure(errors="backslashreplace")
     try:
         app()
     except (UserError, OSError) as error:
-        sys.exit("jaxlm: " + " ".join(str(error).splitlines()))
+        from jaxlm.config import is_from_user_code
+
+        if isinstance(error, OSError) and is_from_user_code(error):
+            raise
+        sys.exit("jaxlm: " + printable(" ".join(str(error).split("\n"))))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from jaxlm.cli.output import JsonFlag, print_json, printable, stdout, table
+from jaxlm.cli.output import JsonFlag, print_json, stdout, table
 
 if TYPE_CHECKING:
     from jaxlm.fertility import Lab
@@ -16,10 +16,11 @@ LANGUAGES_SHOWN, TOKENIZERS_SHOWN = 14, 6
 def command(
     corpus: Annotated[
         str | None,
-        Argument(help="flores200, ntrex128, a folder, an archive, a table or a text file. [default: sample]"),
+        Argument(help="flores200, ntrex128, a folder, an archive or a file. [default: sample]"),
     ] = None,
     tokenizers: Annotated[
-        list[str] | None, Option("--tokenizer", "-t", help="bytes, an encoding, a hub id or a path. Repeats.")
+        list[str] | None,
+        Option("--tokenizer", "-t", help="bytes, an encoding, a hub id or a path; NAME=… names it. Repeats."),
     ] = None,
     languages: Annotated[str | None, Option(help="Only these, as in en,zh-TW,tha_Thai.")] = None,
     out: Annotated[Path | None, Option(help="A folder for the page, figures, CSV, JSON and LaTeX.")] = None,
@@ -28,6 +29,12 @@ def command(
         bool | None, Option(help="Whether the languages are line-aligned translations. [default: by layout]")
     ] = None,
     encoding: Annotated[str | None, Option(help="Such as cp950 for Big5. [default: utf-8]")] = None,
+    text_field: Annotated[str | None, Option(help="The field or column of text. [default: text]")] = None,
+    language: Annotated[str | None, Option(help="The language of all the text, or your name for it.")] = None,
+    format: Annotated[str | None, Option(help="Read every file as text, json, csv, tmx and so on.")] = None,
+    figure_languages: Annotated[str | None, Option(help="The main figure's, as in th,zh-TW,en.")] = None,
+    figure_order: Annotated[str | None, Option(help="Their order: cost, name or given.")] = None,
+    figure_size: Annotated[str | None, Option(help="Its width and height in inches, as in 3.3x4.")] = None,
     include_lossy: Annotated[
         bool | None, Option("--include-lossy", help="Rank and average even where text is lost.")
     ] = None,
@@ -53,7 +60,13 @@ def command(
         config,
         corpus=corpus,
         tokenizers=tokenizers or None,
-        languages=languages and [name for name in languages.split(",") if name.strip()],
+        languages=_names(languages),
+        text_field=text_field,
+        language=language,
+        format=format,
+        figure_languages=_names(figure_languages),
+        figure_order=figure_order,
+        figure_size=figure_size,
         reference=reference,
         parallel=parallel,
         encoding=encoding,
@@ -80,9 +93,13 @@ def command(
         return
     _print_summary(lab)
     stdout.print(
-        "\nAdd --out DIR for the full report." if out is None else f"\nOpen {printable(str(page))}",
+        "\nAdd --out DIR for the full report." if out is None else f"\nOpen {page}",
         soft_wrap=True,
     )
+
+
+def _names(text: str | None) -> list[str] | None:
+    return None if text is None else [name for name in text.split(",") if name.strip()]
 
 
 def _print_summary(lab: "Lab") -> None:
@@ -119,9 +136,16 @@ def _print_summary(lab: "Lab") -> None:
     title += f", in {len(shown)} of {total} languages" if total > len(shown) else ""
     title += f", for {TOKENIZERS_SHOWN} of {len(names)} tokenizers" if len(names) > TOKENIZERS_SHOWN else ""
     columns = ["language", *names[:TOKENIZERS_SHOWN], *(extra if len(names) == 1 else [])]
-    stdout.print(printable(title), style="bold")
+    stdout.print(title, style="bold")
     stdout.print(table(columns, rows), "")
+    if len(names) > 1:
+        columns = ["tokenizer", "tokens for the same text", "against the fewest", "mean premium"]
+        standings = [
+            [each.tokenizer, each.common_tokens, each.common_token_ratio, each.common_mean_premium]
+            for each in result.ranked_summaries
+        ]
+        stdout.print(table(columns, standings), "")
     for sentence in findings(lab):
-        stdout.print(printable(sentence))
+        stdout.print(sentence)
     for sentence in caveats(lab):
-        stdout.print(printable(sentence), style="dim")
+        stdout.print(sentence, style="dim")

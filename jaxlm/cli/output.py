@@ -6,23 +6,20 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
 from rich.table import Table
+
+from jaxlm.progress import Terminal, printable
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
 
-stdout = Console(markup=False, highlight=False, emoji=False)
+stdout = Terminal()
 
 
 def print_json(value: Any) -> None:
-    """JSON has no NaN or infinity, so those become null."""
+    """JSON has no NaN or infinity, so those become null. What a terminal cannot just show is escaped."""
     strict = json.loads(json.dumps(value), parse_constant=lambda _: None)
-    print(json.dumps(strict, ensure_ascii=False), flush=True)
-
-
-def printable(text: str) -> str:
-    """The text with control characters spelt out, so that it cannot steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+    text = json.dumps(strict, ensure_ascii=not stdout.encoding.startswith("utf"))
+    print(re.sub("[\x7f-\x9f\ud800-\udfff]", lambda match: f"\\u{ord(match[0]):04x}", text), flush=True)
 
 
 def table(

@@ -1,6 +1,7 @@
 """Whether a corpus has changed, wherever it lies."""
 
 import hashlib
+import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -62,7 +63,7 @@ def _content_hash(file: CorpusFile) -> str:
         return fingerprint([(each.language, each.article, each.value) for each in read_articles(file)])
     if file.checksum:
         return f"{file.size} {file.checksum}"
-    if isinstance(file.filesystem, LocalFileSystem):
+    if isinstance(file.filesystem, LocalFileSystem) and os.access(file.path, os.R_OK):
         return file_digest(file.path)
     digest = hashlib.sha256()
     with replace(file, compression=None).open() as stream:

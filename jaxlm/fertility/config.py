@@ -1,8 +1,12 @@
 """How to measure, and what to price."""
 
-from pydantic import Field
+import re
+from typing import Literal
+
+from pydantic import Field, field_validator
 
 from jaxlm.config import Config, Names
+from jaxlm.corpus.config import Format
 
 ENGLISH = "eng_Latn"
 
@@ -32,6 +36,22 @@ class FertilityConfig(Config):
     """The width of one head."""
     cache_bits: int = Field(default=16, gt=0)
     """Bits per cached number."""
+    figure_languages: Names = ()
+    """The main figure's languages. If empty: the reference, the costliest and familiar ones, up to 20."""
+    figure_order: Literal["cost", "name", "given"] | None = None
+    """Their order. Unset, it is as given if they are, and otherwise from cheap to costly."""
+    figure_size: tuple[float, float] | None = None
+    """Its width and height in inches, as in `3.3x4`. Unset, it grows with the languages."""
+
+    @field_validator("figure_size", mode="before")
+    @classmethod
+    def _width_by_height(cls, size: object) -> object:
+        sides = re.split(r"[x×X,]", size) if isinstance(size, str) else size
+        if isinstance(sides, list | tuple) and not (
+            len(sides) == 2 and all(2 <= float(str(each)) <= 40 for each in sides)
+        ):
+            raise ValueError("give a width and a height of 2 to 40 inches, as in 3.3x4")
+        return sides
 
     @property
     def kv_bytes_per_token(self) -> float:
@@ -42,14 +62,20 @@ class LabConfig(FertilityConfig):
     """All that `jaxlm fertility` takes."""
 
     corpus: str = "sample"
-    """A name, a folder, an archive, a table or a text file."""
+    """A name, a folder, an archive, a glob or a file."""
     tokenizers: Names = ()
-    """Each is `bytes`, a tiktoken encoding's name, a hub id or a path."""
+    """Each is `bytes`, a tiktoken encoding's name, a hub id or a path. `NAME=` before it names it."""
     optional_tokenizers: Names = ()
     """Measured too, unless they cannot be loaded. The report then names them."""
     languages: Names = ()
     """All that the corpus has, if empty. The reference language is always measured."""
     encoding: str = "utf-8"
     """The files' encoding, such as `cp950` for Big5."""
+    text_field: str = "text"
+    """The field or column that holds a record's text."""
+    language: str | None = None
+    """The language of all the text, or a name of your own for it."""
+    format: Format | None = None
+    """How to read every file, whatever its name and content say."""
     parallel: bool | None = None
     """Whether the languages say the same, line by line. Unset, the corpus's layout decides."""

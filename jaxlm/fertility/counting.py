@@ -10,6 +10,7 @@ from typing import Self
 import numpy as np
 from jaxtyping import Int
 
+from jaxlm.corpus.languages import UNKNOWN_LANGUAGE
 from jaxlm.fertility.words import code_points, word_spans
 from jaxlm.tokenizers import Tokenizer, well_formed
 
@@ -51,7 +52,7 @@ class Counts:
 class Text:
     """A batch of lines, and all that can be known of it without a tokenizer."""
 
-    def __init__(self, lines: Sequence[str]) -> None:
+    def __init__(self, lines: Sequence[str], language: str = UNKNOWN_LANGUAGE) -> None:
         self.lines = [well_formed(line) for line in lines]
         joined = "\n".join(self.lines)
         points = code_points(joined)
@@ -61,7 +62,7 @@ class Text:
         is_solid = ~np.isin(points, np.frombuffer(BLANKS, np.uint8), kind="sort")
         self.visible_characters = int(is_solid.sum())
         self.solid_before = _running_total(widths * is_solid)
-        self.word_starts, self.word_ends = (self.solid_before[edge] for edge in word_spans(joined))
+        self.word_starts, self.word_ends = (self.solid_before[edge] for edge in word_spans(joined, language))
         self.nfc = {
             index: composed
             for index, line in enumerate(self.lines)

@@ -1,12 +1,14 @@
 """Everything that a fertility report shows, from a config or from loaded text and tokenizers."""
 
-import tomllib
-from collections.abc import Mapping
+import os
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from jaxlm.config import SHIPPED as SHIPPED_CONFIGS
+from jaxlm.config import read_toml
 from jaxlm.corpus.parallel import ParallelCorpus, UnalignedCorpus, load_corpus
 from jaxlm.errors import UserError
 from jaxlm.fertility.chinese import ChineseGap, chinese_gaps
@@ -46,17 +48,34 @@ class Lab:
 
 def run_lab(config: LabConfig, workers: int | None = None) -> Lab:
     tokenizers, unreachable = {}, {}
-    for name in track(dict.fromkeys([*config.tokenizers, *config.optional_tokenizers]), "Loading tokenizers"):
+    required = _by_name(config.tokenizers)
+    for name, spec in track(
+        _by_name([*config.tokenizers, *config.optional_tokenizers]).items(), "Loading tokenizers"
+    ):
         try:
-            tokenizers[name] = load_tokenizer(name)
+            tokenizers[name] = load_tokenizer(spec)
         except UserError as error:
-            if name in config.tokenizers:
+            if name in required:
                 raise
             unreachable[name] = str(error)
     if unreachable and not tokenizers:
         raise UserError(f"None of the tokenizers loads. The first: {next(iter(unreachable.values()))}")
-    corpus = load_corpus(config.corpus, config.languages, config.encoding, config.reference, config.parallel)
+    reading = config.model_dump(
+        include={"encoding", "reference", "parallel", "text_field", "language", "format"}
+    )
+    corpus = load_corpus(config.corpus, config.languages, **reading)
     return replace(examine(corpus, tokenizers, config, workers), unreachable=unreachable)
+
+
+def _by_name(entries: Sequence[str]) -> dict[str, str]:
+    """`Qwen=Qwen/Qwen2.5-0.5B` has a short name, unless a file is called just that."""
+    specs: dict[str, str] = {}
+    for entry in entries:
+        short = re.fullmatch(r"([^=/]*[^=/\s])\s*=\s*(\S.*)", entry)
+        name, spec = short.groups() if short and not os.path.exists(entry) else (entry, entry)
+        if specs.setdefault(name, spec) != spec:
+            raise UserError(f"{specs[name]} and {spec} are both called {name}. Give each a name of its own.")
+    return specs
 
 
 def examine(
@@ -93,11 +112,12 @@ def read_lab_config(config: str | Path | None, **overrides: Any) -> LabConfig:
     """A TOML file or a shipped config's name. Overrides that are None leave its values alone."""
     settings = {}
     if config is not None:
-        if not (paths := [path for path in (Path(config), SHIPPED / f"{config}.toml") if path.is_file()]):
+        if not (
+            paths := [
+                path for path in (Path(config).expanduser(), SHIPPED / f"{config}.toml") if path.is_file()
+            ]
+        ):
             names = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.toml")))
             raise UserError(f"There is no config at {config}. Give a TOML file's path, or one of: {names}.")
-        try:
-            settings = tomllib.loads(paths[0].read_text(encoding="utf-8-sig"))
-        except ValueError as error:
-            raise UserError(f"{config} is not UTF-8 TOML ({error}). Mend it; strings need quotes.") from error
+        settings = read_toml(paths[0])
     return LabConfig.parse(settings | {key: value for key, value in overrides.items() if value is not None})

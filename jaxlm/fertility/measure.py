@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxlm.corpus.columns import listed
+from jaxlm.corpus.columns import Selection, listed
 from jaxlm.corpus.languages import find_among, language_label, language_name
 from jaxlm.corpus.parallel import ParallelCorpus, UnalignedCorpus
 from jaxlm.errors import UserError
@@ -34,6 +34,7 @@ def measure_fertility(
     if not tokenizers:
         raise UserError("There is no tokenizer to measure. Name one, as in -t o200k_base.")
     reference = _reference(corpus, config)
+    Selection.of(config.figure_languages).among(corpus.lines, corpus.name)  # a mistake shows before the work
     languages, names = list(corpus.lines), list(tokenizers)
     used = np.zeros((len(names), max(each.vocab_size for each in tokenizers.values())), bool)
     metrics, line_tokens = [], []
@@ -67,6 +68,7 @@ def measure_fertility(
             for i, language in enumerate(languages)
         ]
         aligned = isinstance(corpus, ParallelCorpus)
+        standings = _standings(totals[common].sum(0), compared & common.any())
         summaries = [
             Summary(
                 tokenizer=name,
@@ -74,6 +76,7 @@ def measure_fertility(
                 vocab_size=tokenizers[name].vocab_size,
                 vocabulary_used=int(used[j].sum()),
                 lossy_languages=tuple(np.array(languages)[lossy[:, j]].tolist()),
+                **standings[j],
                 **_over_languages(
                     languages, totals[:, j], premiums[:, j], kept[:, j], common & compared[j], aligned
                 ),
@@ -178,6 +181,21 @@ def _over_languages(
         **estimate("gini", gini_of_rows(totals[kept].T) if aligned and kept.sum() > 1 else None),
         "common_mean_premium": float(premiums[common, 0].mean()) if priced and common.any() else None,
     }
+
+
+def _standings(
+    totals: Float[np.ndarray, "tokenizer 1+resample"], ranked: Bool[np.ndarray, " tokenizer"]
+) -> list[dict[str, Any]]:
+    """Each tokenizer's tokens over the languages that all keep, against the fewest."""
+    tokens = np.where(ranked, totals[:, 0], np.inf)
+    return [
+        {
+            "common_tokens": int(own[0]) if is_ranked else None,
+            **estimate("common_token_ratio", own / totals[tokens.argmin()] if is_ranked else None),
+            "rank": 1 + int((tokens < own[0]).sum()) if is_ranked else None,
+        }
+        for own, is_ranked in zip(totals, ranked, strict=True)
+    ]
 
 
 def _differences(

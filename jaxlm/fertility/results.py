@@ -63,6 +63,14 @@ class Summary:
     gini_high: float | None
     common_mean_premium: float | None
     """Over `common_languages`, so that it can be compared. None if it keeps only the reference."""
+    common_tokens: int | None
+    """For the same content: all the text of `common_languages`."""
+    common_token_ratio: float | None
+    """`common_tokens` over those of the tokenizer that has fewest."""
+    common_token_ratio_low: float | None
+    common_token_ratio_high: float | None
+    rank: int | None
+    """By `common_tokens`, from 1. A premium cannot rank, since being bad at English lowers it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +111,11 @@ class Fertility:
     @cached_property
     def _rows(self) -> dict[tuple[str, str], Row]:
         return {(row.tokenizer, row.language): row for row in self.rows}
+
+    @property
+    def ranked_summaries(self) -> list[Summary]:
+        """From fewest tokens for the same content to most, and then those that have no rank."""
+        return sorted(self.summaries, key=lambda each: each.rank or len(self.summaries) + 1)
 
     def ranking(self, language: str) -> list[Row]:
         """The tokenizers that keep this language's text, from fewest tokens to most."""

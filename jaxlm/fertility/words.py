@@ -4,16 +4,34 @@ from functools import cache
 from operator import itemgetter
 
 import numpy as np
+import regex
 from icu4py.breakers import WordBreaker
 from jaxtyping import Bool, Int, UInt32
+
+from jaxlm.corpus.languages import UNKNOWN_LANGUAGE, find_language
+
+_FORMOSAN = "ami bnn ckv dru pwn pyu ssf sxr szy tao tay trv tsu xnb xsy"
+HYPHEN_LANGUAGES = (
+    f"{_FORMOSAN} nan hak cdo cpx mnp ind zsm jav sun min ace ban bjn bug tgl ceb ilo war pag mlt gle gla"
+)
+"""Those that join a word's syllables, affixes or repeated halves with hyphens, in Latin letters."""
+APOSTROPHE_LANGUAGES = f"{_FORMOSAN} haw smo ton tah cha grn gaz som hau uzn mlt quy ayr quc cak yua nav"
+"""Those in which an apostrophe is a letter, even at a word's edge. Amis has ^ for another."""
+
+_LETTER = r"[\p{Latin}\p{M}\u02bc]"
+_HYPHENS = regex.compile(rf"(?<={_LETTER}\d?)[-\u2010\u2011]{{1,2}}(?={_LETTER})")
+_APOSTROPHES = regex.compile(rf"['‘’^]{{1,2}}(?={_LETTER})|(?<={_LETTER})['‘’^]{{1,2}}")
 
 
 def code_points(text: str) -> UInt32[np.ndarray, " character"]:
     return np.frombuffer(text.encode("utf-32-le"), np.uint32)
 
 
-def word_spans(text: str) -> tuple[Int[np.ndarray, " word"], Int[np.ndarray, " word"]]:
+def word_spans(
+    text: str, language: str = UNKNOWN_LANGUAGE
+) -> tuple[Int[np.ndarray, " word"], Int[np.ndarray, " word"]]:
     """The start and end of each segment that holds a letter or a digit."""
+    text = _as_letters(text, language)
     points = code_points(text)
     ends = np.fromiter(map(itemgetter(1), WordBreaker(text, "").segments()), np.int64)
     if len(ends) and ends[-1] != len(text):  # ICU counts UTF-16 units
@@ -21,6 +39,15 @@ def word_spans(text: str) -> tuple[Int[np.ndarray, " word"], Int[np.ndarray, " w
     starts = np.append(0, ends)[:-1]
     is_word = np.logical_or.reduceat(_is_alphanumeric()[points], starts)
     return starts[is_word], ends[is_word]
+
+
+def _as_letters(text: str, language: str) -> str:
+    """ICU is shown a letter for each sign that spells. A variety of the user's own keeps both kinds."""
+    is_own = language != UNKNOWN_LANGUAGE and find_language(language) is None
+    for signs, languages in (_APOSTROPHES, APOSTROPHE_LANGUAGES), (_HYPHENS, HYPHEN_LANGUAGES):
+        if is_own or language[:3] in languages.split():
+            text = signs.sub(lambda match: "\u02bc" * len(match[0]), text)
+    return text
 
 
 @cache

@@ -16,13 +16,14 @@ from jaxlm.report import fertility_figures
 from jaxlm.report.fertility_findings import caveats, findings, headline, spread_of_languages
 from jaxlm.report.figures import inline_png, paper_figure, save_figure
 from jaxlm.report.page import write_page
-from jaxlm.report.tables import Rows, write_csv, write_latex
+from jaxlm.report.tables import Rows, is_latex_document, write_csv, write_latex, write_latex_document
 from jaxlm.storage import read_record, write_record
 
 FORMAT_VERSION = 1
 RECORD, PAGE = "fertility.json", "fertility.html"
 FILES = (
     *(RECORD, PAGE, "fertility.csv", "summary.csv", "differences.csv", "languages.tex", "summary.tex"),
+    "tables.tex",
     *(
         f"{figure}.{kind}"
         for figure in ("premium", "tokens_per_word", "distribution", "chinese", "scripts")
@@ -52,10 +53,13 @@ METRICS = {
 
 def check_report_folder(folder: Path) -> None:
     """Refuse, before any work, a folder where the report would replace what is not an earlier report."""
+    folder = folder.expanduser()
     if folder.exists() and not folder.is_dir():
         raise UserError(f"{folder} is a file. Give --out a folder.")
     if (folder / RECORD).exists():
         read_record(folder / RECORD, "fertility", FORMAT_VERSION)
+        if (folder / "tables.tex").exists() and not is_latex_document(folder / "tables.tex"):
+            raise UserError(f"The report would replace {folder / 'tables.tex'}. Move it.")
     elif taken := [name for name in FILES if (folder / name).exists()]:
         raise UserError(
             f"The report would replace {folder / taken[0]}. Move it, or give --out another folder."
@@ -64,7 +68,7 @@ def check_report_folder(folder: Path) -> None:
 
 def write_fertility_report(lab: Lab, folder: Path) -> Path:
     """Returns the page. An earlier report there is replaced, but only once the new one is whole."""
-    check_report_folder(folder)
+    check_report_folder(folder := Path(folder).expanduser())
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
         _write_files(lab, Path(scratch))
@@ -81,13 +85,14 @@ def _write_files(lab: Lab, folder: Path) -> None:
     write_record(folder / RECORD, "fertility", FORMAT_VERSION, content)
     write_csv(folder / "fertility.csv", content["rows"])
     summaries = [
-        each | {"lossy_languages": " ".join(each["lossy_languages"])} for each in content["summaries"]
+        asdict(each) | {"lossy_languages": " ".join(each.lossy_languages)} for each in result.ranked_summaries
     ]
     write_csv(folder / "summary.csv", summaries)
     if result.differences:
         write_csv(folder / "differences.csv", content["differences"])
-    write_latex(folder / "languages.tex", _language_table(result))
-    write_latex(folder / "summary.tex", _summary_table(result))
+    write_latex(folder / "languages.tex", _language_table(result), labels=1)
+    write_latex(folder / "summary.tex", _summary_table(result), labels=1)
+    write_latex_document(folder / "tables.tex", ["summary.tex", "languages.tex"])
 
     images = {}
     for name, draw in _figures(lab).items():
@@ -141,10 +146,17 @@ def _language_table(result: Fertility) -> Rows:
 
 
 def _summary_table(result: Fertility) -> Rows:
-    """Fairest first. Only the last column compares like with like when some tokenizers lose languages."""
-    table = []
-    for each in sorted(result.summaries, key=lambda each: each.common_mean_premium or float("inf")):
-        row = {"Tokenizer": each.tokenizer, "Vocabulary": each.vocab_size, "In use": each.vocabulary_used}
+    """Fewest tokens first. The first columns compare like with like, even where some lose languages."""
+    table, common = [], len(result.common_languages)
+    for each in result.ranked_summaries:
+        ratio = each.common_token_ratio, each.common_token_ratio_low, each.common_token_ratio_high
+        row = {
+            "Tokenizer": each.tokenizer,
+            f"Tokens in the common {common}": each.common_tokens or "–",
+            "Against the fewest": _with_interval(*ratio),
+        }
+        if result.reference:
+            row[f"Premium in the common {common}"] = _with_interval(each.common_mean_premium)
         row |= {"Languages": each.languages, "Lossy": len(each.lossy_languages)}
         if result.reference:
             row |= {
@@ -153,11 +165,8 @@ def _summary_table(result: Fertility) -> Rows:
                 ),
                 "Highest": _with_interval(each.max_premium),
                 "Gini": _with_interval(each.gini, each.gini_low, each.gini_high, digits=3),
-                f"Mean over the common {len(result.common_languages)}": _with_interval(
-                    each.common_mean_premium
-                ),
             }
-        table.append(row)
+        table.append(row | {"Vocabulary": each.vocab_size, "In use": each.vocabulary_used})
     return table
 
 

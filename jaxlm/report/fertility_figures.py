@@ -1,5 +1,6 @@
 """The figures of a fertility report. Each draws on an empty figure, and returns the rows that it plotted."""
 
+import textwrap
 from dataclasses import asdict
 from typing import Any
 
@@ -10,7 +11,7 @@ from matplotlib.ticker import NullLocator, PercentFormatter
 
 from jaxlm.corpus import language_name
 from jaxlm.fertility import Lab
-from jaxlm.report.fertility_findings import headline, spread_of_languages
+from jaxlm.report.fertility_findings import figure_languages, headline
 from jaxlm.report.figures import COLORS, FAINT, INK, MUTED, plain
 from jaxlm.report.tables import Rows
 
@@ -22,8 +23,12 @@ def draw_languages(figure: Figure, lab: Lab) -> Rows:
     """The headline metric: a line per language, a mark per tokenizer."""
     result, axes = lab.fertility, figure.subplots()
     metric, title = headline(result)
-    languages = spread_of_languages(result, LANGUAGES_SHOWN)
-    figure.set_size_inches(7.5, 1.5 + 0.24 * len(languages) + 0.06 * len(result.summaries))
+    languages = figure_languages(result, LANGUAGES_SHOWN)
+    width, height = result.config.figure_size or (
+        7.5,
+        1.5 + 0.24 * len(languages) + 0.06 * len(result.summaries),
+    )
+    figure.set_size_inches(width, height)
     plotted: list[dict[str, Any]] = []
     for index, summary in enumerate(result.summaries):
         color = COLORS[index % len(COLORS)]
@@ -40,20 +45,24 @@ def draw_languages(figure: Figure, lab: Lab) -> Rows:
                 plotted.append({key: getattr(row, key) for key in keys})
     if any(row["lossy"] for row in plotted):
         axes.plot([], [], "o", ms=5, color=MUTED, mfc="white", label="hollow: text is lost")
-    _name_lines(axes, [language_name(language) for language in languages])
+    _name_lines(axes, [language_name(language) for language in languages], round(6 * width))
     for place in range(0, len(languages), 2):
         axes.axhspan(place - 0.5, place + 0.5, color=FAINT, alpha=0.4, lw=0, zorder=0)
-    _ratio_axis(axes, [row[metric] for row in plotted], "×" if result.reference else "")
+    _ratio_axis(axes, [row[metric] for row in plotted], "×" if result.reference else "", round(2 * width - 2))
     total = len(result.rows) // len(result.summaries)
     shown = f"{len(languages)} of {total} languages, " if total > len(languages) else ""
-    axes.set_xlabel(plain(f"{result.corpus[-50:]}: {shown}log scale"))
-    figure.suptitle(plain(title), x=0.01, ha="left", weight="bold")
+    axes.set_xlabel(_wrapped(f"{result.corpus[-50:]}: {shown}log scale", 8 * width))
+    figure.suptitle(_wrapped(title, 10.5 * width), x=0.01, ha="left", weight="bold")
     # Given by hand, since matplotlib would drop a name that starts with an underscore.
     entries = [line for line in axes.lines if not len(line.get_xdata())]  # type: ignore[arg-type]
     longest = max(len(str(line.get_label())) for line in entries)
     labels = [f" {line.get_label()}" for line in entries]
     figure.legend(
-        entries, labels, loc="outside lower center", ncols=max(95 // (longest + 7), 1), handletextpad=0
+        entries,
+        labels,
+        loc="outside lower center",
+        ncols=max(round(12.7 * width) // (longest + 7), 1),
+        handletextpad=0,
     )
     return plotted
 
@@ -129,22 +138,28 @@ def draw_scripts(figure: Figure, lab: Lab) -> Rows:
     ]
 
 
-def _name_lines(axes: Axes, names: list[str]) -> None:
+def _wrapped(text: str, characters: float) -> str:
+    return "\n".join(map(plain, textwrap.wrap(text, int(characters))))
+
+
+def _name_lines(axes: Axes, names: list[str], longest: int = 45) -> None:
     axes.set_yticks(
-        range(len(names)), [plain(name if len(name) < 44 else f"…{name[-42:]}") for name in names]
+        range(len(names)), [_wrapped(name if len(name) < 44 else f"…{name[-42:]}", longest) for name in names]
     )
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)
 
 
-def _ratio_axis(axes: Axes, values: list[Any], unit: str) -> None:
+def _ratio_axis(axes: Axes, values: list[Any], unit: str, most_ticks: int = 17) -> None:
     low, high = min([1, *values]) / 1.1, max([1.5, *values]) * 1.1
     ticks = [
         tick
         for tick in (0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 5, 7, 10, 15, 20, 50, 100)
         if low < tick < high
     ]
+    while len(ticks) > max(most_ticks, 2):
+        ticks = ticks[ticks.index(1) % 2 :: 2]
     axes.set(xscale="log", xlim=(low, high))
     axes.set_xticks(ticks, [f"{tick}{unit}" for tick in ticks])
     axes.xaxis.set_minor_locator(NullLocator())

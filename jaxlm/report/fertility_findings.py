@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from jaxlm.corpus import NAMED_CORPORA, language_name
-from jaxlm.corpus.columns import listed
+from jaxlm.corpus.columns import Selection, listed
 from jaxlm.fertility import Fertility, Lab, Row
 
 # Widely spoken, and between them the major scripts.
@@ -37,10 +37,24 @@ def spread_of_languages(result: Fertility, most: int) -> list[str]:
     return sorted([language for language in wanted if language in by_language][:most], key=cost)
 
 
+def figure_languages(result: Fertility, most: int) -> list[str]:
+    """Those that the config chooses, or else a spread of them, in its order."""
+    config, measured = result.config, list(dict.fromkeys(row.language for row in result.rows))
+    chosen = spread_of_languages(result, most)
+    if config.figure_languages:
+        chosen = measured = Selection.of(config.figure_languages).among(measured, result.corpus)
+    match config.figure_order or ("given" if config.figure_languages else "cost"):
+        case "name":
+            return sorted(chosen, key=language_name)
+        case "given":
+            return sorted(chosen, key=measured.index)
+    return sorted(chosen, key=spread_of_languages(result, len(result.rows)).index)
+
+
 def findings(lab: Lab) -> list[str]:
     result = lab.fertility
     about_cost = _premiums(result) if result.reference else _tokens_per_word(result)
-    return [*about_cost, *_chinese(lab), *_losses(result)]
+    return [*about_cost, *_standings(result), *_chinese(lab), *_losses(result)]
 
 
 def caveats(lab: Lab) -> list[str]:
@@ -76,21 +90,38 @@ def _premiums(result: Fertility) -> list[str]:
                 f"{base.language_name}, or the {row.language_name} translation of "
                 f"{row.words_in_context:,.0f} of them."
             )
-    ranked = sorted((each.common_mean_premium or 0, each.tokenizer) for each in summaries)
     if len(summaries) == 1:
         under = f" under {worst.tokenizer}" if len(result.summaries) > 1 else ""
         sentences.append(
             f"Over {worst.languages} languages the mean premium{under} is {worst.mean_premium:.2f}, "
             f"and the Gini coefficient {worst.gini:.3f}."
         )
-    elif len(common := result.common_languages) > 1:
-        (low, best), (high, last) = ranked[0], ranked[-1]
-        keepers = "every tokenizer keeps"
-        if len(summaries) < len(result.summaries):
-            keepers = f"{len(summaries)} of the tokenizers all keep"
+    return sentences
+
+
+def _standings(result: Fertility) -> list[str]:
+    ranked = [each for each in result.ranked_summaries if each.rank]
+    if len(ranked) < 2:
+        return []
+    best, last = ranked[0], ranked[-1]
+    keepers = (
+        "every tokenizer keeps"
+        if len(ranked) == len(result.summaries)
+        else f"{len(ranked)} of the tokenizers all keep"
+    )
+    opening = f"Over the {len(result.common_languages)} language(s) that {keepers}"
+    if last.rank == 1:
+        return [f"{opening}, they take equally many tokens."]
+    sentences = [
+        f"{opening}, {best.tokenizer} takes the fewest tokens, and {last.tokenizer} "
+        f"{last.common_token_ratio:.2f} times as many."
+    ]
+    lowest = min(ranked, key=lambda each: each.common_mean_premium or 0)
+    if (lowest.common_mean_premium or 0) < (best.common_mean_premium or 0) and lowest.rank != 1:
         sentences.append(
-            f"Over the {len(common)} languages that {keepers}, the mean premium runs from "
-            f"{low:.2f} under {best} to {high:.2f} under {last}."
+            f"{lowest.tokenizer} has the lowest mean premium, but only because it spends more on "
+            f"{language_name(str(result.reference))}: in all it takes {lowest.common_token_ratio:.2f} times "
+            f"the tokens of {best.tokenizer}."
         )
     return sentences
 

@@ -26,6 +26,11 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "±": r"$\pm$",
     "÷": r"$\div$",
 }
+_DOCUMENT_OPENING = "% Written by jaxlm. Compile with lualatex."
+_IN_MAIN_FONT = {"Latn", "Cyrl", "Grek", "Zyyy", "Zinh", "Zzzz"}
+_FONTS = {"Tibt": "Noto Serif Tibetan", "Nkoo": "Noto Sans NKo"} | dict.fromkeys(
+    ["Hani", "Hira", "Kana", "Hang", "Bopo"], "Noto Serif CJK TC"
+)
 
 
 def write_csv(path: Path, rows: Rows) -> None:
@@ -65,6 +70,39 @@ def write_latex(path: Path, rows: Rows, digits: int = 2, labels: int | None = No
     write_text(path, "\n".join(lines) + "\n")
 
 
+def write_latex_document(path: Path, tables: Sequence[str]) -> None:
+    """A document for LuaLaTeX that shows tables beside it, with a Noto font for each of their scripts."""
+    from fontTools.unicodedata import script, script_name
+
+    texts = [(path.parent / name).read_text(encoding="utf-8") for name in tables]
+    scripts = sorted(set(map(script, set("".join(texts)))) - _IN_MAIN_FONT)
+    fonts = dict.fromkeys(_FONTS.get(each) or f"Noto Sans {script_name(each)}" for each in scripts)
+    fallback = ", ".join(f'"{font}:mode=harf;"' for font in fonts)
+    lines = [
+        _DOCUMENT_OPENING,
+        r"\documentclass{article}",
+        r"\usepackage[paperwidth=297mm, paperheight=297mm, margin=15mm]{geometry}",
+        r"\usepackage{booktabs, fontspec, graphicx, longtable}",
+        rf'\directlua{{luaotfload.add_fallback("scripts", {{{fallback}}})}}',
+        r"\setmainfont{Noto Serif}[Renderer=HarfBuzz, RawFeature={fallback=scripts}]",
+        r"\newcommand{\fitted}[1]{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}}",
+        r"\begin{document}\small",
+        *(
+            rf"\input{{{name}}}"
+            if r"\begin{longtable}" in text
+            else rf"\noindent\fitted{{\input{{{name}}}}}\par\bigskip"
+            for name, text in zip(tables, texts, strict=True)
+        ),
+        r"\end{document}",
+    ]
+    write_text(path, "\n".join(lines) + "\n")
+
+
+def is_latex_document(path: Path) -> bool:
+    """Whether `write_latex_document` wrote it."""
+    return path.read_bytes().startswith(_DOCUMENT_OPENING.encode())
+
+
 def _columns(rows: Rows) -> list[str]:
     return list(dict.fromkeys(column for row in rows for column in row))
 
@@ -87,4 +125,6 @@ def _latex_cell(value: Any, digits: int) -> str:
             return f"{value:,}"
         case float():
             return f"{value:,.{digits}f}"
-    return "".join(_LATEX.get(character, character) for character in re.sub(r"[\x00-\x20]+", " ", str(value)))
+    return "".join(
+        _LATEX.get(character, character) for character in re.sub(r"[\x00-\x20\x7f-\x9f]+", " ", str(value))
+    )

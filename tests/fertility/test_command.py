@@ -12,6 +12,7 @@ from jaxlm.fertility.lab import SHIPPED
 from jaxlm.tokenizers import load_tokenizer
 
 
+@pytest.mark.slow
 def test_ntrex_counts_under_cl100k(cli, tiktoken_cache, shared_data):
     shared_data("ntrex128")
     _, out = cli("fertility", "ntrex128", "-t", "cl100k_base", "--languages", "zh-TW,zho-CN", "--json")
@@ -21,6 +22,7 @@ def test_ntrex_counts_under_cl100k(cli, tiktoken_cache, shared_data):
     assert rows["zho_Hant"]["premium"] == 111_978 / 52_250
 
 
+@pytest.mark.slow
 def test_petrovs_way_of_joining_lines_gives_their_totals(shared_data, tiktoken_cache):
     joined = runpy.run_path(str(Path(__file__).parents[2] / "experiments/petrov2023/run.py"))["joined"]
     parts = [load_parallel(f"{shared_data('flores200')}:{part}", ["ace_Arab"]) for part in ("dev", "devtest")]
@@ -62,6 +64,9 @@ def test_shipped_configs_load():
         ("nowhere -t bytes", "no corpus at nowhere"),
         ("-t bytes --languages en,de", "no deu_Latn"),
         ("-t bytes --context 0", "context"),
+        ("-t a=bytes -t a=gpt2", "both called a"),
+        ("-t bytes --figure-size 3", "3.3x4"),
+        ("-t bytes --figure-languages de", "no deu_Latn"),
         ("--config unheard", "popular"),
     ],
 )
@@ -74,3 +79,16 @@ def test_mistakes_give_one_line(cli, arguments, cause):
 def test_the_lab_imports_no_jax():
     code = "import sys, jaxlm.cli, jaxlm.report.fertility; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_tokenizers_are_ranked_by_tokens_for_the_same_content_and_not_by_premium(cli, tiktoken_cache):
+    """Bytes are so bad at English that they make Chinese look cheap."""
+    arguments = "fertility", "-t", "bytes", "-t", "GPT-2=gpt2", "--languages", "en,zh-TW"
+    by_bytes, gpt2 = json.loads(cli(*arguments, "--json")[1])["summaries"]
+    lines = [line for own in load_parallel("sample", ["en", "zh-TW"]).lines.values() for line in own]
+    assert by_bytes["common_tokens"] == len("".join(lines).encode())
+    assert by_bytes["common_mean_premium"] < gpt2["common_mean_premium"]
+    assert (gpt2["tokenizer"], gpt2["rank"], by_bytes["rank"]) == ("GPT-2", 1, 2)
+    ratio = by_bytes["common_tokens"] / gpt2["common_tokens"]
+    assert by_bytes["common_token_ratio_low"] < by_bytes["common_token_ratio"] == ratio
+    assert "GPT-2 takes the fewest tokens" in " ".join(cli(*arguments)[1].split())

@@ -91,7 +91,7 @@ def test_batches_and_processes_change_nothing(sample, monkeypatch):
         patch.delattr("loky.ProcessPoolExecutor")  # small input starts none
         alone = measure_fertility(sample, {"bytes": BYTES}, workers=2)
     monkeypatch.setattr(workers, "BATCH_CHARACTERS", 2000)
-    monkeypatch.setattr(workers, "CHARACTERS_PER_WORKER", 1)
+    monkeypatch.setattr(workers, "WORTH_SHARING", 1)
     assert measure_fertility(sample, {"bytes": BYTES}, workers=2) == alone
 
 
@@ -99,3 +99,20 @@ def test_an_endless_line_is_refused(monkeypatch):
     monkeypatch.setattr(workers, "MAX_LINE_CHARACTERS", 10)
     with pytest.raises(UserError, match="Line 2"):
         row_of(BYTES, "short", "far too long")
+
+
+@pytest.mark.parametrize(
+    ("language", "text", "expected"),
+    [
+        ("nan_Latn", "Tâi-uân ū chi̍t-ê lâi--ah - hó", ["Tâi-uân", "ū", "chi̍t-ê", "lâi--ah", "hó"]),
+        (
+            "ami_Latn",
+            "Nga'ay ho, 'orip no fafahiyan a^ loma'.",
+            ["Nga'ay", "ho", "'orip", "no", "fafahiyan", "a^", "loma'"],
+        ),
+        ("Tâi-lô", "To-siā", ["To-siā"]),
+        ("eng_Latn", "A 'well-known' cat's", ["A", "well", "known", "cat's"]),
+    ],
+)
+def test_words_keep_the_signs_that_their_language_spells_with(language, text, expected):
+    assert [text[start:end] for start, end in zip(*word_spans(text, language), strict=True)] == expected

@@ -90,6 +90,7 @@ def test_without_english_there_is_no_premium_until_a_reference_is_named():
         measure_fertility(corpus, BYTES, FertilityConfig(reference="th"))
 
 
+@pytest.mark.slow
 def test_multilingual_bert_is_never_ranked_as_cheap_for_amharic(shared_data, hub):
     bert = load_tokenizer(hub("google-bert/bert-base-multilingual-cased"))
     result = measure_fertility(load_parallel(shared_data("flores200"), ["en", "am"]), BYTES | {"bert": bert})

@@ -1,16 +1,19 @@
 import csv
 import json
 import shutil
+import subprocess
 import warnings
 from dataclasses import replace
 
 import pytest
+from matplotlib.figure import Figure
 
 from jaxlm.corpus import ParallelCorpus, load_parallel
 from jaxlm.errors import UserError
-from jaxlm.fertility import examine
+from jaxlm.fertility import FertilityConfig, examine
 from jaxlm.report import fertility_figures
 from jaxlm.report.fertility import write_fertility_report
+from jaxlm.report.fertility_figures import draw_languages
 from jaxlm.report.fertility_findings import caveats, findings
 from jaxlm.report.figures import paper_figure, plain, save_figure
 from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer
@@ -149,3 +152,32 @@ def test_text_that_is_not_parallel_replaces_the_figures_that_need_alignment(repo
     assert cli("fertility", tmp_path / "th.txt", "-t", "bytes", "--out", folder)[0] is None
     assert {path.stem for path in folder.glob("*.png")} == {"tokens_per_word", "scripts"}
     assert "into 9.00 tokens" in (folder / "fertility.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_the_latex_compiles_with_chinese_and_thai_in_it(cli, tmp_path):
+    if not shutil.which("lualatex"):
+        pytest.skip("needs LuaLaTeX")
+    rows = ["en,台語漢字,คำเมือง,Tâi-lô & [50%]", "Thanks,多謝,ยินดี,To-siā", "A cat,貓仔,แมว,Niau-á"]
+    (tmp_path / "a.csv").write_text("\n".join(rows), encoding="utf-8")
+    assert cli("fertility", tmp_path / "a.csv", "-t", "位元組_1=bytes", "--out", tmp_path)[0] is None
+    command = ["lualatex", "-interaction=nonstopmode", "-halt-on-error", "-no-shell-escape", "tables.tex"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout[-2000:]
+    log = (tmp_path / "tables.log").read_text(errors="replace").replace("\n", "")
+    assert "Missing character" not in log and "Overfull" not in log
+    assert "NotoSerifCJK" in log and "NotoSansThai" in log
+
+
+def test_a_figure_has_the_languages_order_and_size_that_were_asked_for():
+    def drawn(**settings):
+        config = FertilityConfig(figure_languages=["th", "en", "zh-TW"], **settings)
+        lab = examine(
+            load_parallel("sample", ["en", "es", "th", "zh-TW"]), {"b": load_tokenizer("bytes")}, config
+        )
+        rows = draw_languages(figure := Figure(), lab)
+        return [row["language"][:3] for row in rows], tuple(figure.get_size_inches())
+
+    assert drawn(figure_size="3.3x4") == (["tha", "eng", "zho"], (3.3, 4))
+    assert drawn(figure_order="name")[0] == ["zho", "eng", "tha"]
+    assert drawn(figure_order="cost")[0][-1] == "tha"
