@@ -13,13 +13,7 @@ def command(
     out: Annotated[Path | None, Option(help="Where to write. [default: beside the results]")] = None,
 ) -> None:
     """Rebuild a study's page, figure and tables. It trains nothing."""
-    from jaxlm.report.study import RESULTS, VERSION, write_study_report
-    from jaxlm.storage import as_damage, read_record
+    from jaxlm.report.study import rebuild_study_report
 
-    results = results.expanduser()
-    path = results / RESULTS if results.is_dir() else results
-    folder = out.expanduser() if out else path.parent
-    with as_damage(path):
-        findings = write_study_report(read_record(path, "study", VERSION), folder)
-    print("\n".join(map(printable, findings)))
-    print(printable(f"The page is {folder / 'index.html'}"))
+    findings, page = rebuild_study_report(results, out)
+    print(printable("\n".join([*findings, f"The page is {page}"])))

@@ -4,18 +4,32 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import jinja2
+
 from jaxlm.report.figures import inline_png
 from jaxlm.report.page import is_page, write_page
 from jaxlm.report.study_figure import save_study_figure
 from jaxlm.report.study_results import StudyResults, spell_flops, spell_text
 from jaxlm.report.tables import write_csv, write_latex
-from jaxlm.storage import require_own
+from jaxlm.storage import as_damage, read_record, require_own
 
 RESULTS, VERSION = "study.json", 1
 FILES = ["study.png", "study.pdf", "study.csv", "study.tex"]
 FILES += ["summary.tex", "budget.csv", "budget.tex", "index.html"]
 
 Table = list[dict[str, str]]
+
+
+def rebuild_study_report(results: Path, out: Path | None) -> tuple[list[str], Path]:
+    """From a `study.json` or its folder: the findings and the page."""
+    results = results.expanduser()
+    path = results / RESULTS if results.is_dir() else results
+    folder = out.expanduser() if out else path.parent
+    with as_damage(path):
+        try:
+            return write_study_report(read_record(path, "study", VERSION), folder), folder / "index.html"
+        except jinja2.UndefinedError as error:
+            raise ValueError(error) from error
 
 
 def write_study_report(stored: Mapping[str, Any], folder: Path) -> list[str]:
