@@ -151,7 +151,7 @@ class RunFolder:
             return None
 
     def write_result(self, result: dict[str, Any], name: str = "result") -> None:
-        self._write(name, RESULT_VERSION, result, checked=True)
+        self._write(name, RESULT_VERSION, result)
 
     def forget_results(self) -> None:
         for name in ("parallel.json", "result.json"):
@@ -164,8 +164,8 @@ class RunFolder:
         for path in self.path.glob("loss.*"):
             self.place.publish(path.name)
 
-    def _write(self, kind: str, version: int, content: dict[str, Any], checked: bool = False) -> None:
-        write_record(self.path / f"{kind}.json", kind, version, content, checked)
+    def _write(self, kind: str, version: int, content: dict[str, Any]) -> None:
+        write_record(self.path / f"{kind}.json", kind, version, content, checked=True)
         self.place.publish(f"{kind}.json")
 
 

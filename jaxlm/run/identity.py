@@ -1,15 +1,13 @@
 """What makes a run this run. A folder is resumed only by a config with the same identity."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from flax.traverse_util import flatten_dict
 
-from jaxlm.corpus.files import find_files
+from jaxlm.corpus.fingerprints import first_corpus_fingerprint
 from jaxlm.errors import UserError
 from jaxlm.model.config import HOW_COMPUTED
-from jaxlm.progress import console
 from jaxlm.run.code import code_fingerprints, edited_modules, named_code
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Contents, RunRecord
@@ -27,8 +25,6 @@ IN_WORDS = {
     "template": "the borrowed chat template",
     "base": "the base's weights",
 }
-ALWAYS_READ = re.compile(r"(?!.*/_).*/(?P<stem>[^/]*)\.(txt|jsonl|parquet)(\.(gz|zst|xz|bz2))?")
-LANGUAGE_CODE = re.compile(r"[a-z]{2}|[a-z]{3}_[A-Z][a-z]{3}|zh-(TW|CN)")
 
 
 def settings_identity(config: RunConfig) -> dict[str, Any]:
@@ -44,24 +40,11 @@ def code_identity(config: RunConfig) -> dict[str, str]:
     return code_fingerprints(named_code(settings_identity(config)))
 
 
-def is_only_read_otherwise(stored: RunRecord, config: RunConfig, contents: Contents) -> bool:
-    """Whether a run of the first format may take a corpus with another fingerprint for its own.
-
-    jaxlm now reads more kinds of file, and finds languages in more names. Where that may be the whole
-    difference, the same settings suffice: the run goes on with its tokens, and not with the files.
-    """
-    if (
-        not config.corpus
-        or config.corpus != stored.config.corpus
-        or contents["corpus"] == stored.contents["corpus"]
-    ):
-        return False
-    for file in find_files(config.corpus):
-        known = ALWAYS_READ.fullmatch(file.path)
-        if not known or (file.language and not LANGUAGE_CODE.fullmatch(known["stem"])):
-            console.print("The corpus has changed, or is now read otherwise. The run keeps its own tokens.")
-            return True
-    return False
+def contents_as_stored(stored: RunRecord, config: RunConfig, contents: Contents) -> Contents:
+    """A run of the first format knows its corpus as jaxlm then read it: fewer files, and fewer languages."""
+    if stored.test_texts is None and config.corpus and contents["corpus"] != stored.contents.get("corpus"):
+        return contents | {"corpus": first_corpus_fingerprint(config.corpus)}
+    return contents
 
 
 def require_same(stored: Mapping[str, Any], wanted: Mapping[str, Any], folder: object) -> None:

@@ -30,6 +30,10 @@ class Logs:
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []  # a kill may have cut the last
         return [self._parse(line, number) for number, line in enumerate(lines, 1)]
 
+    def last_computed_on(self) -> dict[str, Any] | None:
+        found = next((line["computed_on"] for line in reversed(self.read()) if "computed_on" in line), None)
+        return found if isinstance(found, dict) else None
+
     @contextmanager
     def writing(
         self, after: int | None, settings: dict[str, Any], trackers: Sequence[Tracker] = ()

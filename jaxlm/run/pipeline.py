@@ -40,6 +40,7 @@ from jaxlm.train.hosts import first_host_first, from_first_host, is_first_host
 from jaxlm.train.loop import train
 from jaxlm.train.step import TrainState
 from jaxlm.train.trainer import micro_batch_size
+from jaxlm.train.tuning import explaining_memory, tune
 
 Result = dict[str, Any]
 PROFILE = "profile"
@@ -180,28 +181,15 @@ class Run:
         return before
 
     def train(self, checkpoints: Checkpoints, latest: int | None) -> Params:
-        folder, plan, trainer, config = self.folder, self.plan, self.trainer, self.plan.config
+        config = self.plan.config
         if latest == config.train.steps:
             self.base.cache_clear()
-            params = checkpoints.restore_params(latest, trainer.abstract_state.params)
+            params = checkpoints.restore_params(latest, self.trainer.abstract_state.params)
             return merge_adapters(params, config.adapt)
-        trainer.choose_kernel(config.row_length)
-        state = self._first_state(checkpoints, latest)
-        self.base.cache_clear()  # or its weights would take memory all through training
-
-        profile = folder.path / PROFILE if config.train.profile and is_first_host() else None
-        read_part: Callable[[int, int, int], Any] = plan.mixture.part
-        validation: Callable[[], Any] = functools.partial(plan.validation, trainer.micro_batch_size)
-        if plan.record.records == "pairs":
-            first_params = state.params if latest is None else None
-            read_part, validation = preference_batches(plan, trainer, folder, first_params)
-        try:
-            with folder.logs.writing(latest, config.model_dump(mode="json"), self.trackers):
-                state = train(trainer, state, read_part, validation, checkpoints, folder.logs.write, profile)
-        finally:
-            if profile:
-                folder.place.publish(PROFILE)
-        return merge_adapters(state.params, config.adapt)
+        earlier = None if latest is None else from_first_host(self.folder.logs.last_computed_on)
+        self.trainer = tune(self.trainer, config.row_length, self.plan.mixture.part, earlier)
+        with explaining_memory(self.trainer):
+            return merge_adapters(self._take_steps(checkpoints, latest).params, config.adapt)
 
     def measure(self, model: LanguageModel) -> Result:
         return self.measurer.measure(model) | {"measured_with": self.measured_with}
@@ -239,6 +227,24 @@ class Run:
         if self.folder.is_run:
             return resumed_plan(self.text, self.folder, self.contents, base, self.origin)
         return new_plan(self.text, base, self.origin)
+
+    def _take_steps(self, checkpoints: Checkpoints, latest: int | None) -> TrainState:
+        folder, plan, trainer, config = self.folder, self.plan, self.trainer, self.plan.config
+        state = self._first_state(checkpoints, latest)
+        self.base.cache_clear()  # or its weights would take memory all through training
+
+        profile = folder.path / PROFILE if config.train.profile and is_first_host() else None
+        read_part: Callable[[int, int, int], Any] = plan.mixture.part
+        validation: Callable[[], Any] = functools.partial(plan.validation, trainer.micro_batch_size)
+        if plan.record.records == "pairs":
+            first_params = state.params if latest is None else None
+            read_part, validation = preference_batches(plan, trainer, folder, first_params)
+        try:
+            with folder.logs.writing(latest, config.model_dump(mode="json"), self.trackers):
+                return train(trainer, state, read_part, validation, checkpoints, folder.logs.write, profile)
+        finally:
+            if profile:
+                folder.place.publish(PROFILE)
 
     def _first_state(self, checkpoints: Checkpoints, latest: int | None) -> TrainState:
         plan, trainer = self.plan, self.trainer

@@ -15,7 +15,7 @@ from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base, Contents, RunFolder, RunRecord
 from jaxlm.run.identity import (
     code_identity,
-    is_only_read_otherwise,
+    contents_as_stored,
     require_same,
     require_same_code,
     settings_identity,
@@ -87,8 +87,7 @@ def resumed_plan(
 ) -> Plan:
     """For the run in `folder`, with the settings that are free to change. It needs no `base` once saved."""
     stored = folder.read_record()
-    if stored.test_texts is None and is_only_read_otherwise(stored, text.config, contents):
-        contents = contents | {"corpus": stored.contents["corpus"]}
+    contents = contents_as_stored(stored, text.config, contents)
     require_same(_inputs(stored.contents, stored.base), _inputs(contents, origin), folder)
     tokenizer = folder.read_tokenizer() if folder.has_tokenizer else text.make_tokenizer(base)
     config = resolve(text.config, tokenizer.vocab_size, origin, _was_extended(stored))

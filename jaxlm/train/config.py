@@ -39,8 +39,8 @@ class TrainConfig(Config):
     """Optimiser steps."""
     batch_size: PositiveInt = 16
     """Rows in one step, over all devices."""
-    micro_batch_size: PositiveInt | None = None
-    """Rows in memory at once, over all devices. Gradients are accumulated up to `batch_size`."""
+    micro_batch_size: PositiveInt | Literal["auto"] | None = None
+    """Rows in memory at once, over all devices; `auto` takes as many as fit. Gradients are accumulated."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Of the first weights, the order of the data and dropout."""
     loss: str | None = None

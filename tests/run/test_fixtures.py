@@ -9,6 +9,9 @@ import pytest
 import jaxlm
 from jaxlm.prepare import open_store
 from jaxlm.report.fertility import FORMAT_VERSION
+from jaxlm.run.folder import RunFolder
+from jaxlm.run.plan import resumed_plan
+from jaxlm.run.text import Text
 from jaxlm.storage import read_record
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -97,3 +100,17 @@ def test_a_run_whose_base_is_gone_goes_on_without_it(cli):
     shutil.rmtree("finished")
     error, output = cli("run", "lora.toml", "--out", "lora", "--json")
     assert (error, json.loads(output)["before"], Path("lora/before.json").exists()) == (None, None, True)
+
+
+def test_a_corpus_that_is_now_read_otherwise_is_still_the_runs_own():
+    Path("texts").mkdir()
+    Path("text.jsonl").rename("texts/text.jsonl")
+    Path("texts/_once_skipped.txt").write_text("A file that the first release left out.")
+    text, folder = (
+        Text(jaxlm.read_config("run.toml", ["corpus.files=texts"]), "none"),
+        RunFolder("unfinished"),
+    )
+    assert text.contents["corpus"] != folder.read_record().contents["corpus"]
+    assert (
+        resumed_plan(text, folder, text.contents, None, None).store.fingerprint == folder.read_record().store
+    )
