@@ -165,7 +165,7 @@ class RunFolder:
             self.place.publish(path.name)
 
     def _write(self, kind: str, version: int, content: dict[str, Any]) -> None:
-        write_record(self.path / f"{kind}.json", kind, version, content, checked=True)
+        write_record(self.path / f"{kind}.json", kind, version, content, checked=kind != "run")
         self.place.publish(f"{kind}.json")
 
 
