@@ -25,6 +25,7 @@ import loky
 import numpy as np
 
 from jaxlm.generate import Drafter, generate, remember
+from jaxlm.hub.gguf import export_gguf
 from jaxlm.run import load
 
 PROMPT = "The history of the printing press begins in"
@@ -111,7 +112,7 @@ def speed(name, rounds):
     results = {}
     weight_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(model.params))
     with TemporaryDirectory() as folder:
-        llama_cpp.write_gguf(model, path := Path(folder, "model.gguf"))
+        export_gguf(model, path := Path(folder, "model.gguf"), dtype="float32")
         text = llama_cpp.greedy_text(path, THREADS, PROMPT, 8)
         require_equal(
             "llama.cpp's tokens", model.tokenizer.decode(replies[1][0].ids[:8]).strip(), text.strip()

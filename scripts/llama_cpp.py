@@ -3,8 +3,6 @@
 import json
 import subprocess
 
-from jaxlm.hub.gguf import export_gguf as write_gguf  # noqa: F401
-
 
 def run(program, path, threads, options, *more):
     command = [program, "-m", str(path), "-t", str(threads), *options.split(), *more]
@@ -15,7 +13,9 @@ def run(program, path, threads, options, *more):
 
 def greedy_text(path, threads, prompt, tokens):
     options = f"-n {tokens} -c 256 --temp 0 -no-cnv --no-display-prompt"
-    return run("llama-completion", path, threads, options, "-p", prompt)
+    # It prints from a thread of its own, and on a busy machine may exit first.
+    texts = (run("llama-completion", path, threads, options, "-p", prompt) for _ in range(3))
+    return next(filter(str.strip, texts), "")
 
 
 def tokens_per_second(path, threads, batch, prompt_tokens, new_tokens):

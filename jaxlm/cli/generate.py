@@ -61,7 +61,7 @@ def command(
     """Continue each prompt. With --json, also give ids, log-probabilities and why each reply ended."""
     from jaxlm.generate import generate
     from jaxlm.progress import console
-    from jaxlm.tokenizers.protocol import well_formed
+    from jaxlm.tokenizers import well_formed
 
     for number, prompt in enumerate(prompts, 1):
         if well_formed(prompt) != prompt:

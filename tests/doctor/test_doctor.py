@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -137,3 +138,8 @@ def test_only_an_earlier_report_is_replaced(cli, tmp_path):
     for _ in range(2):
         assert cli("doctor", "--only", "Float32 products", "--out", tmp_path / "report.json")[0] is None
     assert "No check is called lose" in cli("doctor", "--only", "lose", "--out", tmp_path / "report.json")[0]
+
+
+def test_a_report_of_the_first_format_opens():
+    found = doctor.read_report(Path(__file__).with_name("report-1.json"))
+    assert (found["device"], found["devices"], found["checks"][0]["passed"]) == ("cpu", 8, True)
