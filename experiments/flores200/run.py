@@ -1,6 +1,7 @@
 """Six tokenizers on the 204 languages of FLORES-200. The full report goes to runs/flores200."""
 
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 from jaxlm.corpus import load_parallel
@@ -20,7 +21,7 @@ TOKENIZERS = {
 }
 KEPT_FILES = (
     *("premium.png", "premium.csv", "distribution.png", "chinese.png", "chinese.csv"),
-    *("scripts.png", "summary.csv"),
+    "scripts.png",
 )
 KEPT_COLUMNS = (
     "tokenizer",
@@ -45,6 +46,13 @@ def save(lab: Lab) -> None:
         shutil.copy(REPORT / name, HERE)
     rows = [{key: getattr(row, key) for key in KEPT_COLUMNS} for row in lab.fertility.rows]
     write_csv(HERE / "languages.csv", rows)
+    summaries = [
+        asdict(each) | {"lossy_languages": " ".join(each.lossy_languages)}
+        for each in lab.fertility.ranked_summaries
+    ]
+    write_csv(
+        HERE / "summary.csv", [{key: row[key] for key in row if "ratio" not in key} for row in summaries]
+    )
     counts = ("tokenizer", "tokens", "han", "traditional_only", "simplified_only")
     write_csv(HERE / "han.csv", [{key: getattr(audit, key) for key in counts} for audit in lab.vocabularies])
 

@@ -144,8 +144,12 @@ def _require_filled(column: Column, places: list[int]) -> None:
 def _report_gaps(text: Gathered, kept: int, total: int) -> None:
     """Catalogues are seldom translated in full, so the texts that every language has are compared."""
     if total and (not kept or (kept < total / 2 and any(column.are_cues for column in text.columns))):
+        fewest = min(
+            (each for each in text.columns if each.texts), key=lambda column: sum(map(bool, column.texts))
+        )
         raise UserError(
             f"{total - kept:,} of the {total:,} texts of {text.name} lack a translation into some language. "
+            f"{fewest.language} has fewest, from line {fewest.numbers[0]}. "
             "Choose fewer --languages, or pass --no-parallel."
         )
     if kept < total:

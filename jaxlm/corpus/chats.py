@@ -89,7 +89,7 @@ def _unscored(prompt: Speech) -> list[Turn]:
 
 
 def _dialogue(fields: Fields, prompt: Speech, response_field: str = "response") -> dict[str, Any]:
-    if response_field in ("response", "chosen") and _is_preference(fields):
+    if response_field == "response" and _is_preference(fields):
         return _preference(fields, prompt)
     if response_field == "response":
         response_field = _response_field(fields) or response_field
@@ -111,6 +111,8 @@ def _preference(fields: Fields, prompt: Speech) -> dict[str, Any]:
     if not prompt and isinstance(chosen, str) and isinstance(rejected, str):
         prompt, chosen, rejected = _split_texts(chosen, rejected)
     chosen, rejected = _as_turns(chosen, "assistant"), _as_turns(rejected, "assistant")
+    if isinstance(prompt, list) and prompt[-len(chosen) :] == chosen:  # the chat holds its chosen reply
+        prompt = prompt[: -len(chosen)]
     if chosen and rejected and chosen[0]["role"] != "assistant":  # each repeats the prompt
         pairs = zip(chosen[:-1], rejected[:-1], strict=False)
         shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))

@@ -64,7 +64,7 @@ def language_code(text: str) -> str:
 @lru_cache(maxsize=1 << 14)
 def find_language(text: str) -> str | None:
     """The code of the language that the text spells or names, or None."""
-    text = _COLUMN_PREFIX.sub("", text.strip())
+    text = _COLUMN_PREFIX.sub("", unicodedata.normalize("NFKC", text[:200]).strip())
     if text.lower() in _EVERYDAY_WORDS.split() or len(text) > 60:
         return None
     # Spreadsheets get headers such as `ZH TW`; for most languages that shape is an English phrase.

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+import langcodes
+
 from jaxlm.corpus.languages import find_language, is_major, is_plainly_language
 
 
@@ -50,6 +52,7 @@ _BARE_CODE = re.compile(r"([a-z]{2,3})([-_][a-z]{2})?", re.IGNORECASE)
 _FULL_CODE = re.compile(
     r"(?<![a-zA-Z])[a-z]{2,3}([-_][A-Z][a-z]{3}|[-_][A-Z]{2}){1,2}$|^[a-z]{2,3}[-_][a-z]{4}$"
 )
+WIDELY_WRITTEN = 5_000_000
 _SPLIT = "train|test|dev|devtest|valid|val|eval|tst|src|tgt|ref|tok"
 _SPLIT_AT_END = re.compile(rf"[-_ ]({_SPLIT}|part\d*|\d+)$", re.IGNORECASE)
 _WORDS_IN_NAMES = re.compile("am|as|be|cv|he|hi|hr|id|in|io|is|it|lo|ml|my|no|oh|os|pi|pr|so|ts|uk|co|na|ok")
@@ -91,6 +94,11 @@ def name_languages(paths: Sequence[str], aligned: bool = False) -> list[Mention 
     Among files that are known to be `aligned`, any code counts.
     """
     found = [list(_mentions(path)) for path in paths]
+    # `split` numbers its pieces part_aa, part_ab and so on.
+    numbered = {
+        "".join(match.groups()) for path in paths if (match := re.fullmatch(r"(.*[-_])aa(\..*|)", path))
+    }
+    found = [[each for each in own if each.rest not in numbered] for own in found]
     plain = [next((each for each in own if each.is_plain), None) for own in found]
     patterns = {each.rest for each in plain if each}
     return [
@@ -128,17 +136,22 @@ def _mentions(path: str) -> Iterator[Mention]:
         cuts = [match.start() for match in re.finditer(r"[-_ ]", piece)]
         for cut in cuts[-4:]:
             if find_language(end := piece[cut + 1 :]):
-                is_word = piece[cut] == " " or _WORDS_IN_NAMES.fullmatch(end.lower())
-                yield mention(end, is_plainly_language(end) and not is_word)
+                yield mention(end, piece[cut] != " " and _stands_alone(end))
         for cut in reversed(cuts[:2]):
             if find_language(start := piece[:cut]):
                 is_code = _FULL_CODE.fullmatch(start) or (start.islower() and len(start) == 2)
-                is_plain = is_plainly_language(start) and not _WORDS_IN_NAMES.fullmatch(start)
-                yield mention(start, bool(is_code and is_plain and piece[cut] == "_"))
+                yield mention(start, bool(is_code) and piece[cut] == "_" and _stands_alone(start))
     for index, folder in reversed(list(enumerate(folders))):
         if find_language(folder):
             rest = "/".join([*folders[:index], "", *folders[index + 1 :], name])
-            yield Mention(folder, rest, is_plainly_language(folder))
+            yield Mention(folder, rest, _stands_alone(folder))
+
+
+def _stands_alone(label: str) -> bool:
+    """In a folder's name or a part of a file's, two letters are a language only if it is widely written."""
+    if not is_plainly_language(label) or _WORDS_IN_NAMES.fullmatch(label.lower()):
+        return False
+    return len(label) > 2 or langcodes.get(label.lower()).writing_population() > WIDELY_WRITTEN
 
 
 def pair_in_name(text: str) -> tuple[str, str] | None:

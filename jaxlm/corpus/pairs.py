@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jaxlm.corpus.formats import read_items
-from jaxlm.corpus.formats.items import Items, Pair, Reading, ignore
+from jaxlm.corpus.formats.items import Items, Pair, Reading, Segment, ignore
 from jaxlm.corpus.languages import language_label
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.storage import fingerprint
@@ -32,8 +32,8 @@ def unpair(items: Items, file: CorpusFile, reading: Reading) -> Iterator[tuple[i
         if file.format in CATALOGUES and _says_more(file.label, target.label):
             target = target._replace(label=file.label)
         is_own_translation = _is_same(source.label, target.label)
-        if (key, source.label) not in given:
-            given.add((key, source.label))
+        if (sentence := (key, _language(source))) not in given:
+            given.add(sentence)
             text = target.text if is_own_translation and target.text else source.text
             yield line, EVERY_PART, source._replace(key=key, text=text)
         if not is_own_translation and (target.text or target.label):
@@ -43,8 +43,12 @@ def unpair(items: Items, file: CorpusFile, reading: Reading) -> Iterator[tuple[i
 def _key(pair: Pair, uses: Counter[Labelled]) -> str:
     """The second time that a text is translated into one language, it is another sentence."""
     name = fingerprint([pair.source.key, pair.source.text])
-    uses[name, pair.target.label] += 1
-    return f"{name}.{uses[name, pair.target.label]}"
+    uses[name, _language(pair.target)] += 1
+    return f"{name}.{uses[name, _language(pair.target)]}"
+
+
+def _language(segment: Segment) -> str | None:
+    return segment.label and language_label(segment.label)
 
 
 def _is_same(first: str | None, second: str | None) -> bool:
@@ -69,6 +73,6 @@ def _given_elsewhere(file: CorpusFile, label: str | None, reading: Reading) -> s
         if other.name not in siblings.learnt:
             uses: Counter[Labelled] = Counter()
             pairs = read_items(other, replace(reading, note=ignore))
-            siblings.learnt[other.name] = {(_key(pair, uses), pair.source.label) for _, pair in pairs}
+            siblings.learnt[other.name] = {(_key(pair, uses), _language(pair.source)) for _, pair in pairs}
         given |= siblings.learnt[other.name]
     return given

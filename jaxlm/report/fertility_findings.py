@@ -103,13 +103,13 @@ def _standings(result: Fertility) -> list[str]:
     ranked = [each for each in result.ranked_summaries if each.rank]
     if len(ranked) < 2:
         return []
-    best, last = ranked[0], ranked[-1]
+    best, last, count = ranked[0], ranked[-1], len(result.common_languages)
     keepers = (
         "every tokenizer keeps"
         if len(ranked) == len(result.summaries)
         else f"{len(ranked)} of the tokenizers all keep"
     )
-    opening = f"Over the {len(result.common_languages)} language(s) that {keepers}"
+    opening = f"Over the {f'{count} languages' if count > 1 else 'one language'} that {keepers}"
     if last.rank == 1:
         return [f"{opening}, they take equally many tokens."]
     sentences = [

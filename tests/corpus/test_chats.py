@@ -110,6 +110,7 @@ def test_thoughts_and_template_variables_are_kept(read):
         {"prompt": "A river?", "chosen": "The Tamsui.", "rejected": "No idea."},
         {"prompt": [ASK], "chosen": [GOOD], "rejected": [BAD]},
         {"chosen": [ASK, GOOD], "rejected": [ASK, BAD]},
+        {"messages": [ASK, GOOD], "chosen": "The Tamsui.", "rejected": "No idea."},
         {"prompt": "A river?", "chosen": [ASK, GOOD], "rejected": [ASK, BAD], "messages": [ASK, GOOD]},
         {"conversations": sharegpt(("human", "A river?")), "chosen": GOOD, "rejected": BAD},
         {"input": {"messages": [ASK]}, "preferred_output": [GOOD], "non_preferred_output": [BAD]},
@@ -122,6 +123,13 @@ def test_thoughts_and_template_variables_are_kept(read):
 def test_every_layout_gives_the_same_preference(read, record):
     document = read(record)
     assert (document.messages, document.rejected) == ((ASK, GOOD), (ASK, BAD))
+
+
+def test_naming_the_chosen_reply_as_the_response_makes_a_plain_pair(read):
+    document = read(
+        {"prompt": "A river?", "chosen": "The Tamsui.", "rejected": "No."}, response_field="chosen"
+    )
+    assert (document.response, document.rejected) == ("The Tamsui.", None)
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,17 @@
 import io
 import json
+import shutil
 import zipfile
+from pathlib import Path
 
 import openpyxl
 import pytest
 
 from jaxlm.corpus import CorpusConfig, list_files, load_corpus, load_parallel, read_documents, read_rows
+from jaxlm.corpus.fingerprints import first_corpus_fingerprint
 from jaxlm.errors import UserError
+from jaxlm.prepare import open_store
+from jaxlm.tokenizers import load_tokenizer
 
 
 def read(files, **settings):
@@ -30,6 +35,57 @@ def test_every_format_gives_the_same_sentences_in_both_views(save, layout, sente
     assert sorted(map(sorted, articles.values())) == sorted(
         map(sorted, zip(*sentences.values(), strict=True))
     )
+
+
+@pytest.mark.slow
+def test_every_format_gives_the_same_counts_in_every_command(cli, save, layout, sentences, tmp_path):
+    def result(*arguments):
+        error, out = cli(*arguments, "--json")
+        assert error is None
+        return json.loads(out)
+
+    path, sizes = save(layout), {name: len("".join(lines).encode()) for name, lines in sentences.items()}
+    rows = result("fertility", path, "-t", "bytes")["rows"]
+    assert {row["language"]: row["tokens"] for row in rows} == sizes
+
+    result(
+        "prepare",
+        path,
+        "-t",
+        "bytes",
+        "--unit",
+        "lines",
+        "--no-clean",
+        "--validation-fraction",
+        0,
+        "--out",
+        tmp_path / "store",
+    )
+    stored = open_store(tmp_path / "store", load_tokenizer("bytes")).train
+    assert {name: len(own.tokens) - 2 * 4 for name, own in stored.items()} == sizes
+
+    model = shutil.copytree(Path(__file__).parents[1] / "fixtures/b4469f6/finished", tmp_path / "run")
+    rows = result("eval", model, path, "--unit", "lines")["rows"]
+    assert sorted((row["documents"], row["bytes"]) for row in rows) == sorted(
+        (4, each) for each in sizes.values()
+    )
+
+
+def test_a_doubtful_name_is_a_language_only_beside_a_plain_one(save):
+    names = {
+        "a/cr/x.txt": "und",
+        "b/part_aa.txt": "und",
+        "b/part_ar.txt": "und",
+        "c/cat.txt": "cat_Latn",
+        "c/en.txt": "eng_Latn",
+    }
+    assert [each.language for each in read(save(dict.fromkeys(names, "Text")))] == list(names.values())
+
+
+def test_the_first_fingerprint_of_a_corpus_can_still_be_found(save):
+    """The value is what b4469f6 gave, to which english.txt had no language and the others were no text."""
+    folder = save({"english.txt": "A cat", "th.txt": "แมว", "_more.txt": "A dog", "a.csv": "text\nA bird"})
+    assert first_corpus_fingerprint(CorpusConfig(files=folder)) == "eae6b4c6986de44e"
 
 
 def test_files_of_unequal_length_are_not_taken_for_translations(save):
