@@ -15,16 +15,18 @@ import tokenizers
 
 from jaxlm.corpus import load_parallel
 from jaxlm.errors import UserError
-from jaxlm.hub import export
+from jaxlm.generate import generate
+from jaxlm.hub import export, load_pretrained
 from jaxlm.hub.gguf import export_gguf
 from jaxlm.model import LanguageModel, ModelConfig, forward, parameter_shapes
-from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer
+from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer, new_token_pieces
 from jaxlm.tokenizers.byte_level import byte_level
 from jaxlm.tokenizers.extend import extend_tokenizer
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.patterns import PATTERNS
 from jaxlm.tokenizers.sentence_piece import SentencePieceTokenizer
 from jaxlm.tokenizers.train import finish
+from jaxlm.train.adapt import grow_vocabulary
 
 PROMPT = "A prompt that is longer than any window"
 SAMPLE = load_parallel("sample").lines
@@ -107,6 +109,17 @@ def assert_same_ids(llama_cpp, tokenizer, folder, text=TEXT):
     assert their_ids(llama_cpp, folder / "model.gguf", text) == tokenizer.encode(text)
 
 
+def assert_same_greedy_tokens(llama_cpp, model, path, prompt):
+    new = generate(model, prompt, max_new_tokens=32, temperature=0).completions[0].ids
+    assert len(new) == 32
+    session = path.with_name("session.bin")  # it lists the ids, after three words of header
+    options = f"{EXACT} -n 33 --temp 0 -no-cnv --prompt-cache-all --prompt-cache"
+    llama_cpp("llama-completion", path, options, session, "-p", prompt)
+    ours = [*model.encode_prompt(prompt), *new]
+    assert np.fromfile(session, np.int32, len(ours), offset=12).tolist() == ours
+    session.unlink()
+
+
 def trained(vocab_size=3000, **settings):
     streams = {language: lines.copy for language, lines in SAMPLE.items()} | {"und": ([AWKWARD] * 9).copy}
     return build_tokenizer(TokenizerConfig(vocab_size=vocab_size, **{"kind": "bpe"} | settings), streams)
@@ -184,21 +197,35 @@ def test_llama_cpp_gives_an_extended_sentencepiece_models_ids(llama_cpp, as_json
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("base", ["HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"])
-def test_llama_cpp_gives_an_extensions_ids_on_all_of_ntrex(llama_cpp, hub, shared_data, base, tmp_path):
+def test_an_extended_smollm2_gives_our_ids_on_ntrex_and_our_greedy_tokens(
+    llama_cpp, hub, shared_data, tmp_path
+):
     shared_data("ntrex128")
-    lines, tokenizer = load_parallel("ntrex128", ["eng_Latn", "zho_Hant"]).lines, load_tokenizer(hub(base))
-    extended = extend_tokenizer(tokenizer, lines["zho_Hant"][:300].copy, tokenizer.vocab_size + 1000)
-    assert_same_ids(llama_cpp, extended, tmp_path, "\n".join([*lines["eng_Latn"], *lines["zho_Hant"], TEXT]))
+    lines = load_parallel("ntrex128", ["eng_Latn", "zho_Hant"]).lines
+    base = load_pretrained(hub("HuggingFaceTB/SmolLM2-135M"), dtype="float32")
+    tokenizer = extend_tokenizer(base.tokenizer, lines["zho_Hant"][:600].copy, size := 49_152 + 2000)
+    params = grow_vocabulary(base.params, new_token_pieces(base.tokenizer, tokenizer), size)
+    config = base.config.model_copy(update={"vocab_size": size})
+    model = dataclasses.replace(base, config=config, params=params, tokenizer=tokenizer)
+    export_gguf(model, path := tmp_path / "model.gguf")
+    text = "\n".join([*lines["eng_Latn"], *lines["zho_Hant"], TEXT])
+    assert their_ids(llama_cpp, path, text) == tokenizer.encode(text)
+    for language in lines:
+        assert_same_greedy_tokens(llama_cpp, model, path, lines[language][1][:30])
+    path.unlink()
 
 
 @pytest.mark.slow
-def test_llama_cpp_gives_a_trained_bpes_ids_on_all_of_ntrex(llama_cpp, shared_data, tmp_path):
+def test_a_trained_bpe_gives_our_ids_on_ntrex_and_our_greedy_tokens(llama_cpp, shared_data, tmp_path):
     shared_data("ntrex128")
     lines = load_parallel("ntrex128", ["tha_Thai", "hin_Deva"]).lines
     streams = {language: each[:500].copy for language, each in lines.items()}
     tokenizer = build_tokenizer(TokenizerConfig(kind="bpe", vocab_size=4000), streams)
     assert_same_ids(llama_cpp, tokenizer, tmp_path, "\n".join([*lines["tha_Thai"], *lines["hin_Deva"]]))
+    for language in lines:
+        assert_same_greedy_tokens(
+            llama_cpp, random_model(tokenizer), tmp_path / "model.gguf", lines[language][1][:30]
+        )
 
 
 def test_llama_cpp_takes_each_end_id_for_one(llama_cpp, tmp_path):

@@ -2,19 +2,25 @@
 
 import argparse
 import json
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from jaxlm.corpus import CorpusConfig, load_parallel
+from jaxlm.corpus import CorpusConfig, load_parallel, read_documents
 from jaxlm.fertility import Fertility, measure_fertility
 from jaxlm.report.figures import MUTED, paper_figure, save_figure
 from jaxlm.storage import write_text
-from jaxlm.tokenizers import TokenizerConfig, load_tokenizer, train_tokenizer
+from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer
 
 HERE = Path(__file__).parent
 VOCAB_SIZE = 16_384
 KINDS = {"bpe": "Plain BPE", "parity-bpe": "Parity-aware BPE"}
 CORPORA = {"flores200:devtest": "FLORES-200 devtest", "ntrex128": "NTREX"}
 NOT_IN_NTREX = {"arz_Arab"}
+
+
+def read_texts(file: Path) -> Iterator[str]:
+    return (document.text for document in read_documents(CorpusConfig(files=file)))
 
 
 def summarise(result: Fertility) -> dict:
@@ -76,13 +82,14 @@ def main() -> None:
     files = sorted(arguments.text.glob("*.jsonl.gz"))
     if not files:
         parser.error(f"{arguments.text} holds no .jsonl.gz file")
+    streams = {file.name.partition(".")[0]: partial(read_texts, file) for file in files}
     for kind in KINDS:
         if not (arguments.work / kind).exists():
-            config = TokenizerConfig(kind=kind, vocab_size=VOCAB_SIZE)
-            train_tokenizer(CorpusConfig(files=files), config, arguments.work / kind)
+            config = TokenizerConfig(kind=kind, vocab_size=VOCAB_SIZE, pattern="joiners")
+            build_tokenizer(config, streams).save(arguments.work / kind)
     tokenizers = {kind: load_tokenizer(arguments.work / kind) for kind in KINDS}
 
-    languages = {file.name.partition(".")[0] for file in files}
+    languages = set(streams)
     parallel = {
         corpus: load_parallel(corpus, sorted(languages - NOT_IN_NTREX if corpus == "ntrex128" else languages))
         for corpus in CORPORA

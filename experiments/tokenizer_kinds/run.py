@@ -30,7 +30,8 @@ def read_start(path: Path, size: int) -> bytes:
 def train(texts: dict[str, bytes], kind: str, vocab_size: int) -> Tokenizer:
     # A cut by bytes may end inside a character, which is dropped.
     streams = {language: [text.decode(errors="ignore")].copy for language, text in texts.items()}
-    return build_tokenizer(TokenizerConfig(kind=kind, vocab_size=vocab_size), streams)
+    pattern = {"pattern": "joiners"} if kind == "bpe" else {}
+    return build_tokenizer(TokenizerConfig.parse({"kind": kind, "vocab_size": vocab_size} | pattern), streams)
 
 
 def compare_kinds(texts: dict[str, bytes], parallel: ParallelCorpus) -> list[dict]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
@@ -38,11 +38,15 @@ def train_tokenizer(corpus: CorpusConfig, config: TokenizerConfig, out: Path) ->
 
 
 def train_into(
-    out: Path, config: TokenizerConfig, texts: Mapping[str, Stream], made_from: Mapping[str, Any]
+    out: Path,
+    config: TokenizerConfig,
+    texts: Mapping[str, Stream],
+    made_from: Mapping[str, Any],
+    unseen: Callable[[str], bool] = lambda line: True,
 ) -> Tokenizer:
     """`out` must be new or empty, and failed training leaves it so. `made_from` describes the texts."""
     require_room(out)
-    tokenizer = build_tokenizer(config, texts)
+    tokenizer = build_tokenizer(config, texts, unseen=unseen)
     record = {
         "tokenizer": config.model_dump(mode="json", exclude_defaults=True),
         **made_from,
