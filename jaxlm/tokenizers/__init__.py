@@ -5,7 +5,6 @@ from jaxlm.tokenizers.chat import EncodedChat, chat_rows, encode_chat
 from jaxlm.tokenizers.chat_setup import ChatConfig, with_chat
 from jaxlm.tokenizers.config import TokenizerConfig
 from jaxlm.tokenizers.extend import new_token_pieces
-from jaxlm.tokenizers.from_files import train_tokenizer
 from jaxlm.tokenizers.labels import token_labels
 from jaxlm.tokenizers.load import load_tokenizer, save_for_transformers
 from jaxlm.tokenizers.padding import PaddedRows, encode_padded
@@ -30,7 +29,6 @@ __all__ = [
     "save_for_transformers",
     "start_id",
     "token_labels",
-    "train_tokenizer",
     "well_formed",
     "with_chat",
     "without_document_start",

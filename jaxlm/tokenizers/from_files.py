@@ -1,20 +1,13 @@
-"""From the user's files to a folder that holds a new tokenizer."""
+"""From text to a folder that holds a new tokenizer."""
 
-import json
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
-from itertools import groupby
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import tokenizers
 
-from jaxlm.corpus import CorpusConfig, corpus_fingerprint, read_documents
 from jaxlm.errors import UserError
-from jaxlm.progress import track
 from jaxlm.storage import write_record
 from jaxlm.tokenizers.build import build_tokenizer
 from jaxlm.tokenizers.config import TokenizerConfig
@@ -24,17 +17,6 @@ from jaxlm.tokenizers.protocol import Tokenizer
 from jaxlm.tokenizers.ranks import to_tiktoken
 from jaxlm.tokenizers.record import FORMAT_VERSION
 from jaxlm.tokenizers.text import Stream
-
-
-def train_tokenizer(corpus: CorpusConfig, config: TokenizerConfig, out: Path) -> Tokenizer:
-    """Train on the text as it is written."""
-    require_room(out)
-    made_from = {
-        "corpus": corpus.model_dump(exclude_defaults=True),
-        "corpus_fingerprint": corpus_fingerprint(corpus),
-    }
-    with texts_by_language(corpus) as texts:
-        return train_into(out, config, texts, made_from)
 
 
 def train_into(
@@ -67,21 +49,3 @@ def require_room(out: Path) -> None:
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise UserError(f"Cannot write inside {nearest}. Choose another folder.")
-
-
-@contextmanager
-def texts_by_language(corpus: CorpusConfig) -> Iterator[dict[str, Stream]]:
-    """Read the corpus once into a scratch file per language, which trainers can stream again and again."""
-    with TemporaryDirectory(prefix="jaxlm-") as scratch:
-        paths: dict[str, Path] = {}
-        documents = track(read_documents(corpus), "Reading documents")
-        for language, run in groupby(documents, key=lambda document: document.group or document.language):
-            path = paths.setdefault(language, Path(scratch, str(len(paths))))
-            with path.open("a", encoding="utf-8") as file:
-                file.writelines(json.dumps(document.text, ensure_ascii=False) + "\n" for document in run)
-        yield {language: partial(_texts, path) for language, path in paths.items()}
-
-
-def _texts(path: Path) -> Iterator[str]:
-    with path.open(encoding="utf-8") as file:
-        yield from map(json.loads, file)

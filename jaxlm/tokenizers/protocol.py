@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Protocol
 
 from jaxlm.tokenizers.hugging_face import DOCUMENT_START, HuggingFaceTokenizer
-from jaxlm.tokenizers.record import RECORD_FILE  # noqa: F401
-from jaxlm.tokenizers.text import well_formed  # noqa: F401
 
 
 class Tokenizer(Protocol):

@@ -53,7 +53,7 @@ class SentencePieceTokenizer:
         return self.processor.encode(well_formed(text))
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        return [self.encode(text) for text in texts]
+        return self.processor.encode([well_formed(text) for text in texts]) if texts else []
 
     def frame(self, ids: Sequence[int], pair: Sequence[int] | None = None) -> list[int]:
         return after_start(self.bos_id, ids, pair)
