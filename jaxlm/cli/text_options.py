@@ -18,39 +18,31 @@ class Unit(StrEnum):
     paragraphs = "paragraphs"
 
 
-def _reading(help: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Reading", **more)
-
-
-def _cleaning(help: str, *names: str, **more: Any) -> Any:
-    return Option(*names, help=help, rich_help_panel="Cleaning", **more)
-
-
 Files = Annotated[list[str], Argument(help="Files, folders, globs, URLs or named corpora.")]
-TextUnit = Annotated[Unit, _reading("What one document of a text file is.")]
-Encoding = Annotated[str, _reading("The files' encoding, such as cp950 for Big5.")]
-Format = Annotated[str | None, _reading("The files' format, where their ending does not say it.")]
-Language = Annotated[str | None, _reading("The language of every document.")]
-TextField = Annotated[str, _reading("The field that holds a record's text.")]
-PromptField = Annotated[str, _reading("The field that holds a prompt; a+b joins two.")]
-ResponseField = Annotated[str, _reading("The field that holds its response.")]
-GroupBy = Annotated[str, _reading("language, file, folder or a record's field.")]
-SkipMalformed = Annotated[bool, _reading("Count malformed records, and go on.")]
+TextUnit = Annotated[Unit, Option(help="What one document of a text file is.")]
+Encoding = Annotated[str, Option(help="The files' encoding, such as cp950 for Big5.")]
+Format = Annotated[str | None, Option(help="The files' format, where their ending does not say it.")]
+Language = Annotated[str | None, Option(help="The language of every document.")]
+TextField = Annotated[str, Option(help="The field that holds a record's text.")]
+PromptField = Annotated[str, Option(help="The field that holds a prompt; a+b joins two.")]
+ResponseField = Annotated[str, Option(help="The field that holds its response.")]
+GroupBy = Annotated[str, Option(help="language, file, folder or a record's field.")]
+SkipMalformed = Annotated[bool, Option(help="Count malformed records, and go on.")]
 
 TestText = Annotated[
     list[str] | None,
-    _cleaning("Text that you will score, to keep out of training. May be repeated.", metavar="FILE"),
+    Option(help="Text that you will score, to keep out of training. May be repeated.", metavar="FILE"),
 ]
-Clean = Annotated[bool, _cleaning("Normalise to NFC and remove control characters.")]
-Filter = Annotated[bool, _cleaning("Drop garbled, repetitive and letterless text.")]
-Deduplicate = Annotated[bool, _cleaning("Drop exact and near copies.")]
-ValidationFraction = Annotated[float, _cleaning("The share of each language to hold out.")]
-Seed = Annotated[int, _cleaning("Chooses the held-out documents.")]
+Clean = Annotated[bool, Option(help="Normalise to NFC and remove control characters.")]
+Filter = Annotated[bool, Option(help="Drop garbled, repetitive and letterless text.")]
+Deduplicate = Annotated[bool, Option(help="Drop exact and near copies.")]
+ValidationFraction = Annotated[float, Option(help="The share of each language to hold out.")]
+Seed = Annotated[int, Option(help="Chooses the held-out documents.")]
 Settings = Annotated[
-    list[str] | None, _cleaning("Any other setting, as in similarity=0.9.", "--set", metavar="KEY=VALUE")
+    list[str] | None, Option("--set", help="Any other setting, as in similarity=0.9.", metavar="KEY=VALUE")
 ]
 Cleaned = Annotated[
-    str | None, _cleaning("Where cleaned text is kept. [default: .cleaned beside --out]", metavar="FOLDER")
+    str | None, Option(help="Where cleaned text is kept. [default: .cleaned beside --out]", metavar="FOLDER")
 ]
 Workers = Annotated[
     str | None,

@@ -21,6 +21,7 @@ from jaxlm.tokenizers import Tokenizer
 from jaxlm.workers import Workers, parallel_map
 
 PARTS_WORTH_PROCESSES = 300
+MOST_DOCUMENTS_FOR_THREADS = 2500
 
 
 @dataclass(frozen=True)
@@ -74,14 +75,17 @@ def encode_parts(
         number for number, path in enumerate(paths) if not path.exists() or _lacks(path, parts[number][1])
     ]
     tasks = ((Contents.load(parts[number][0]), parts[number][1].tolist()) for number in missing)
-    # Tokenizers release the interpreter's lock. Templates do not, and on a long job processes go further.
-    threads = len(missing) < PARTS_WORTH_PROCESSES and not any(
-        load_rows(part)["kind"].any() for part, _ in parts
-    )
+    threads = len(missing) < PARTS_WORTH_PROCESSES and all(_suits_threads(part) for part, _ in parts)
     encoded = track(parallel_map(encoder, tasks, workers, threads), "Tokenizing", len(missing))
     for sections, number in zip(encoded, missing, strict=True):
         write_sections(paths[number], sections)
     return paths
+
+
+def _suits_threads(part: Path) -> bool:
+    """A tokenizer releases the interpreter's lock. Templates, and the work between short texts, do not."""
+    rows = load_rows(part)
+    return len(rows) <= MOST_DOCUMENTS_FOR_THREADS and not rows["kind"].any()
 
 
 def _lacks(path: Path, documents: Indices) -> bool:

@@ -30,8 +30,8 @@ class Scanner:
         if self.config.deduplicate:
             prose = np.flatnonzero(is_kept & (part.rows["kind"] == Kind.PROSE)).tolist()
             sketches[prose] = signatures([documents[number].text for number in prose])
-        hits = self.passages.find([each.text for each in documents])
-        return Part(part.rows, part.names, sketches, hits[is_kept[hits[:, 0]]], part.contents)
+        texts = [each.text if kept else "" for each, kept in zip(documents, is_kept, strict=True)]
+        return Part(part.rows, part.names, sketches, self.passages.find(texts), part.contents)
 
     def _judge(self, record: Record) -> tuple[Document, Fate]:
         try:
