@@ -4,6 +4,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from itertools import accumulate, groupby, pairwise
 
 import numpy as np
@@ -88,7 +89,15 @@ class Passages:
 
     def find(self, texts: Sequence[str]) -> Hits:
         letters = letters_of(texts) if self else []
-        hits = {(text, number) for text, _, number in self._search(letters)}
+        sentence_ends = cache(
+            lambda text: set(accumulate(map(len, _sentences(_marked_letters(texts[text])))))
+        )
+        hits = {
+            (text, number)
+            for text, start, number in self._search(letters)
+            # A few words turn up inside other sentences by chance.
+            if self.lengths[number] >= SHORT or start + self.lengths[number] in sentence_ends(text)
+        }
         hits |= {(text, WHOLE) for text, each in enumerate(letters) if self._is_short_line(each)}
         return np.array(sorted(hits), np.int64).reshape(-1, 2)
 
@@ -205,6 +214,10 @@ def _unmarked(marked: bytes) -> bytes:
     return marked.translate(None, SENTENCE_END + LINE_END)
 
 
+def _sentences(marked: bytes) -> list[bytes]:
+    return list(filter(None, marked.replace(LINE_END, SENTENCE_END).split(SENTENCE_END)))
+
+
 def _short_lines(marked: bytes) -> set[bytes]:
     return {line for line in map(_unmarked, [marked, *marked.split(LINE_END)]) if 0 < len(line) < LONG}
 
@@ -212,7 +225,7 @@ def _short_lines(marked: bytes) -> set[bytes]:
 def _passages(marked: bytes) -> set[bytes]:
     """Each short line, and from the start of each sentence or line, as few as make a long passage."""
     passages = {line for line in _short_lines(marked) if len(line) >= SHORTEST}
-    sentences = list(filter(None, marked.replace(LINE_END, SENTENCE_END).split(SENTENCE_END)))
+    sentences = _sentences(marked)
     letters, bounds, last = b"".join(sentences), [0, *accumulate(map(len, sentences))], 0
     for start in bounds:
         while last < len(bounds) and bounds[last] < start + LONG:

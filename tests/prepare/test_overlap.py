@@ -71,7 +71,21 @@ def test_the_index_finds_what_a_plain_search_finds():
     texts = ["".join(draw.choices([*lines[::3], *"ab" * 99], k=draw.randrange(50))) for _ in range(200)]
     passages = Passages(lines)
     found = {(text, number) for text, number in passages.find(texts).tolist() if number >= 0}
-    assert found == {(t, n) for t, text in enumerate(texts) for n, line in enumerate(lines) if line in text}
+    assert found == {
+        (t, n)
+        for t, text in enumerate(texts)
+        for n, line in enumerate(lines)
+        if (line in text if len(line) >= 20 else text.endswith(line))
+    }
+
+
+def test_a_few_words_count_where_they_end_a_sentence_once_in_a_large_corpus():
+    passages = Passages(["They bullied me!", "It is very bad."])
+    hits = passages.find(
+        ["So they BULLIED me. Then", "they bullied men", "Oh it is very bad", "No, it is very bad!"]
+    )
+    for documents, holders in (1000, [0]), (999, []):
+        assert passages.holders(hits, passages.stock_phrases(hits, documents)).tolist() == holders
 
 
 def test_a_sentence_is_found_wherever_it_stood_in_the_test_text(prose):
@@ -198,4 +212,4 @@ def test_sentences_planted_in_wikipedia_go_and_other_documents_stay(corpus_of, s
     print(
         f"{200 - len(missed)} of 200 went, and {len(lost)} of {len(records) - 200} others. Missed: {missed}"
     )
-    assert len(missed) <= 2 and len(lost) < 0.001 * len(records)
+    assert len(missed) <= 2 and len(lost) < 0.001 * (len(records) - 200)
