@@ -15,6 +15,7 @@ from jaxlm.prepare.assembly import assemble
 from jaxlm.prepare.cleaned import CleanedCorpus, Recipe, clean
 from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.encoding import Encoder, encode_parts
+from jaxlm.prepare.overlap import holds_test_text
 from jaxlm.prepare.parts import Fate, Indices, Rows, load_rows
 from jaxlm.prepare.shards import find_shards, scan_shards
 from jaxlm.prepare.store import (
@@ -128,7 +129,11 @@ def train_tokenizer(
     }
     with TemporaryDirectory(prefix="jaxlm-") as scratch:
         text = clean(recipe, _kept_in(recipe, folder, cleaned) or Path(scratch), workers)
-        return from_files.train_into(folder, training, text.training_texts(), made_from), text.report
+        is_test_text = holds_test_text(test_texts if training.is_parity_aware else ())
+        tokenizer = from_files.train_into(
+            folder, training, text.training_texts(), made_from, unseen=lambda line: not is_test_text(line)
+        )
+        return tokenizer, text.report
 
 
 def _store(
