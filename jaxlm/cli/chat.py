@@ -46,6 +46,8 @@ def command(
     when_full: Annotated[
         Literal["forget", "error"], Option(help="On a full context, forget the oldest turns, or refuse.")
     ] = "forget",
+    draft: options.Draft = None,
+    draft_tokens: options.DraftTokens = None,
     dtype: DtypeOption = None,
     mesh: MeshOption = None,
     trust_code: TrustCodeFlag = False,
@@ -58,7 +60,9 @@ def command(
 
     variables = ChatConfig.from_options(None, variable).variables
     loaded = load_model(model, dtype, trust_code, mesh)
-    chat = Chat(loaded, _generation_config(arguments, loaded), system, when_full, variables=variables)
+    config = _generation_config(arguments, loaded)
+    drafter = options.load_drafter(draft, draft_tokens, dtype, trust_code, mesh)
+    chat = Chat(loaded, config, system, when_full, drafter=drafter, variables=variables)
     if chat.model.tokenizer.chat_template is None:
         console.print("This model has no chat template, so turns are laid out as `user:` and `assistant:`.")
     if typed := sys.stdin.isatty():
@@ -129,6 +133,7 @@ def _statistics(number: int, turn: "Turn") -> str:
         f"cache {turn.cache_bytes / 1e6:,.1f} MB",
         f"first token {turn.seconds_to_first_token:.2f} s",
         turn.tokens_per_second and f"{turn.tokens_per_second:,.1f} tokens/s",
+        turn.forward_passes < len(turn.ids) and f"{len(turn.ids) / turn.forward_passes:.1f} tokens a pass",
         {"length": "cut at --max-new-tokens", "context": "cut at the full context"}.get(turn.finish_reason),
         turn.forgotten_turns and f"turns up to {turn.forgotten_turns} forgotten",
     )

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from jaxlm.errors import UserError
 from jaxlm.generate.completion import FinishReason
 from jaxlm.generate.config import GenerationConfig
+from jaxlm.generate.drafter import Drafter
 from jaxlm.generate.engine import generate
 from jaxlm.generate.prefix import Prefix
 from jaxlm.model import LanguageModel
@@ -33,6 +34,7 @@ class Turn:
     cache_bytes: int
     seconds_to_first_token: float
     tokens_per_second: float | None
+    forward_passes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +48,7 @@ class Chat:
     """`forget` leaves the oldest turns out, never the system message. `error` refuses the turn."""
     turns: tuple[Turn, ...] = ()
     prefix: Prefix | None = field(default=None, repr=False)
+    drafter: Drafter | None = field(default=None, repr=False)
     variables: Mapping[str, Any] = field(default_factory=dict)
     """For the chat template, such as `enable_thinking`."""
 
@@ -59,6 +62,7 @@ class Chat:
             [self._prompt(message, forgotten)],
             self.config,
             prefix=self.prefix,
+            drafter=self.drafter,
             on_text=(lambda _, text: on_text(text)) if on_text else None,
         )
         (reply,) = generation.completions
@@ -74,6 +78,7 @@ class Chat:
             cache_bytes=generation.prefix.cache.nbytes,
             seconds_to_first_token=generation.seconds_to_first_token,
             tokens_per_second=generation.tokens_per_second,
+            forward_passes=reply.forward_passes,
         )
         return replace(self, turns=(*self.turns, turn), prefix=generation.prefix)
 
