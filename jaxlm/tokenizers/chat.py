@@ -129,7 +129,7 @@ def _turn(template: Template, message: Message, number: int) -> Message:
         content = thought[1] + guard(thought[2]) + thought[3] + guard(content[thought.end() :])
     else:
         content = guard(content)
-    return guard(turn) | {"content": content}
+    return guard(turn | {"content": ""}) | {"role": role, "content": content}
 
 
 def _tool_calls(calls: Any, number: int) -> list[Message]:

@@ -73,7 +73,7 @@ class Template:
 
     @cached_property
     def ending(self) -> Ending:
-        text = self.render([_QUESTION, _ANSWER], Context())
+        text = self._probe(_ANSWER)
         if MARK not in text:
             raise UserError("The chat template does not write the assistant's turns. Use one that does.")
         tail = text.rpartition(MARK)[2]
@@ -82,7 +82,7 @@ class Template:
         if not (last := token.search(tail)):
             return Ending("", "", tail[len(tail.rstrip()) :])
         # Some close a reply with several tokens in a row. But others always open the next turn there.
-        if text != self.render([_QUESTION, _ANSWER], Context(), add_generation_prompt=True):
+        if text != self._probe(_ANSWER, add_generation_prompt=True):
             while last[0] != self.roles.get("eos_token") and (following := token.match(tail, last.end())):
                 last = following
         return Ending(tail[: last.end()], last[0], tail[last.end() :])
@@ -94,7 +94,7 @@ class Template:
             raise UserError("Neither the chat template nor the tokenizer has an end token. Use one that has.")
         found = [terminator]
         with suppress(UserError):  # not every template takes tool calls
-            text = self.render([_QUESTION, _ANSWER | {"tool_calls": [_call("f")]}], Context())
+            text = self._probe(_ANSWER | {"tool_calls": [_call("f")]})
             found.append(self.terminated(text, terminator)[1])
         return list(dict.fromkeys(found))
 
@@ -116,6 +116,13 @@ class Template:
             for each in turns
         )
         return self._first_dropped(shape, bool(context.tools), json.dumps(context.variables, default=str))
+
+    def _probe(self, reply: Message, add_generation_prompt: bool = False) -> str:
+        with suppress(UserError):  # a few templates insist on a system turn
+            return self.render([_QUESTION, reply], Context(), add_generation_prompt)
+        return self.render(
+            [_QUESTION | {"role": "system"}, _QUESTION, reply], Context(), add_generation_prompt
+        )
 
     def _find_dropped(
         self, shape: tuple[tuple[str, bool, bool, int], ...], has_tools: bool, variables: str

@@ -36,6 +36,7 @@ class TemplateEncoder:
         self._control_start = re.compile(f"(?={any_of(controls)}).", re.DOTALL)
         self._unfinished = tuple({spelling[:cut] for spelling in controls for cut in range(1, len(spelling))})
 
+        self._control_ids = frozenset(controls.values())
         self._markers = {spelling: f"<{secret()}>" for spelling in controls}
         self._pipeline = tokenizers.Tokenizer.from_str(tokenizer.pipeline.to_str())
         self._pipeline.encode_special_tokens = True
@@ -63,8 +64,12 @@ class TemplateEncoder:
 
     def encode(self, text: str, after: str = "") -> list[int]:
         """The ids of `text` where it follows the token `after`, since a text's start may be cut apart."""
-        ids = [id for id, _, _ in self._pieces(after + text)]
-        return ids[len(self._pieces(after)) :] if after else ids
+        if after:
+            return self.encode(after + text)[len(self.encode(after)) :]
+        (encoding,) = self._pipeline.encode_batch_fast([self._marked(text)], add_special_tokens=False)
+        if self._control_ids.isdisjoint(ids := encoding.ids):
+            return [self._ids.get(id, id) for id in ids]
+        return [id for id, _, _ in self._pieces(text)]  # the model itself matched a spelling, as Unigram can
 
     def encode_reply(self, prompt: str, reply: str, after: str = "") -> tuple[list[int], list[int], bool]:
         """The prompt's ids, those that must follow them, and whether the two texts as one give the same."""
