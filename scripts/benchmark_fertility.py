@@ -35,7 +35,8 @@ def main() -> None:
 
     seconds, tokens = measured(corpus)
     # The peaks need not coincide, so their sum is an upper bound.
-    memory = peak_megabytes(resource.RUSAGE_SELF) + options.workers * peak_megabytes(resource.RUSAGE_CHILDREN)
+    helpers = options.workers - 1
+    memory = peak_megabytes(resource.RUSAGE_SELF) + helpers * peak_megabytes(resource.RUSAGE_CHILDREN)
 
     encode, start = tokenizer.encoding.encode_ordinary, time.perf_counter()
     bare_tokens = sum(len(encode(line)) for lines in corpus.lines.values() for line in lines)

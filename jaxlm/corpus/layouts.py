@@ -10,6 +10,7 @@ from jaxlm.corpus.columns import listed
 from jaxlm.corpus.fields import Fields, first_filled, well_formed
 from jaxlm.corpus.formats.items import Items, NoText, Pair, Reading, Segment
 from jaxlm.corpus.formats.json_files import as_object
+from jaxlm.corpus.formats.sheets import MAX_COLUMNS
 from jaxlm.corpus.headers import content_fields, role_of
 from jaxlm.corpus.languages import find_among, find_language, is_plainly_language, language_label
 from jaxlm.corpus.names import pair_in_name, split_name
@@ -110,7 +111,7 @@ def _find_layout(
     if not is_named:
         layout = _pairs(names, roles, file, reading)
     layout = layout or _by_language(table, roles, content, is_all, file, reading)
-    if not layout and not is_named and (reading.whole or not content):
+    if not layout and not is_named and len(names) <= MAX_COLUMNS and (reading.whole or not content):
         layout = _by_column(table, names, bool(content), file, reading)
     if not layout and not content and file.format in SHEETS and rows:
         raise NoText(

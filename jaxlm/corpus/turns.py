@@ -69,7 +69,7 @@ def _turn(given: Fields) -> Turn:
     if content is None and not calls and not thought:
         raise ValueError('a message has no "content". Mend or remove the record')
 
-    turn = {"role": role, "content": "" if content is None else _content(content, role)}
+    turn: Turn = {"role": role, "content": "" if content is None else _content(content, role)}
     turn |= {name: text_in(given, name) for name in ("name", "tool_call_id") if first_filled(given, name)}
     if (calls or thought) and role != "assistant":
         raise ValueError(f"a {role} message has tool_calls or thoughts. Only the assistant's may")

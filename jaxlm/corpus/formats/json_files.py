@@ -165,9 +165,9 @@ def _leaves(tree: Any, key: tuple[str, ...], file: CorpusFile) -> Iterator[tuple
     elif isinstance(tree, dict) and key and (name := _message_field(tree)):
         yield key, tree[name]
     elif isinstance(tree, dict | list):
-        for name, branch in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            if not str(name).startswith(("@", "$", "_comment")):  # notes for translators
-                yield from _leaves(branch, (*key, str(name)), file)
+        for step, branch in (tree if isinstance(tree, dict) else dict(enumerate(tree))).items():
+            if not str(step).startswith(("@", "$", "_comment")):  # notes for translators
+                yield from _leaves(branch, (*key, str(step)), file)
 
 
 def _message_field(entry: dict[str, Any]) -> str | None:

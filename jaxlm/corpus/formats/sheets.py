@@ -20,7 +20,7 @@ HEADER_WITHIN_ROWS = 20
 SAMPLE_CHARACTERS = 1 << 16
 QUOTING_SAMPLE_CHARACTERS = 1 << 24
 MAX_WORKBOOK_BYTES = 1 << 28
-MAX_ROWS, MAX_COLUMNS = 1 << 20, 1 << 11
+MAX_ROWS, MAX_COLUMNS, MAX_CELLS = 1 << 20, 1 << 11, 1 << 25
 
 Row = tuple[int, list[str]]
 """Cells, with the number that an editor shows for their row."""
@@ -102,7 +102,7 @@ def _find_header(rows: list[Row], reading: Reading) -> tuple[tuple[int, int], in
     best = (0, 0), 0
     for (number, _), row in zip(rows, table, strict=True):
         best = max(best, (score(row), number), key=lambda each: each[0])
-        if best[0][0] > 1 and best[0][0] >= len(list(filter(None, max(table, key=len)))):
+        if best[0][0] > 1 and best[0][0] >= max(sum(map(bool, each)) for each in table):
             break
     return best
 
@@ -171,7 +171,12 @@ def _sheet_rows(sheet: Any, file: CorpusFile) -> Iterator[Row]:
     from openpyxl.utils.escape import unescape
 
     sheet.reset_dimensions()  # many programs state them wrongly
-    for number, values in enumerate(sheet.iter_rows(values_only=True, max_row=MAX_ROWS), 1):
+    room = MAX_CELLS
+    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
+        if (room := room - len(values)) < 0 or number > MAX_ROWS:
+            raise UserError(
+                f"{file.name} spans over {MAX_CELLS:,} cells or {MAX_ROWS:,} rows. Save it as CSV."
+            )
         cells = ["" if value is None else unescape(str(value)).replace("\r\n", "\n") for value in values]
         while cells and not cells[-1].strip():
             cells.pop()

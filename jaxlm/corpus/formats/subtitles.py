@@ -21,7 +21,7 @@ def read_subtitles(file: CorpusFile, reading: Reading) -> Items:
         return
     is_substation = "[Events]" in text and "-->" not in text
     blocks = text.split("\n") if is_substation else re.split(r"\n\s*\n", text)
-    if max(map(len, blocks)) > MAX_CUE_CHARACTERS:
+    if max(map(len, blocks if is_substation else text.split("-->"))) > MAX_CUE_CHARACTERS:
         raise UserError(f"{file.name} has a cue of over {MAX_CUE_CHARACTERS:,} characters. Split it.")
     is_webvtt = text.lstrip().startswith("WEBVTT")
     if is_webvtt:  # pysubs2 would take its comments, the names of cues and times within them for speech
