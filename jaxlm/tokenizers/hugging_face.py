@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -127,9 +127,13 @@ class HuggingFaceTokenizer:
         if "ByteLevel" not in steps and "ByteFallback" not in steps:
             return self.pipeline.decode([int(id) for id in ids], skip_special_tokens=False)
         # The library would let one stray fallback byte spoil the whole characters beside it.
-        text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
+        text = b"".join(map(self._known_bytes, map(int, ids))).decode(errors="replace")
         adds_space = "Strip" in steps or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
         return text.removeprefix(" ") if adds_space else text
+
+    @cached_property
+    def _known_bytes(self) -> Callable[[int], bytes]:
+        return cache(self.token_bytes)
 
     def token_bytes(self, id: int) -> bytes:
         piece, steps = self.pipeline.id_to_token(int(id)) or "", self.decoding_steps

@@ -104,6 +104,8 @@ def _read_tokenizer_json(path: Path) -> HuggingFaceTokenizer:
         if role not in settings and (found := [token for token in spellings if token in special]):
             settings[role] = found[0]
     tokenizer = HuggingFaceTokenizer(pipeline, settings)
+    if (stated := settings.get(DOCUMENT_START)) and pipeline.token_to_id(str(stated)) is None:
+        raise UserError(f"{DOCUMENT_START} beside {path} is {stated!r}, which is no token. Name one that is.")
     # What jaxlm saved is taken at its word, since a model may have trained with it.
     if not (path.parent / RECORD_FILE).exists() and (start := _document_start(tokenizer)):
         tokenizer.settings.setdefault(DOCUMENT_START, start)

@@ -66,7 +66,7 @@ class Tokenizer(Protocol):
 def start_id(tokenizer: Tokenizer) -> int | None:
     """The token that opens raw text: `document_start` if one is set, else the start or the end token."""
     if isinstance(tokenizer, HuggingFaceTokenizer) and (token := tokenizer.settings.get(DOCUMENT_START)):
-        return tokenizer.pipeline.token_to_id(token)
+        return tokenizer.pipeline.token_to_id(str(token))
     return tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
 
 

@@ -19,7 +19,8 @@ from jaxlm.tokenizers.extend import extend_tokenizer
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.sentence_piece import SentencePieceTokenizer
 
-BASES = ["bytes", "bpe", "smollm2", "r50k_base", "sentencepiece-bpe"]
+LARGE = [pytest.param(name, marks=pytest.mark.slow) for name in ("smollm2", "r50k_base")]
+BASES = ["bytes", "bpe", "sentencepiece-bpe", *LARGE]
 MORE = 300
 
 
@@ -76,7 +77,7 @@ def test_a_new_han_token_stays_whole_after_a_space_or_a_word(made, extended, nam
         assert new.encode(f"a{word}")[-1] == id
 
 
-@pytest.mark.parametrize("name", ["smollm2", "r50k_base"])
+@pytest.mark.parametrize("name", LARGE)
 def test_no_han_character_gets_dearer_and_other_scripts_keep_their_ids(made, extended, name, sample):
     base, new = made(name), extended(name)
     texts = [space + chr(point) for point in range(0x4E00, 0xA000) for space in ("", " ")]
@@ -87,6 +88,7 @@ def test_no_han_character_gets_dearer_and_other_scripts_keep_their_ids(made, ext
     assert new.encode_batch(others) == base.encode_batch(others)
 
 
+@pytest.mark.slow
 def test_a_new_letter_of_two_bytes_stays_whole_after_a_space(made):
     new = extend_tokenizer(made("r50k_base"), ["ж ж"].copy, made("r50k_base").vocab_size + 1)
     assert new.encode(" ж") == [*new.encode(" "), new.vocab_size - 1]
@@ -161,6 +163,7 @@ def test_control_tokens_that_are_added_later_are_spelt_by_the_base(made, extende
     assert len(pieces) == MORE + 1 and made("bpe").decode(pieces[max(pieces)]) == "<|turn|>"
 
 
+@pytest.mark.slow
 def test_an_extension_survives_export_with_its_chat_template(made, extended, texts, transformers, tmp_path):
     ours = extended("smollm2")
     save_for_transformers(ours, tmp_path)

@@ -239,6 +239,14 @@ def test_raw_text_opens_with_a_documents_token_and_not_a_turns(tmp_path, bos, eo
     assert opening(tokenizer) == opening(load_tokenizer(tmp_path / "saved")) == expected
 
 
+def test_a_document_start_can_be_chosen_among_the_tokens(tmp_path):
+    settings = published(tmp_path, None, None) / "tokenizer_config.json"
+    settings.write_text('{"document_start": "<go>"}')
+    assert opening(load_tokenizer(tmp_path)) == "<go>"
+    settings.write_text('{"document_start": "<gone>"}')
+    assert "is no token" in refusal(tmp_path)
+
+
 def test_smollm2_instruct_opens_raw_text_as_its_base_does(made):
     assert opening(made("smollm2")) == "<|endoftext|>"
 
