@@ -6,13 +6,20 @@ A figure is a ratio of sums over independent items, and its error is found by le
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from statistics import NormalDist
 from typing import Any, Literal, Self
 
 import numpy as np
 from jaxtyping import Float
 
 FEWEST_ITEMS = 10
+MOST_GROUPS = 40
 QUANTILE = 0.975
+Z = NormalDist().inv_cdf(QUANTILE)
+_MEASURED = (
+    *("interval", "above_chance", "trained_on", "lossy_documents", "cut_prompts", "window"),
+    *("terms", "log_probs", "outputs", "items"),
+)
 
 Interval = list[float]
 """`[low, high]`, as JSON holds it."""
@@ -35,6 +42,21 @@ class Items:
     is_share: bool = False
     """Whether the figure is a proportion, whose interval stays within 0 and 1."""
 
+    @classmethod
+    def of_statistic(
+        cls, statistic: Callable[[list[int]], float], articles: Sequence[Hashable], data: str
+    ) -> Self:
+        """For a figure that is no ratio, such as chrF: pseudo-values with the same mean and the same error.
+
+        `statistic` takes the indices of some items. It is computed once for each of `MOST_GROUPS` groups.
+        """
+        numbers = {article: number % MOST_GROUPS for number, article in enumerate(dict.fromkeys(articles))}
+        groups = np.array([numbers[article] for article in articles])
+        count, value = min(len(numbers), MOST_GROUPS), statistic(list(range(len(groups))))
+        kept = [np.flatnonzero(groups != group).tolist() for group in range(count)]
+        left_out = np.array([statistic(indices) if indices else value for indices in kept])
+        return cls((value + (count - 1) * (left_out.mean() - left_out)).tolist(), [1] * count, "groups", data)
+
     def __len__(self) -> int:
         return len(self.totals)
 
@@ -45,9 +67,17 @@ class Items:
     @property
     def interval(self) -> Interval | None:
         """None with too few items."""
-        if self.is_share and (len(self) >= FEWEST_ITEMS or set(self.weights) == {1}):
-            return _wilson_interval(self)
-        return _jackknife_interval(self.value, self.left_out()) if len(self) >= FEWEST_ITEMS else None
+        if self.is_share and set(self.weights) == {1} and set(self.totals) <= {0, 1}:
+            return _wilson_interval(self.value, len(self))
+        if len(self) < FEWEST_ITEMS:
+            return None
+        low, high = _jackknife_interval(self.value, self.left_out())
+        if not self.is_share:
+            return [low, high]
+        # As many independent answers would give the same margin (Korn and Graubard, 1998).
+        variance = ((high - low) / 2 / Z) ** 2
+        count = self.value * (1 - self.value) / variance if variance > 1e-20 else len(self)
+        return _wilson_interval(self.value, count)
 
     def left_out(self) -> Float[np.ndarray, " item"]:
         """The figure without each item."""
@@ -101,18 +131,10 @@ def compare_rows(row: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, 
     }
 
 
-def pseudo_values(statistic: Callable[[list[int]], float], groups: Sequence[Sequence[int]]) -> list[float]:
-    """Totals, each of weight 1, that stand in for a statistic that is no ratio, such as chrF.
-
-    `statistic` takes the indices of some items. The totals have its value as their mean, and its error.
-    """
-    value = statistic([index for group in groups for index in group])
-    if len(groups) < 2:
-        return [value]
-    left_out = np.array(
-        [statistic([i for group in groups if group is not absent for i in group]) for absent in groups]
-    )
-    return (value + (len(groups) - 1) * (left_out.mean() - left_out)).tolist()
+def beside(row: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    """The row with `compare_rows`, and with what the other model measured as `against_…`."""
+    theirs = {f"against_{key}": other[key] for key in _MEASURED if key in other}
+    return {**row, **compare_rows(row, other), **theirs}
 
 
 def _jackknife_interval(value: float, left_out: Float[np.ndarray, " item"]) -> Interval:
@@ -128,14 +150,7 @@ def _jackknife_interval(value: float, left_out: Float[np.ndarray, " item"]) -> I
     return [float(value - margin), float(value + margin)]
 
 
-def _wilson_interval(items: Items) -> Interval:
-    """At the number of independent answers that would give the same variance."""
-    from scipy.special import ndtri
-
-    share, count, z = items.value, float(len(items)), ndtri(QUANTILE)
-    if 0 < share < 1 and set(items.weights) != {1}:
-        variance = (count - 1) * items.left_out().var()
-        count = share * (1 - share) / max(variance, share * (1 - share) / sum(items.weights))
-    centre = (share + z**2 / (2 * count)) / (1 + z**2 / count)
-    margin = z * np.sqrt(share * (1 - share) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)
+def _wilson_interval(share: float, count: float) -> Interval:
+    centre = (share + Z**2 / (2 * count)) / (1 + Z**2 / count)
+    margin = Z * np.sqrt(share * (1 - share) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
     return [float(np.clip(centre - margin, 0, share)), float(np.clip(centre + margin, share, 1))]

@@ -10,13 +10,15 @@ from jaxtyping import Float
 
 from jaxlm.corpus import Document
 from jaxlm.errors import UserError
-from jaxlm.evaluate.scoring import score_tokens
+from jaxlm.evaluate.packed import score_tokens, window_of
+from jaxlm.evaluate.scoring import document_start
 from jaxlm.intervals import FEWEST_ITEMS, Interval, Items
 from jaxlm.model import LanguageModel
 from jaxlm.prepare import PrepareConfig
 from jaxlm.prepare.framing import encode_dialogue
+from jaxlm.progress import progress_bar
 from jaxlm.storage import fingerprint
-from jaxlm.tokenizers import Tokenizer, start_id, well_formed
+from jaxlm.tokenizers import Tokenizer, well_formed
 from jaxlm.tokenizers.chat import is_scored
 
 DOCUMENTS_AT_ONCE = 4096
@@ -53,7 +55,7 @@ def bits_per_byte(
     max_bytes: int | None = None,
 ) -> list[TextScore]:
     """Score each document alone, after the start token and with no end token. Of a chat, only the replies."""
-    window = context or model.config.context
+    window = window_of(model, context)
     return [
         _score_source(model, source, list(first_bytes(texts, max_bytes)), window)
         for source, texts in sources.items()
@@ -71,7 +73,9 @@ def _score_source(model: LanguageModel, source: str, documents: Sequence[Documen
     tokens = lossy = 0
     for first in range(0, len(documents), DOCUMENTS_AT_ONCE):
         encoded = [_encode(model.tokenizer, each) for each in documents[first : first + DOCUMENTS_AT_ONCE]]
-        scores = iter(score_tokens(model, [row for rows in encoded for row in rows], window))
+        flat = [row for rows in encoded for row in rows]
+        with progress_bar("Scoring tokens", sum(sum(scored) for _, scored in flat)) as advance:
+            scores = iter(score_tokens(model, flat, window, advance))
         for index, rows in enumerate(encoded, first):
             ids = _scored_ids(rows)
             log_probs = np.concatenate([[], *(found.log_probs for found in islice(scores, len(rows)))])
@@ -157,7 +161,5 @@ def _encode(tokenizer: Tokenizer, document: Document) -> list[Marked]:
             (ids, [flag and id not in control for id, flag in zip(ids, flags, strict=True)])
             for ids, flags in rows
         ]
-    if (start := start_id(tokenizer)) is None:
-        raise UserError("The tokenizer has no start or end token to open a document. Use one that has.")
     ids = tokenizer.encode(document.text)
-    return [([start, *ids], [False] + [True] * len(ids))]
+    return [(document_start(tokenizer) + ids, [False] + [True] * len(ids))]

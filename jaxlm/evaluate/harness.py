@@ -2,51 +2,70 @@
 
 import json
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from jaxlm.errors import UserError
-from jaxlm.evaluate.scoring import score
-from jaxlm.generate import Completion, GenerationConfig, generate
+from jaxlm.evaluate.journal import Journal
+from jaxlm.evaluate.scoring import document_start, score
+from jaxlm.generate import GenerationConfig, generate
 from jaxlm.model import LanguageModel
-from jaxlm.progress import progress_bar
+from jaxlm.prepare import PrepareConfig
+from jaxlm.progress import console, progress_bar
 from jaxlm.storage import fingerprint
-from jaxlm.tokenizers import encode_chat, start_id
+from jaxlm.tokenizers import encode_chat
 
 # The harness passes prompts as strings, where a control token would look like text that spells it.
 # So a chat travels as JSON between these marks, followed by the start of the reply.
 CHAT_OPEN, CHAT_CLOSE = "\ufdd0", "\ufdd1"
-REQUESTS_PER_SAVE = 256  # with the harness's `use_cache`, a stopped run loses no more than this
+THINK_END = "</think>"
+REQUESTS_PER_SAVE = 1024  # with the harness's `use_cache`, a stopped run loses no more than this
 
 
 class HarnessModel(LM):
     """Cuts, truncates and windows requests as the harness's own `hf` model does, so that figures compare.
 
-    `batch_size` prompts generate at once. `max_length` lowers the model's context.
+    `batch_size` prompts generate at once. `max_length` lowers the model's context. `thinking` is the chat
+    template's `enable_thinking`, and an answer is what follows `think_end`.
     """
 
     def __init__(
-        self, model: LanguageModel, batch_size: int = 8, max_length: int | None = None, seed: int = 0
+        self,
+        model: LanguageModel,
+        batch_size: int = 8,
+        max_length: int | None = None,
+        seed: int = 0,
+        *,
+        thinking: bool | None = None,
+        think_end: str | None = None,
+        journal: Journal | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.batch_size, self.seed = model, batch_size, seed
+        self.model, self.batch_size, self.seed, self.journal = model, batch_size, seed, journal or Journal()
         self.max_length = min(max_length or model.config.context, model.config.context)
+        self.thinking, self.think_end = thinking, think_end
+        self.drops_system = False
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
-        pairs = [self._encode_pair(*request.args) for request in requests]
-        results = []
-        with progress_bar("Requests", len(pairs)) as advance:
-            for first in range(0, len(pairs), REQUESTS_PER_SAVE):
-                scores = score(self.model, pairs[first : first + REQUESTS_PER_SAVE], self.max_length)
-                for index, found in enumerate(scores, first):
-                    results.append((found.log_prob, found.is_greedy))
-                    self.cache_hook.add_partial("loglikelihood", requests[index].args, results[-1])
-                advance(len(scores))
+        if self.thinking:
+            raise UserError("A model cannot think before a choice that is only scored. Turn thinking off.")
+        results = [(0.0, False)] * len(requests)
+        order = sorted(range(len(requests)), key=lambda index: requests[index].args)  # like with like
+        with progress_bar("Requests", len(order)) as advance:
+            for first in range(0, len(order), REQUESTS_PER_SAVE):
+                indices = order[first : first + REQUESTS_PER_SAVE]
+                pairs = [self._encode_pair(*requests[index].args) for index in indices]
+                scores = score(self.model, pairs, self.max_length, self.journal)
+                for index, found in zip(indices, scores, strict=True):
+                    results[index] = (found.log_prob, found.is_greedy)
+                    self.cache_hook.add_partial("loglikelihood", requests[index].args, results[index])
+                advance(len(indices))
         return results
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
@@ -59,7 +78,7 @@ class HarnessModel(LM):
                 owners.append(index)
                 pairs.append(make_disjoint_window(window))
         totals = [0.0] * len(requests)
-        for index, found in zip(owners, score(self.model, pairs, self.max_length), strict=True):
+        for index, found in zip(owners, score(self.model, pairs, self.max_length, self.journal), strict=True):
             totals[index] += found.log_prob
         return totals
 
@@ -72,22 +91,22 @@ class HarnessModel(LM):
                     f"The task asks for {config.max_new_tokens:,} new tokens, which leave no room for a "
                     f"prompt in a context of {self.max_length:,}. Lower its max_gen_toks."
                 )
-            groups[config].append((index, (self._encode(request.args[0]) or self._start())[-room:]))
+            prompt = (self._encode(request.args[0]) or self._start())[-room:]
+            groups[config, self._think_end(request.args[0])].append((index, prompt))
 
         texts = [""] * len(requests)
-        ends = (*self.model.end_ids, self.model.tokenizer.eos_id)
-        model = replace(self.model, end_ids=tuple(id for id in ends if id is not None))
         with progress_bar("Generating", len(requests)) as advance:
-            for config, group in groups.items():
+            for (config, think_end), group in groups.items():
                 group.sort(key=lambda entry: -len(entry[1]))
                 for first in range(0, len(group), self.batch_size):
                     indices, prompts = zip(*group[first : first + self.batch_size], strict=True)
                     # A seed for each batch, or the repeats of a prompt would draw the same samples.
                     seed = int(fingerprint([self.seed, indices])[:8], 16)
-                    completions = generate(model, prompts, config, seed=seed).completions
-                    for index, completion in zip(indices, completions, strict=True):
-                        texts[index] = self._without_control_tokens(completion)
-                        self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
+                    answer = partial(self._answers, prompts, config, think_end, seed)
+                    answers = self.journal.once([prompts, config.non_defaults(), think_end, seed], answer)
+                    for index, text in zip(indices, answers, strict=True):
+                        texts[index] = text
+                        self.cache_hook.add_partial("generate_until", requests[index].args, text)
                     advance(len(indices))
         return texts
 
@@ -107,24 +126,47 @@ class HarnessModel(LM):
         return f"jaxlm-{self.model.tokenizer.fingerprint}"
 
     def _start(self) -> list[int]:
-        if (start := start_id(self.model.tokenizer)) is None:
-            raise UserError("The tokenizer has no start or end token to put before a text. Use one that has.")
-        return [start]
+        return document_start(self.model.tokenizer)
 
-    def _without_control_tokens(self, completion: Completion) -> str:
-        text = completion.text
-        for spelling, id in self.model.tokenizer.control_tokens.items():
-            if id in completion.ids:
-                text = text.replace(spelling, "")
-        return text
+    def _think_end(self, prompt: str) -> str | None:
+        may_think = prompt.startswith(CHAT_OPEN) and self.thinking is not False
+        marks_thoughts = self.thinking or THINK_END in (self.model.tokenizer.chat_template or "")
+        return self.think_end or (THINK_END if may_think and marks_thoughts else None)
+
+    def _answers(
+        self, prompts: Sequence[list[int]], config: GenerationConfig, think_end: str | None, seed: int
+    ) -> list[str]:
+        """Stop strings apply to the answer alone: thoughts are full of blank lines."""
+        tokenizer = self.model.tokenizer
+        ends = [id for id in (*self.model.end_ids, tokenizer.eos_id) if id is not None]
+        stop = () if think_end else config.stop
+        answers = []
+        for done in generate(self.model, prompts, config, seed=seed, end_ids=ends, stop=stop).completions:
+            text = postprocess_generated_text(done.text, list(config.stop), think_end)
+            for spelling, id in tokenizer.control_tokens.items():
+                text = text.replace(spelling, "") if id in done.ids else text
+            answers.append(text)
+        return answers
 
     def _encode(self, text: str) -> list[int]:
-        tokenizer = self.model.tokenizer
         if text.startswith(CHAT_OPEN):
             messages, _, begun = text.removeprefix(CHAT_OPEN).partition(CHAT_CLOSE)
-            chat = encode_chat(tokenizer, json.loads(messages), add_generation_prompt=True)
-            return chat.ids + tokenizer.encode(begun)
+            return self._encode_chat(json.loads(messages)) + self.model.tokenizer.encode(begun)
         return self.model.encode_prompt(text) if text or self.model.adds_start else []
+
+    def _encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+        variables: dict[str, Any] = {} if self.thinking is None else {"enable_thinking": self.thinking}
+        date = PrepareConfig().chat_date  # or a template that prints it would change the scores daily
+        try:
+            return encode_chat(self.model.tokenizer, messages, True, date=date, **variables).ids
+        except UserError:
+            if (without := [each for each in messages if each["role"] != "system"]) == messages:
+                raise
+        ids = self._encode_chat(without)
+        if not self.drops_system:
+            console.print("The chat template has no system role, so the system prompt is left out.")
+        self.drops_system = True
+        return ids
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         """The text is encoded whole and then cut. Spaces that end the context go with the continuation."""

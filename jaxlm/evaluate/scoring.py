@@ -1,145 +1,95 @@
-"""Log-probabilities of given tokens. Short sequences are packed together; long ones slide."""
+"""The log-probability of a continuation after a context, given as text or as ids."""
 
-import functools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Bool, Float, Int
-
-from jaxlm.data import Batch, bucket
-from jaxlm.data.layouts import best_fit, document_spans, gather
 from jaxlm.errors import UserError
-from jaxlm.model import LanguageModel, ModelConfig, Params, hidden_states, logits
-from jaxlm.prepare.store import TokenizedDocuments
+from jaxlm.evaluate.journal import Journal
+from jaxlm.evaluate.packed import Score, score_tokens, window_of
+from jaxlm.evaluate.shared import Request, families, schedule, score_shared, shared_length
+from jaxlm.model import LanguageModel
 from jaxlm.progress import progress_bar
+from jaxlm.storage import fingerprint
+from jaxlm.tokenizers import Tokenizer, start_id
 
-SHORTEST_ROW = 256
-TOKENS_PER_BATCH = 1024
-LABELS_PER_CHUNK = 256
+REQUESTS_PER_SAVE = 256
+CACHE_OVERHEAD = 1.3  # a token costs more with the cache, as attention reads every slot
 
-
-class Score(NamedTuple):
-    log_prob: float
-    """Summed over the scored tokens, in nats."""
-    is_greedy: bool
-    """Whether each of them was the model's first choice."""
-
-
-class TokenScores(NamedTuple):
-    log_probs: Float[np.ndarray, " token"]
-    is_greedy: Bool[np.ndarray, " token"]
-
-    def total(self) -> Score:
-        return Score(float(self.log_probs.sum()), bool(self.is_greedy.all()))
-
-
-class Window(NamedTuple):
-    sequence: int
-    ids: Sequence[int]
-    scored: Sequence[bool]
+Text = str | Sequence[int]
+Pair = tuple[Sequence[int], Sequence[int]]
 
 
 def score(
-    model: LanguageModel, pairs: Sequence[tuple[Sequence[int], Sequence[int]]], context: int | None = None
+    model: LanguageModel,
+    pairs: Sequence[str | tuple[Text, Text]],
+    context: int | None = None,
+    journal: Journal | None = None,
 ) -> list[Score]:
-    """Score the second ids of each pair after the first, which must hold at least one."""
-    if not all(len(given) for given, _ in pairs):
+    """Score the second of each pair after the first. A string alone is scored after the start token.
+
+    Text is framed as a prompt is, and ids are taken as they are. What pairs share is computed once.
+    """
+    if isinstance(pairs, str):
+        raise UserError("score takes a list, of texts or of (context, continuation). Put the text in one.")
+    requests = [_request(model, pair) for pair in pairs]
+    context, journal = window_of(model, context), journal or Journal()
+    keys = {request: fingerprint([request, context]) for request in requests}
+    journal.add({key: Score(0.0, True) for request, key in keys.items() if request.given == len(request.ids)})
+    left = [request for request, key in keys.items() if key not in journal.entries]
+    with progress_bar("Scoring", len(keys), len(keys) - len(left)) as advance:
+        for finished in _score_requests(model, left, context):
+            journal.add({keys[request]: found for request, found in finished.items()})
+            advance(len(finished))
+    return [Score(*journal.entries[keys[request]]) for request in requests]
+
+
+def document_start(tokenizer: Tokenizer) -> list[int]:
+    if (start := start_id(tokenizer)) is None:
+        raise UserError("The tokenizer has no start or end token to open a document. Use one that has.")
+    return [start]
+
+
+def encode_choices(
+    tokenizer: Tokenizer, start: list[int], context: str, choices: Sequence[str]
+) -> list[Pair]:
+    """Each text is encoded whole, as the model would meet it, and all are cut at one place.
+
+    That is before any token that joins the context's end to a choice, so that the choices compete fairly.
+    """
+    wholes = [start + tokenizer.encode(context + choice) for choice in choices]
+    cut = shared_length(start + tokenizer.encode(context), *wholes)
+    if cut == 0:
+        return encode_choices(tokenizer, document_start(tokenizer), context, choices)
+    return [(whole[:cut], whole[cut:]) for whole in wholes]
+
+
+def prompt_start(model: LanguageModel) -> list[int]:
+    return model.encode_prompt("") if model.adds_start else []
+
+
+def _request(model: LanguageModel, pair: str | tuple[Text, Text]) -> Request:
+    given, rest = ("", pair) if isinstance(pair, str) else pair
+    if isinstance(given, str) and isinstance(rest, str):
+        ((given, rest),) = encode_choices(model.tokenizer, prompt_start(model), given, [rest])
+    given = model.encode_prompt(given) if isinstance(given, str) else given
+    rest = model.tokenizer.encode(rest) if isinstance(rest, str) else rest
+    if not len(given):
         raise UserError("Nothing predicts the first token of a sequence. Put the start token before it.")
-    marked = [([*given, *rest], [False] * len(given) + [True] * len(rest)) for given, rest in pairs]
-    return score_marked(model, marked, context)
+    return Request(tuple(map(int, (*given, *rest))), len(given))
 
 
-def score_marked(
-    model: LanguageModel,
-    sequences: Sequence[tuple[Sequence[int], Sequence[bool]]],
-    context: int | None = None,
-) -> list[Score]:
-    """Score the marked tokens of each sequence, each once. No sequence reads another."""
-    return [each.total() for each in score_tokens(model, sequences, context)]
-
-
-def score_tokens(
-    model: LanguageModel,
-    sequences: Sequence[tuple[Sequence[int], Sequence[bool]]],
-    context: int | None = None,
-) -> list[TokenScores]:
-    """As `score_marked`, token by token."""
-    context = context or model.config.context
-    if context > model.config.context:
-        raise UserError(f"The model reads at most {model.config.context:,} tokens. Use a smaller context.")
-    windows = [window for index, each in enumerate(sequences) for window in slide(index, *each, context)]
-    offsets = np.cumsum([0, *(sum(window.scored) for window in windows)])
-    log_probs, is_greedy = np.zeros(offsets[-1]), np.zeros(offsets[-1], bool)
-    with progress_bar("Scoring tokens", int(offsets[-1])) as advance:
-        for batch, destinations in _batches(windows, offsets, context):
-            if batch.labels.max() >= model.config.vocab_dim:
-                raise UserError("An id is outside the model's vocabulary. Use the model's own tokenizer.")
-            hidden = _hidden(model.config, model.params, batch)
-            places = np.flatnonzero(batch.weights)
-            for first in range(0, len(places), LABELS_PER_CHUNK):
-                chunk = places[first : first + LABELS_PER_CHUNK]
-                padded = np.resize(chunk, bucket(len(chunk), 32))
-                found = jax.device_get(_judge(model.config, model.params, hidden, batch.labels, padded))
-                to = destinations.flat[chunk]
-                log_probs[to], is_greedy[to] = (array[: len(chunk)] for array in found)
-            advance(len(places))
-    if not np.isfinite(log_probs).all():
-        raise UserError("The model's output is not finite. Check its weights, and that the ids are its own.")
-    cuts = offsets[np.searchsorted([window.sequence for window in windows], range(len(sequences) + 1))]
-    return [TokenScores(log_probs[start:stop], is_greedy[start:stop]) for start, stop in pairwise(cuts)]
-
-
-def slide(sequence: int, ids: Sequence[int], scored: Sequence[bool], context: int) -> Iterator[Window]:
-    """Windows of `context` inputs, half a context apart. Each scores only what no earlier one reached."""
-    start, reached = 0, 1
-    while reached < len(ids):
-        stop = min(start + context + 1, len(ids))
-        if any(scored[reached:stop]):
-            yield Window(sequence, ids[start:stop], [False] * (reached - start) + [*scored[reached:stop]])
-        start, reached = start + max(1, context // 2), stop
-
-
-def _batches(
-    windows: Sequence[Window], offsets: Int[np.ndarray, " window+1"], context: int
-) -> Iterator[tuple[Batch, Int[np.ndarray, "batch time"]]]:
-    """Each batch, with each label's place among all scored tokens. Rows are only as long as they need be."""
-    by_length = defaultdict(list)
-    for window, offset in zip(windows, offsets, strict=False):
-        by_length[min(context, bucket(len(window.ids) - 1, SHORTEST_ROW))].append((window, offset))
-    for length, group in by_length.items():
-        stream = TokenizedDocuments.from_lists([w.ids for w, _ in group], [w.scored for w, _ in group])
-        places = np.concatenate([offset - 1 + np.cumsum(w.scored) for w, offset in group])
-        owners = TokenizedDocuments(places, stream.offsets)
-        plan, size = best_fit(document_spans(stream.offsets), length), max(1, TOKENS_PER_BATCH // length)
-        rows = [plan[row] for row in range(len(plan))] + [np.empty((0, 2), int)] * (-len(plan) % size)
-        for first in range(0, len(rows), size):
-            batch, owned = (
-                gather([(source, spans) for spans in rows[first : first + size]], length)
-                for source in (stream, owners)
-            )
-            yield batch, np.asarray(owned.labels)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _hidden(config: ModelConfig, params: Params, batch: Batch) -> Float[Array, "batch time width"]:
-    inputs, _, positions, segment_ids, _ = map(jnp.asarray, batch)
-    return hidden_states(config, params, inputs, positions, segment_ids)[0]
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _judge(
-    config: ModelConfig,
-    params: Params,
-    hidden: Float[Array, "batch time width"],
-    labels: Int[Array, "batch time"],
-    places: Int[Array, " chunk"],
-) -> tuple[Float[Array, " chunk"], Bool[Array, " chunk"]]:
-    """Logits are made for a few places at a time, since a large vocabulary's would fill the memory."""
-    scores, labels = logits(config, params, hidden.reshape(labels.size, -1)[places]), labels.ravel()[places]
-    chosen = scores[jnp.arange(len(places)), labels]
-    return chosen - jax.nn.logsumexp(scores, axis=-1), chosen >= scores.max(axis=-1)
+def _score_requests(
+    model: LanguageModel, requests: Sequence[Request], context: int
+) -> Iterator[dict[Request, Score]]:
+    """Through the cache where that saves work, and otherwise packed."""
+    packed = [request for request in requests if len(request.ids) > context + 1]
+    for family in families([request for request in requests if len(request.ids) <= context + 1]):
+        plan = schedule(model.config, family)
+        if CACHE_OVERHEAD * plan.tokens_computed < sum(len(request.ids) - 1 for request in family):
+            yield from score_shared(model, plan)
+        else:
+            packed += family
+    for first in range(0, len(packed), REQUESTS_PER_SAVE):
+        group = packed[first : first + REQUESTS_PER_SAVE]
+        marked = [(ids, [place >= given for place in range(len(ids))]) for ids, given in group]
+        found = score_tokens(model, marked, context)
+        yield {request: tokens.total() for request, tokens in zip(group, found, strict=True)}

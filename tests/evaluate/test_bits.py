@@ -12,18 +12,17 @@ from hypothesis import strategies as st
 from jaxlm.corpus import Document
 from jaxlm.errors import UserError
 from jaxlm.evaluate import bits_per_byte, read_sources, score
-from jaxlm.evaluate.scoring import slide
-from jaxlm.model import LanguageModel, ModelConfig, forward, init_params
-from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer, start_id
+from jaxlm.evaluate.packed import slide
+from jaxlm.intervals import paired_difference
+from jaxlm.model import forward
+from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, start_id
 
 CONTEXT = 16
 
 
 @pytest.fixture(scope="module")
-def model():
-    tokenizer = load_tokenizer("bytes")
-    config = ModelConfig(vocab_size=tokenizer.vocab_size, context=CONTEXT, layers=1, width=16, init_std=0.3)
-    return LanguageModel(config, init_params(config, jax.random.key(0)), tokenizer)
+def model(make_model):
+    return make_model(CONTEXT)
 
 
 def next_token_log_probs(model, ids):
@@ -106,6 +105,33 @@ def test_text_that_the_tokenizer_loses_is_marked(model):
 def test_a_limit_on_bytes_cuts_between_characters(model):
     (row,) = bits_per_byte(model, {"cats": ["猫猫", "猫猫", "猫"]}, max_bytes=10)
     assert (row.documents, row.bytes, row.lossy_documents) == (2, 9, 0)
+
+
+def test_a_long_document_is_cut_at_the_same_bytes_whatever_the_tokenizer(model):
+    text = "the cat sat on the mat. " * 110 + "x" * 2600
+    merges = build_tokenizer(
+        TokenizerConfig(kind="bpe", vocab_size=264), {"eng_Latn": lambda: ["the cat sat"] * 9}
+    )
+    uniform = replace(model, params=jax.tree.map(np.zeros_like, model.params))
+    by_byte, by_merge = (
+        bits_per_byte(each, {"long": text})[0] for each in (uniform, replace(uniform, tokenizer=merges))
+    )
+    assert (by_byte.items.unit, len(by_byte.items), by_byte.items.weights) == (
+        "blocks",
+        10,
+        by_merge.items.weights,
+    )
+    # Every token costs a uniform model the same, and only the first half has any merges.
+    assert by_merge.items.totals[6:] == pytest.approx(by_byte.items.totals[6:])
+    assert sum(by_merge.items.totals) == pytest.approx(by_merge.tokens * math.log2(model.config.vocab_size))
+    assert paired_difference(by_merge.items, by_byte.items).verdict == "better"
+
+
+def test_lines_of_one_article_count_once_and_few_documents_give_no_interval(model):
+    lines = [Document(f"line {number}", article=str(number // 10)) for number in range(30)]
+    articles, alone = bits_per_byte(model, {"articles": lines, "alone": [line.text for line in lines]})
+    assert (articles.items.unit, len(articles.items), articles.interval) == ("articles", 3, None)
+    assert alone.interval[0] < alone.bits_per_byte < alone.interval[1]
 
 
 def test_a_file_is_one_row_and_a_parallel_corpus_is_a_row_for_each_language(tmp_path, monkeypatch):

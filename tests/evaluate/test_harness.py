@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from jaxlm.errors import UserError
+from jaxlm.evaluate import EvaluationConfig, read_tasks, run_task
 from jaxlm.generate import generate
 from jaxlm.hub import export
 from jaxlm.hub.tensors import abstract_params
@@ -66,6 +67,9 @@ def task_folder(tmp_path_factory):
     for name, body in TASKS.items():
         head = f"task: {name}\ndataset_path: json\ndataset_kwargs: {source}\ntest_split: test\n"
         (folder / f"{name}.yaml").write_text(head + body)
+    group = "group: both\ntask: [choose, again]\naggregate_metric_list: [{metric: acc, weight_by_size: true}]"
+    (folder / "both.yaml").write_text(group)
+    (folder / "again.yaml").write_text("include: choose.yaml\ntask: again\ndoc_to_target: 1")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
         yield folder
@@ -178,7 +182,7 @@ def test_a_stopped_run_resumes_from_the_harness_cache(model, tmp_path, monkeypat
     asked, scored = requests(("a", "b"), ("c", "d"), ("e", "f")), []
     expected = HarnessModel(model).loglikelihood(asked)
 
-    def fail_once(model, pairs, context):
+    def fail_once(model, pairs, context, journal):
         scored.append(len(pairs))
         if len(scored) == 2:
             raise KeyboardInterrupt
@@ -200,3 +204,43 @@ def test_a_stopped_run_resumes_from_the_harness_cache(model, tmp_path, monkeypat
 def test_generation_settings_that_cannot_be_followed_are_refused(settings, named, model):
     with pytest.raises(UserError, match=named):
         HarnessModel(model).generate_until(requests(("Hello", settings)))
+
+
+def test_tasks_and_groups_give_the_harness_figures(model, task_folder):
+    from lm_eval.tasks import TaskManager
+
+    names = ["both", "read", "write"]
+    (tasks,) = read_tasks(EvaluationConfig(tasks=names, include_path=str(task_folder)))
+    rows = run_task(model, tasks)
+    manager = TaskManager(include_path=str(task_folder), include_defaults=False)
+    theirs = lm_eval.simple_evaluate(
+        HarnessModel(model), tasks=names, task_manager=manager, bootstrap_iters=0
+    )
+    assert {row["task"] for row in rows} == {*names, "choose", "again"}
+    for row in rows:
+        assert row["value"] == pytest.approx(
+            theirs["results"][row["task"]][f"{row['metric']},none"], rel=1e-4
+        )
+    assert (rows[0]["task"], rows[0]["count"], rows[0]["value"], rows[0]["chance"]) == ("both", 4, 0.5, 0.5)
+    assert {"Two and two", "五", "Short."} <= set(tasks.texts())
+
+
+def test_a_template_without_a_system_role_loses_only_that(model, with_template):
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+        "{{ m.content }}{% endfor %}{% if enable_thinking is false %}!{% endif %}"
+    )
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    for thinking, expected in (None, "Hi"), (False, "Hi!"):
+        harness = HarnessModel(with_template(model, template), thinking=thinking)
+        assert harness.model.tokenizer.decode(harness._encode(harness.apply_chat_template(chat))) == expected
+
+
+def test_an_answer_is_what_follows_the_thought_and_stop_strings_wait_for_it(model, responses):
+    (text,), prompt = responses["write"][0], DOCUMENTS[0]["question"]
+    thought, end, answer = text.rpartition(text[3])
+    asked = requests((prompt, {"until": [text[:2]], "max_gen_toks": 8}))
+    assert HarnessModel(model).generate_until(asked) == [""]
+    assert thought and HarnessModel(model, think_end=end).generate_until(asked) == [answer.lstrip()] != [""]
+    with pytest.raises(UserError, match="think"):
+        HarnessModel(model, thinking=True).loglikelihood(requests(("a", "b")))

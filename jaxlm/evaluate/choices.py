@@ -1,0 +1,137 @@
+"""Questions whose answer is the likeliest of some texts. Minimal pairs are the simplest."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+from functools import cached_property
+from itertools import islice
+
+import regex
+
+from jaxlm.evaluate.journal import Journal
+from jaxlm.evaluate.scoring import document_start, encode_choices, prompt_start, score
+from jaxlm.evaluate.task import Row, result_row
+from jaxlm.intervals import Items
+from jaxlm.model import LanguageModel
+from jaxlm.storage import fingerprint
+
+_NO_SPACE_BESIDE = regex.compile(
+    r"[\s\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}\u3000-\u30ff\uff00-\uff65]"
+)
+
+
+@dataclass(frozen=True)
+class Question:
+    context: str
+    choices: tuple[str, ...]
+    """Each as it follows the context, with any space before it."""
+    answer: int
+    group: str | None = None
+    """Questions of a group are reported together."""
+    article: str | None = None
+    """Questions from one article, or about one passage, are not independent."""
+
+    @property
+    def solved(self) -> str:
+        return self.context + self.choices[self.answer]
+
+
+def after(context: str, text: str) -> str:
+    """The text as it follows the context: after a space, unless there is one or the script has none."""
+    joined = not (context and text) or _NO_SPACE_BESIDE.search(context[-1] + text[0])
+    return text if joined or text[0] in ".,;:!?" else " " + text
+
+
+@dataclass(frozen=True)
+class ChoiceTask:
+    name: str
+    language: str | None
+    questions: Sequence[Question]
+    shots: Sequence[Question] = ()
+    """The same before every question, so that they are computed once."""
+    neutral_context: str | None = None
+    """If set, a choice scores what the question's context gains over this one. Then fluency cannot win."""
+    is_pairs: bool = False
+    """Scored as documents are: after the start token, and summed."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        questions = [list(map(astuple, each)) for each in (self.questions, self.shots)]
+        return fingerprint([questions, self.neutral_context, self.is_pairs])
+
+    def texts(self) -> Iterator[str]:
+        for question in self.questions:
+            yield from (question.context, *question.choices)
+            yield from (question.context + choice for choice in question.choices if question.context)
+
+    def run(self, model: LanguageModel, window: int, journal: Journal) -> list[Row]:
+        log_probs = self._log_probs(model, window, journal, None)
+        scores = log_probs
+        if self.neutral_context is not None:
+            priors = self._log_probs(model, window, journal, self.neutral_context)
+            scores = [
+                [a - b for a, b in zip(*both, strict=True)] for both in zip(scores, priors, strict=True)
+            ]
+        credits = summed = [self._credit(*each) for each in zip(self.questions, scores, strict=True)]
+        if not self.is_pairs:
+            credits = [
+                self._credit(q, _per_byte(q, each)) for q, each in zip(self.questions, scores, strict=True)
+            ]
+
+        everything = self._row(credits, None) | {"log_probs": log_probs}
+        everything["lossy_documents"] = sum(_loses_text(model, question) for question in self.questions)
+        if not self.is_pairs:
+            everything["unnormalised"] = math.fsum(summed) / len(summed)
+        groups = list(dict.fromkeys(question.group for question in self.questions))
+        return [everything, *(self._row(credits, group) for group in groups if group and len(groups) > 1)]
+
+    def _log_probs(
+        self, model: LanguageModel, window: int, journal: Journal, context: str | None
+    ) -> list[list[float]]:
+        start = document_start(model.tokenizer) if self.is_pairs else prompt_start(model)
+        shots = "".join(shot.solved + "\n\n" for shot in self.shots)
+        pairs = []
+        for question in self.questions:
+            prompt = shots + (question.context if context is None else context)
+            pairs += encode_choices(model.tokenizer, start, prompt, question.choices)
+        found = (each.log_prob for each in score(model, pairs, window, journal))
+        return [list(islice(found, len(question.choices))) for question in self.questions]
+
+    def _credit(self, question: Question, scores: Sequence[float]) -> float:
+        """A tie among choices earns what a guess among them would. In a pair, it is not likelier."""
+        best = [index for index, each in enumerate(scores) if each == max(scores)]
+        return float(best == [question.answer]) if self.is_pairs else (question.answer in best) / len(best)
+
+    def _row(self, credits: Sequence[float], group: str | None) -> Row:
+        kept = [index for index, each in enumerate(self.questions) if group in (None, each.group)]
+        questions = [self.questions[index] for index in kept]
+        unit = "pairs" if self.is_pairs else "questions"
+        items = Items([credits[i] for i in kept], [1] * len(kept), unit, self.fingerprint, is_share=True)
+        items = items.grouped((q.article or i for i, q in enumerate(questions)), "articles")
+        majority = None
+        if len({frozenset(each.choices) for each in questions}) == 1 and not self.is_pairs:
+            majority = max(Counter(each.choices[each.answer] for each in questions).values()) / len(kept)
+        chance = math.fsum(1 / len(each.choices) for each in questions) / len(kept)
+        return result_row(
+            self.name,
+            self.language,
+            "accuracy",
+            items,
+            count=len(kept),
+            chance=chance,
+            majority=majority,
+            group=group,
+            shots=len(self.shots),
+        )
+
+
+def _per_byte(question: Question, scores: Sequence[float]) -> list[float]:
+    sizes = (len(choice.removeprefix(" ").encode()) or 1 for choice in question.choices)
+    return [each / size for each, size in zip(scores, sizes, strict=True)]
+
+
+def _loses_text(model: LanguageModel, question: Question) -> bool:
+    """Whether the tokenizer makes different choices the same."""
+    encoded = {tuple(model.tokenizer.encode(choice)) for choice in question.choices}
+    return len(encoded) < len(set(question.choices))

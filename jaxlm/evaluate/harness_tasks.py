@@ -1,0 +1,164 @@
+"""Any task of lm-evaluation-harness, with jaxlm's intervals round the harness's own figures."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import lm_eval
+import numpy as np
+from lm_eval.api.metrics import mean
+from lm_eval.tasks import TaskManager
+
+from jaxlm.corpus.languages import find_language
+from jaxlm.errors import UserError
+from jaxlm.evaluate.config import EvaluationConfig
+from jaxlm.evaluate.harness import HarnessModel
+from jaxlm.evaluate.journal import Journal
+from jaxlm.evaluate.task import Row, result_row
+from jaxlm.intervals import Items
+from jaxlm.model import LanguageModel
+from jaxlm.storage import fingerprint
+
+SHARES = ("acc", "exact_match", "pass")  # how the names of proportions begin
+
+
+class HarnessTasks:
+    def __init__(self, names: Sequence[str], config: EvaluationConfig) -> None:
+        self.config = config
+        self.names = [
+            str(Path(name).expanduser()) if name.endswith((".yaml", ".yml")) else name for name in names
+        ]
+        self.manager = _manager(self.names, [str(Path(each).expanduser()) for each in config.include_path])
+        try:
+            self.loaded = self.manager.load(self.names)
+        except (OSError, ValueError, KeyError) as error:
+            raise UserError(f"The harness cannot load {', '.join(names)}: {error}") from error
+        unsafe = [name for name, task in self.loaded["tasks"].items() if getattr(task, "UNSAFE_CODE", False)]
+        if unsafe and not config.run_generated_code:
+            raise UserError(f"{unsafe[0]} runs code that the model writes. Allow it with run-generated-code.")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint([self.names, list(self.texts())])
+
+    def texts(self) -> Iterator[str]:
+        for task in self.loaded["tasks"].values():
+            for document in islice(task.eval_docs, self.config.limit):
+                parts = [task.doc_to_text(document), task.doc_to_target(document)]
+                if task.OUTPUT_TYPE == "multiple_choice":
+                    parts += task.doc_to_choice(document)
+                yield from (part for part in parts if isinstance(part, str))
+
+    def run(self, model: LanguageModel, window: int, journal: Journal) -> list[Row]:
+        config, groups = self.config, self.loaded.get("groups", {})
+        report = lm_eval.simple_evaluate(
+            HarnessModel(
+                model,
+                max_length=window,
+                thinking=config.thinking,
+                think_end=config.think_end,
+                journal=journal,
+            ),
+            tasks=self.names,
+            task_manager=self.manager,
+            num_fewshot=config.shots,
+            limit=config.limit,
+            apply_chat_template=config.chat_template,
+            system_instruction=config.system,
+            gen_kwargs=config.generation,
+            confirm_run_unsafe_code=config.run_generated_code,
+            bootstrap_iters=0,
+        )
+        rows = {
+            name: _task_rows(name, task, report["samples"][name], report["n-shot"].get(name))
+            for name, task in self.loaded["tasks"].items()
+        }
+        pooled = [row for group in groups.values() for row in _group_rows(group, groups, rows)]
+        return pooled + [row for each in rows.values() for row in each]
+
+
+def _manager(names: Sequence[str], folders: Sequence[str]) -> TaskManager:
+    """The harness's own tasks take long to index, so that is done only if they are needed."""
+    if missing := [folder for folder in folders if not Path(folder).is_dir()]:
+        raise UserError(f"There is no folder of tasks at {missing[0]}. Check the path.")
+    for include_defaults in (False, True):
+        manager = TaskManager(include_path=list(folders) or None, include_defaults=include_defaults)
+        unknown = [name for name in names if name not in manager.all_tasks and not Path(name).is_file()]
+        if not unknown and (include_defaults or not set(names) & set(manager.all_groups)):
+            return manager
+    similar = difflib.get_close_matches(unknown[0], manager.all_tasks, n=3)
+    remedy = f"Did you mean {' or '.join(similar)}?" if similar else "See `lm-eval ls tasks`."
+    raise UserError(f"{unknown[0]} is no file, and no task of jaxlm or of the harness. {remedy}")
+
+
+def _task_rows(name: str, task: Any, samples: Sequence[dict[str, Any]], shots: int | None) -> list[Row]:
+    measured = defaultdict(list)
+    for sample in samples:
+        for metric in sample["metrics"]:
+            measured[metric, sample["filter"]].append(sample)
+    subset = task.config.dataset_name or ""
+    is_code = name.endswith(f"_{subset}") and (len(subset) == 2 or subset[3:4] == "_")
+    rows = []
+    for (metric, answer_filter), each in measured.items():
+        data = fingerprint([[sample["doc_hash"], sample["target_hash"]] for sample in each])
+        items = _items(
+            metric, [sample[metric] for sample in each], task.aggregation().get(metric, mean), data
+        )
+        items = replace(items, higher_is_better=task.higher_is_better().get(metric) is not False)
+        chance = None
+        if task.OUTPUT_TYPE == "multiple_choice" and metric.startswith("acc"):
+            chance = float(np.mean([1 / len(task.doc_to_choice(sample["doc"])) for sample in each]))
+        label = metric if answer_filter == "none" else f"{metric},{answer_filter}"
+        language = find_language(subset) if is_code else None
+        rows.append(result_row(name, language, label, items, count=len(each), chance=chance, shots=shots))
+    return rows
+
+
+def _items(metric: str, values: Sequence[Any], aggregate: Callable[[list[Any]], float], data: str) -> Items:
+    if aggregate is not mean:
+        return Items.of_statistic(
+            lambda kept: float(aggregate([values[i] for i in kept])), range(len(values)), data
+        )
+    totals = list(map(float, values))
+    is_share = metric.startswith(SHARES) and all(0 <= total <= 1 for total in totals)
+    return Items(totals, [1] * len(totals), "questions", data, is_share=is_share)
+
+
+def _group_rows(group: Any, groups: dict[str, Any], rows: dict[str, list[Row]]) -> list[Row]:
+    """The means that a group such as MMLU asks for, over its members' items."""
+    members = [
+        row
+        for name in group.child_names
+        for row in (_group_rows(groups[name], groups, rows) if name in groups else rows[name])
+    ]
+    pooled = []
+    for wanted in group.aggregate_metric_list or ():
+        labels = [row["metric"] for row in members if row["metric"].partition(",")[0] == wanted.metric]
+        for label in dict.fromkeys(labels) if wanted.aggregation == "mean" else ():
+            if not wanted.filter_list or (label.partition(",")[2] or "none") in wanted.filter_list:
+                parts = [row for row in members if row["metric"] == label]
+                pooled.append(_pool(group.name, parts, wanted.weight_by_size))
+    return pooled
+
+
+def _pool(name: str, parts: Sequence[Row], by_size: bool) -> Row:
+    sizes = [part["count"] if by_size else 1 for part in parts]
+    members = [Items(**part["items"]) for part in parts]
+    scales = [size / sum(items.weights) for size, items in zip(sizes, members, strict=True)]
+    totals, weights = (
+        [value * scale for items, scale in zip(members, scales, strict=True) for value in getattr(items, key)]
+        for key in ("totals", "weights")
+    )
+    items = replace(
+        members[0], totals=totals, weights=weights, data=fingerprint([each.data for each in members])
+    )
+    chances = [part["chance"] for part in parts]
+    chance = None if None in chances else float(np.average(chances, weights=sizes))
+    return result_row(
+        name, None, parts[0]["metric"], items, count=sum(p["count"] for p in parts), chance=chance
+    )

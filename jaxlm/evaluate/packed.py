@@ -1,0 +1,139 @@
+"""Log-probabilities of given tokens. Short sequences are packed together; long ones slide."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxlm.data import Batch, bucket
+from jaxlm.data.layouts import best_fit, document_spans, gather
+from jaxlm.errors import UserError
+from jaxlm.model import LanguageModel, ModelConfig, Params, hidden_states, logits
+from jaxlm.prepare.store import TokenizedDocuments
+
+SHORTEST_ROW = 256
+TOKENS_PER_BATCH = 1024
+LABELS_PER_CHUNK = 256
+
+
+class Score(NamedTuple):
+    log_prob: float
+    """Summed over the scored tokens, in nats."""
+    is_greedy: bool
+    """Whether each of them was the model's first choice."""
+
+
+class TokenScores(NamedTuple):
+    log_probs: Float[np.ndarray, " token"]
+    is_greedy: Bool[np.ndarray, " token"]
+
+    def total(self) -> Score:
+        return Score(float(self.log_probs.sum()), bool(self.is_greedy.all()))
+
+
+class Window(NamedTuple):
+    sequence: int
+    ids: Sequence[int]
+    scored: Sequence[bool]
+
+
+def score_tokens(
+    model: LanguageModel,
+    sequences: Sequence[tuple[Sequence[int], Sequence[bool]]],
+    context: int | None = None,
+    advance: Callable[[int], None] = lambda tokens: None,
+) -> list[TokenScores]:
+    """Score the marked tokens of each sequence, each once. No sequence reads another."""
+    context = window_of(model, context)
+    windows = [window for index, each in enumerate(sequences) for window in slide(index, *each, context)]
+    offsets = np.cumsum([0, *(sum(window.scored) for window in windows)])
+    log_probs, is_greedy = np.zeros(offsets[-1]), np.zeros(offsets[-1], bool)
+    for batch, destinations in _batches(windows, offsets, context):
+        places = np.flatnonzero(batch.weights)
+        hidden, to = _hidden(model.config, model.params, batch), destinations.flat[places]
+        log_probs[to], is_greedy[to] = score_labels(model, hidden, places, batch.labels.flat[places])
+        advance(len(places))
+    cuts = offsets[np.searchsorted([window.sequence for window in windows], range(len(sequences) + 1))]
+    return [TokenScores(log_probs[start:stop], is_greedy[start:stop]) for start, stop in pairwise(cuts)]
+
+
+def window_of(model: LanguageModel, context: int | None) -> int:
+    if context and context > model.config.context:
+        raise UserError(f"The model reads at most {model.config.context:,} tokens. Use a smaller context.")
+    return context or model.config.context
+
+
+def score_labels(
+    model: LanguageModel,
+    hidden: Float[Array, "batch time width"],
+    places: Int[np.ndarray, " label"],
+    labels: Int[np.ndarray, " label"],
+) -> TokenScores:
+    """Logits are made for a few places at a time, since a large vocabulary's would fill the memory."""
+    if labels.max(initial=0) >= model.config.vocab_dim:
+        raise UserError("An id is outside the model's vocabulary. Use the model's own tokenizer.")
+    log_probs, is_greedy = np.zeros(len(places)), np.zeros(len(places), bool)
+    for first in range(0, len(places), LABELS_PER_CHUNK):
+        chunk = np.arange(first, min(first + LABELS_PER_CHUNK, len(places)))
+        padded = np.resize(chunk, bucket(len(chunk), 32))
+        found = _label_log_probs(model.config, model.params, hidden, places[padded], labels[padded])
+        log_probs[chunk], is_greedy[chunk] = (array[: len(chunk)] for array in jax.device_get(found))
+    if not np.isfinite(log_probs).all():
+        raise UserError("The model's output is not finite. Check its weights, and that the ids are its own.")
+    return TokenScores(log_probs, is_greedy)
+
+
+def slide(sequence: int, ids: Sequence[int], scored: Sequence[bool], context: int) -> Iterator[Window]:
+    """Windows of `context` inputs, half a context apart. Each scores only what no earlier one reached."""
+    start, reached = 0, 1
+    while reached < len(ids):
+        stop = min(start + context + 1, len(ids))
+        if any(scored[reached:stop]):
+            yield Window(sequence, ids[start:stop], [False] * (reached - start) + [*scored[reached:stop]])
+        start, reached = start + max(1, context // 2), stop
+
+
+def _batches(
+    windows: Sequence[Window], offsets: Int[np.ndarray, " window+1"], context: int
+) -> Iterator[tuple[Batch, Int[np.ndarray, "batch time"]]]:
+    """Each batch, with each label's place among all scored tokens. Rows are only as long as they need be."""
+    by_length = defaultdict(list)
+    for window, offset in zip(windows, offsets, strict=False):
+        by_length[min(context, bucket(len(window.ids) - 1, SHORTEST_ROW))].append((window, offset))
+    for length, group in by_length.items():
+        stream = TokenizedDocuments.from_lists([w.ids for w, _ in group], [w.scored for w, _ in group])
+        places = np.concatenate([offset - 1 + np.cumsum(w.scored) for w, offset in group])
+        owners = TokenizedDocuments(places, stream.offsets)
+        plan, size = best_fit(document_spans(stream.offsets), length), max(1, TOKENS_PER_BATCH // length)
+        rows = [plan[row] for row in range(len(plan))] + [np.empty((0, 2), int)] * (-len(plan) % size)
+        for first in range(0, len(rows), size):
+            batch, owned = (
+                gather([(source, spans) for spans in rows[first : first + size]], length)
+                for source in (stream, owners)
+            )
+            yield batch, np.asarray(owned.labels)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _hidden(config: ModelConfig, params: Params, batch: Batch) -> Float[Array, "batch time width"]:
+    inputs, _, positions, segment_ids, _ = map(jnp.asarray, batch)
+    return hidden_states(config, params, inputs, positions, segment_ids)[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _label_log_probs(
+    config: ModelConfig,
+    params: Params,
+    hidden: Float[Array, "batch time width"],
+    places: Int[Array, " chunk"],
+    labels: Int[Array, " chunk"],
+) -> tuple[Float[Array, " chunk"], Bool[Array, " chunk"]]:
+    scores = logits(config, params, hidden.reshape(-1, hidden.shape[-1])[places])
+    chosen = scores[jnp.arange(len(places)), labels]
+    return chosen - jax.nn.logsumexp(scores, axis=-1), chosen >= scores.max(axis=-1)

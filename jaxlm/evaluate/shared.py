@@ -1,0 +1,147 @@
+"""Log-probabilities of sequences that begin alike. What they share goes through the KV cache once.
+
+Sorted, a sequence shares most with the one before it. So each row of the cache takes a run of them, rewinds
+to what the next one shares, and feeds only the rest. What all share (the shots) is fed once and forked.
+"""
+
+import functools
+import math
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby, takewhile, zip_longest
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxlm.evaluate.packed import Score, score_labels
+from jaxlm.model import KVCache, LanguageModel, ModelConfig, Params, hidden_states
+
+TOKENS_PER_STEP = 256
+MOST_ROWS = 16
+CACHE_BYTES = 2**31
+SHORTEST_STEM = 32
+
+
+class Request(NamedTuple):
+    ids: tuple[int, ...]
+    given: int
+    """How many of them are read and not scored."""
+
+
+class Chunk(NamedTuple):
+    """What one row feeds in one step."""
+
+    start: int
+    tokens: Sequence[int]
+    labels: list[tuple[int, int, Request]]
+    """Each as the offset of the token that predicts it, its id, and whose it is."""
+
+
+class Schedule(NamedTuple):
+    stem: Sequence[int]
+    rows: list[list[Chunk]]
+    capacity: int
+
+    @property
+    def tokens_computed(self) -> int:
+        return len(self.stem) + TOKENS_PER_STEP * max(map(len, self.rows))
+
+
+def shared_length(*sequences: Sequence[int]) -> int:
+    first, last = min(map(tuple, sequences)), max(map(tuple, sequences))
+    return sum(takewhile(bool, map(operator.eq, first, last)))
+
+
+def families(requests: Sequence[Request]) -> Iterator[list[Request]]:
+    """The requests in order, apart where many share a stem of their own, as each subject's shots are."""
+    others: list[Request] = []
+    for _, alike in groupby(sorted(requests), lambda request: request.ids[:SHORTEST_STEM]):
+        if len(family := list(alike)) >= 2 * MOST_ROWS:
+            yield family
+        else:
+            others += family
+    if others:
+        yield others
+
+
+def schedule(config: ModelConfig, family: Sequence[Request]) -> Schedule:
+    stem = min(shared_length(family[0].ids, family[-1].ids), min(each.given for each in family) - 1)
+    stem = stem if stem >= SHORTEST_STEM else 0
+    longest = max(len(each.ids) - 1 for each in family)
+    capacity = min(config.context, math.ceil(longest / TOKENS_PER_STEP) * TOKENS_PER_STEP)
+    one_row = jax.tree.leaves(jax.eval_shape(lambda: KVCache.empty(config, 1, capacity)))
+    fitting = CACHE_BYTES // sum(array.size * array.dtype.itemsize for array in one_row)
+    count = min(MOST_ROWS, 2 ** (max(1, fitting).bit_length() - 1))
+
+    contexts = [list(alike) for _, alike in groupby(family, lambda each: each.ids[: each.given])]
+    work = np.cumsum([each[0].given - stem + sum(len(r.ids) - r.given for r in each) for each in contexts])
+    runs: list[list[Request]] = [[] for _ in range(count)]
+    for requests, done in zip(contexts, work, strict=True):
+        runs[(done - 1) * count // work[-1]] += requests
+    rows = [_chunks(run, family[0].ids[:stem], TOKENS_PER_STEP // count) for run in runs]
+    return Schedule(family[0].ids[:stem], rows, capacity)
+
+
+def _chunks(requests: Sequence[Request], stem: Sequence[int], size: int) -> list[Chunk]:
+    """A request whose inputs are in the cache already, such as a one-token choice, feeds nothing."""
+    chunks: list[Chunk] = []
+    cached = stem
+    fed_in: dict[int, Chunk] = {}
+    for request in requests:
+        inputs = request.ids[:-1]
+        for start in range(shared_length(cached, inputs), len(inputs), size):
+            chunks.append(Chunk(start, inputs[start : start + size], []))
+            fed_in |= dict.fromkeys(range(start, start + size), chunks[-1])
+            cached = inputs
+        for place in range(request.given - 1, len(inputs)):
+            fed_in[place].labels.append((place - fed_in[place].start, request.ids[place + 1], request))
+    return chunks
+
+
+def score_shared(model: LanguageModel, plan: Schedule) -> Iterator[dict[Request, Score]]:
+    """The requests that each step finishes."""
+    cache = KVCache.empty(model.config, 1, plan.capacity)
+    for start in range(0, len(plan.stem), TOKENS_PER_STEP):
+        _, cache = _feed_step(model, cache, [Chunk(start, plan.stem[start : start + TOKENS_PER_STEP], [])])
+    cache = cache.fork(jax.numpy.zeros(len(plan.rows), int))
+
+    scores: dict[Request, Score] = defaultdict(lambda: Score(0.0, True))
+    waiting = Counter(request for row in plan.rows for chunk in row for *_, request in chunk.labels)
+    for step in zip_longest(*plan.rows, fillvalue=Chunk(0, (), [])):
+        hidden, cache = _feed_step(model, cache, step)
+        wanted = [(row, *label) for row, chunk in enumerate(step) for label in chunk.labels]
+        places = np.array([row * hidden.shape[1] + offset for row, offset, _, _ in wanted], int)
+        found = score_labels(model, hidden, places, np.array([id for _, _, id, _ in wanted], int))
+        finished = {}
+        for (*_, request), log_prob, is_greedy in zip(wanted, *(a.tolist() for a in found), strict=True):
+            so_far = scores[request]
+            scores[request] = Score(so_far.log_prob + log_prob, so_far.is_greedy and is_greedy)
+            waiting[request] -= 1
+            if not waiting[request]:
+                finished[request] = scores.pop(request)
+        yield finished
+
+
+def _feed_step(
+    model: LanguageModel, cache: KVCache, step: Sequence[Chunk]
+) -> tuple[Float[Array, "batch time width"], KVCache]:
+    tokens, real = np.zeros((2, len(step), TOKENS_PER_STEP // len(step)), np.int32)
+    for row, chunk in enumerate(step):
+        tokens[row, : len(chunk.tokens)], real[row, : len(chunk.tokens)] = chunk.tokens, 1
+    starts = np.array([chunk.start for chunk in step], np.int32)
+    return _feed(model.config, model.params, cache, starts, tokens, real)
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+def _feed(
+    config: ModelConfig,
+    params: Params,
+    cache: KVCache,
+    starts: Int[Array, " batch"],
+    tokens: Int[Array, "batch time"],
+    real: Int[Array, "batch time"],
+) -> tuple[Float[Array, "batch time width"], KVCache | None]:
+    return hidden_states(config, params, tokens, None, real, cache.rewind(starts))

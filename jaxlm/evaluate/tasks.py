@@ -1,0 +1,79 @@
+"""Settings → pairs, tasks and the wording test, read and checked before any model is loaded."""
+
+import importlib.util
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxlm.corpus import NAMED_CORPORA
+from jaxlm.errors import UserError
+from jaxlm.evaluate.benchmarks import sib200, xcopa
+from jaxlm.evaluate.config import EvaluationConfig
+from jaxlm.evaluate.journal import Journal
+from jaxlm.evaluate.packed import window_of
+from jaxlm.evaluate.parallel import next_sentence, translate, true_translation
+from jaxlm.evaluate.tables import read_pairs, read_questions
+from jaxlm.evaluate.task import Row, Task
+from jaxlm.evaluate.wording import read_wording
+from jaxlm.model import LanguageModel
+
+BUILT_IN: dict[str, Callable[[str | None, EvaluationConfig], Sequence[Task]]] = {
+    "xcopa": xcopa,
+    "sib200": sib200,
+    "true-translation": true_translation,
+    "next-sentence": next_sentence,
+    "translate": translate,
+}
+HARNESS = "harness:"
+TASK_FILES = (".yaml", ".yml")
+TABLES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
+
+
+def read_tasks(config: EvaluationConfig, encoding: str = "utf-8") -> list[Task]:
+    tasks: list[Task] = [task for path in config.pairs for task in read_pairs(path, config.limit, encoding)]
+    for_harness = []
+    for name in dict.fromkeys(config.tasks):
+        kind, _, data = name.partition(":")
+        if kind in BUILT_IN:
+            tasks += BUILT_IN[kind](data or None, config)
+        elif _is_table(name):
+            tasks += read_questions(name, config.shots or 0, config.limit, encoding)
+        else:
+            for_harness.append(name.removeprefix(HARNESS))
+    if for_harness:
+        if not importlib.util.find_spec("lm_eval"):
+            raise UserError(
+                f"{for_harness[0]} is no file and none of {', '.join(BUILT_IN)}. "
+                "For the tasks of lm-evaluation-harness, install jaxlm[harness]."
+            )
+        from jaxlm.evaluate.harness_tasks import HarnessTasks
+
+        tasks.append(HarnessTasks(for_harness, config))
+    elif config.chat_template or config.system or config.generation or config.thinking is not None:
+        raise UserError("Only the harness's tasks take a chat template or its settings. Leave them out.")
+    if config.wording or config.terms:
+        tasks.append(read_wording(config, encoding))
+    return tasks
+
+
+def run_task(
+    model: LanguageModel, task: Task, context: int | None = None, journal: Journal | None = None
+) -> list[Row]:
+    window = window_of(model, context)
+    method = {"window": window, "dtype": np.dtype(model.config.compute_dtype).name}
+    return [row | method for row in task.run(model, window, journal or Journal())]
+
+
+def names_task(name: str) -> bool:
+    """Whether a word of the command line cannot be meant as text to score."""
+    if name.partition(":")[0] in BUILT_IN or name.startswith(HARNESS) or name.endswith(TASK_FILES):
+        return True
+    return bool(re.fullmatch(r"[\w-]+", name)) and name not in NAMED_CORPORA and not Path(name).exists()
+
+
+def _is_table(name: str) -> bool:
+    if name.startswith(HARNESS) or name.endswith(TASK_FILES):
+        return False
+    return Path(name).expanduser().is_file() or "/" in name or name.lower().endswith(TABLES)

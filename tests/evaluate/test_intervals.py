@@ -1,0 +1,82 @@
+import json
+import subprocess
+import sys
+from dataclasses import asdict, replace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from jaxlm.intervals import Items, compare_rows, paired_difference
+
+
+def answers(right, count):
+    return Items([1.0] * right + [0.0] * (count - right), [1] * count, is_share=True)
+
+
+@pytest.mark.parametrize(("right", "count"), [(0, 4), (3, 7), (81, 263), (50, 50)])
+def test_a_share_has_wilsons_interval(right, count):
+    assert answers(right, count).interval == pytest.approx(
+        stats.binomtest(right, count).proportion_ci(method="wilson")
+    )
+
+
+def test_a_mean_of_well_behaved_scores_has_students_interval():
+    scores = np.array([1.0, 2, 4, 5] * 8)
+    expected = stats.ttest_1samp(scores, 0).confidence_interval()
+    assert Items(scores.tolist(), [1] * 32).interval == pytest.approx(expected)
+
+
+def test_intervals_cover_the_truth_for_skewed_documents():
+    random = np.random.default_rng(0)
+    sizes = random.lognormal(7, 1, 5000)
+    bits = sizes * random.lognormal(0.5, 0.2, 5000)
+    draws = [Items(bits[each], sizes[each]).interval for each in random.integers(5000, size=(2000, 50))]
+    assert 0.92 < np.mean([low <= bits.sum() / sizes.sum() <= high for low, high in draws]) < 0.97
+
+
+def test_copies_of_an_answer_add_no_certainty():
+    copied = answers(100, 200).grouped([index // 10 for index in range(200)], "articles")
+    assert (len(copied), copied.value) == (20, 0.5)
+    assert copied.interval == pytest.approx(answers(10, 20).interval, abs=0.02)
+
+
+@pytest.mark.parametrize("gained", range(1, 9))
+def test_a_few_more_right_answers_are_judged_as_mcnemars_exact_test_would(gained):
+    verdict = paired_difference(answers(50 + gained, 100), answers(50, 100)).verdict
+    assert verdict == ("better" if stats.binomtest(0, gained).pvalue < 0.05 else "not shown")
+
+
+def test_pairing_shows_a_gain_that_the_spread_of_documents_hides():
+    random = np.random.default_rng(0)
+    before = Items(random.uniform(100, 300, 20).tolist(), [100] * 20, higher_is_better=False)
+    after = replace(before, totals=(before.totals + random.normal(-2, 1, 20)).tolist())
+    assert after.interval[1] > before.value
+    assert [paired_difference(*both).verdict for both in ((after, before), (before, after))] == [
+        "better",
+        "worse",
+    ]
+    assert asdict(paired_difference(after, after)) == {"value": 0, "interval": [0, 0], "verdict": "not shown"}
+
+
+def test_stored_rows_get_no_verdict_unless_they_are_many_and_of_the_same_text():
+    def row(items, **more):
+        return json.loads(json.dumps({"value": items.value, "items": asdict(items), **more}))
+
+    good, bad = answers(20, 20), answers(0, 20)
+    others = [row(bad), row(replace(bad, data="other")), row(bad, lossy_documents=1), {"value": 0}]
+    assert [compare_rows(row(good), other)["verdict"] for other in others] == ["better"] + [
+        "not comparable"
+    ] * 3
+    few = compare_rows(row(answers(9, 9)), row(answers(0, 9)))
+    assert few == {"against": 0, "difference": 1, "difference_interval": None, "verdict": "too few"}
+
+
+def test_pseudo_values_of_a_mean_are_the_scores_themselves():
+    scores = np.random.default_rng(0).normal(size=20)
+    assert Items.of_statistic(lambda kept: scores[kept].mean(), range(20), "").totals == pytest.approx(scores)
+
+
+def test_intervals_need_no_jax():
+    code = "import sys, jaxlm.intervals, jaxlm.report.card_tables; sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
