@@ -1,46 +1,117 @@
-"""`jaxlm eval`: bits per byte."""
+"""`jaxlm eval`: bits per byte, pairs, tasks and wording, each with its interval."""
 
-from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from jaxlm.cli.models import DtypeOption, MeshOption, ModelArgument, TrustCodeFlag, load_model
-from jaxlm.cli.output import JsonFlag, print_json, stdout, table
-from jaxlm.cli.prepare import Unit
+from jaxlm.cli.eval_tables import print_card
+from jaxlm.cli.models import Dtype, MeshOption, ModelArgument, TrustCodeFlag, load_model
+from jaxlm.cli.output import JsonFlag, print_json, stdout
+from jaxlm.cli.text_options import Encoding, Format, PromptField, ResponseField, TextField, TextUnit, Unit
 
-LOSSY_NOTE = "* The tokenizer loses some of this text, so the figure cannot be compared with other models'."
+Many = list[str] | None
 
 
 def command(
     model: ModelArgument,
-    files: Annotated[list[str], Argument(help="Files, folders, globs or corpora such as ntrex128.")],
-    languages: Annotated[str, Option(help="Take only these from a corpus, as in en,zh-TW.")] = "",
+    files: Annotated[Many, Argument(help="Files, folders, globs or corpora such as ntrex128.")] = None,
+    against: Annotated[str | None, Option(help="Another model, to score on the same items.")] = None,
+    pairs: Annotated[Many, Option(help="A table of minimal pairs, with columns good and bad.")] = None,
+    task: Annotated[
+        Many,
+        Option(
+            help="xcopa, sib200, true-translation, next-sentence or translate, each with an optional :DATA; "
+            "a multiple-choice table; or a task of lm-evaluation-harness. Give as many as you like."
+        ),
+    ] = None,
+    wording: Annotated[Many, Option(help="A corpus in two varieties, for the wording test.")] = None,
+    terms: Annotated[
+        str | None, Option(help="A table of terms for the wording test. [default: OpenCC's]")
+    ] = None,
+    varieties: Annotated[str, Option(help="Its two columns, as in British,American.")] = "",
+    sentences_per_term: Annotated[int, Option(min=1, help="From each side, in the wording test.")] = 5,
+    out: Annotated[Path | None, Option(help="Write a page, a figure, CSV and LaTeX in this folder.")] = None,
+    languages: Annotated[str, Option(help="Take only these from a corpus or task, as in en,zh-TW.")] = "",
+    source_language: Annotated[str, Option(help="What the translation tasks translate from.")] = "eng_Latn",
+    shots: Annotated[
+        int | None, Option("--shots", "--num-fewshot", min=0, help="Solved examples before each question.")
+    ] = None,
+    limit: Annotated[int | None, Option(min=1, help="Score only this many items of each task.")] = None,
     context: Annotated[int | None, Option(min=2, help="The sliding window. [default: the model's]")] = None,
     max_bytes: Annotated[int | None, Option(min=1, help="Score only this much of each row.")] = None,
-    unit: Annotated[Unit, Option(help="What one document of a text file is.")] = Unit.document,
-    encoding: Annotated[str, Option(help="The files' encoding, such as cp950 for Big5.")] = "utf-8",
-    text_field: Annotated[str, Option(help="The field that holds a record's text.")] = "text",
-    prompt_field: Annotated[str, Option(help="The field that holds a prompt.")] = "prompt",
-    response_field: Annotated[str, Option(help="The field that holds its response.")] = "response",
-    dtype: DtypeOption = None,
+    unit: TextUnit = Unit.document,
+    encoding: Encoding = "utf-8",
+    format: Format = None,
+    text_field: TextField = "text",
+    prompt_field: PromptField = "prompt",
+    response_field: ResponseField = "response",
+    include_path: Annotated[Many, Option(help="Harness: a folder of your own tasks.")] = None,
+    chat_template: Annotated[
+        bool, Option("--chat-template", "--apply-chat-template", help="Harness: ask as a chat.")
+    ] = False,
+    system: Annotated[str | None, Option(help="Harness: a system prompt.")] = None,
+    thinking: Annotated[bool | None, Option(help="Harness: the template's enable_thinking.")] = None,
+    think_end: Annotated[str | None, Option(help="Harness: what ends a thought. [default: </think>]")] = None,
+    generation: Annotated[
+        str | None, Option("--generation", "--gen-kwargs", help="Harness: as in max_gen_toks=512.")
+    ] = None,
+    run_generated_code: Annotated[
+        bool, Option("--run-generated-code", help="Harness: allow tasks that run the model's code.")
+    ] = False,
+    dtype: Annotated[Dtype, Option(help="Compute in this.")] = Dtype.float32,
     mesh: MeshOption = None,
     trust_code: TrustCodeFlag = False,
     json: JsonFlag = False,
 ) -> None:
-    """Score text in bits per byte, with a row for each file or language."""
-    from jaxlm.evaluate import bits_per_byte, read_sources
+    """Score a model on text, minimal pairs, tasks and wording, alone or against another."""
+    from jaxlm.evaluate import EvaluationConfig
+    from jaxlm.evaluate.tasks import names_task
+    from jaxlm.report.card import claim_folder, write_card
+    from jaxlm.report.card_tables import summary
+    from jaxlm.run.report_card import report_card
 
+    further = [name for name in files or () if task and names_task(name)]  # as in --task a b
+    settings: dict[str, Any] = {
+        "files": [name for name in files or () if name not in further],
+        "tasks": [each for name in task or () for each in _listed(name)] + further,
+        "pairs": pairs or (),
+        "wording": wording or (),
+        "terms": terms,
+        "varieties": _listed(varieties),
+        "sentences_per_term": sentences_per_term,
+        "languages": _listed(languages),
+        "source_language": source_language,
+        "shots": shots,
+        "limit": limit,
+        "context": context,
+        "max_bytes": max_bytes,
+        "include_path": include_path or (),
+        "chat_template": chat_template,
+        "system": system,
+        "thinking": thinking,
+        "think_end": think_end,
+        "generation": generation,
+        "run_generated_code": run_generated_code,
+    }
     fields = {"text_field": text_field, "prompt_field": prompt_field, "response_field": response_field}
-    wanted = [language.strip() for language in languages.split(",") if language.strip()]
-    sources = read_sources(files, wanted, unit=unit.value, encoding=encoding, **fields)
-    rows = bits_per_byte(load_model(model, dtype, trust_code, mesh), sources, context, max_bytes)
+    if out := out and out.expanduser():
+        claim_folder(out)
+    card = report_card(
+        model,
+        EvaluationConfig.parse(settings),
+        against,
+        reading={"unit": unit.value, "encoding": encoding, **fields} | ({"format": format} if format else {}),
+        load_model=lambda name: load_model(name, dtype, trust_code, mesh),
+    )
+    if out:
+        write_card(card, out)
     if json:
-        return print_json({"rows": [asdict(row) for row in rows]})
-    cells = [
-        (r.source + "*" * bool(r.lossy_documents), r.documents, r.tokens, r.bytes, r.loss, r.bits_per_byte)
-        for r in rows
-    ]
-    stdout.print(table(["Source", "Documents", "Tokens", "Bytes", "Loss", "Bits per byte"], cells))
-    if any(row.lossy_documents for row in rows):
-        stdout.print(LOSSY_NOTE)
+        return print_json(card | {"rows": [summary(row) for row in card["rows"]]})
+    print_card(card)
+    if out:
+        stdout.print(f"The page is {out / 'card.html'}", soft_wrap=True)
+
+
+def _listed(text: str) -> list[str]:
+    return [each.strip() for each in text.split(",") if each.strip()]

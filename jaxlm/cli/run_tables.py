@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.console import Console
 
-from jaxlm.cli.eval import LOSSY_NOTE
+from jaxlm.cli.eval_tables import print_measured
 from jaxlm.cli.output import printable, table
 
 
@@ -90,21 +90,7 @@ def show_result(screen: Console, result: Mapping[str, Any]) -> None:
         premiums = [(new["language"], old["premium"], new["premium"]) for old, new in pairs]
         title = f"Premium on {result['premiums'][0]['corpus']}"
         screen.print("", table(["Language", "Before", "After"], premiums, title))
-    if scores := result["scores"]:
-        columns, measured = (
-            (["Before", "After"], [before["scores"], scores]) if before else (["Bits per byte"], [scores])
-        )
-        rows = [
-            (each[-1]["corpus"], each[-1]["source"], each[-1]["bytes"], *map(_bits, each))
-            for each in zip(*measured, strict=True)
-        ]
-        screen.print(
-            "", table(["Text", "Source", "Bytes", *columns], rows, before and "Bits per byte", labels=2)
-        )
-        if any(row["lossy_documents"] for each in measured for row in each):
-            screen.print(LOSSY_NOTE)
-        if any(row.get("trained_on") for row in scores):
-            screen.print("† The run trained on some of this text, so the score flatters it.")
+    print_measured(screen, result, before)
     for name, value in result["custom"].items():
         screen.print(printable(f"{name}: {value}"))
     if result["samples"]:
@@ -119,9 +105,3 @@ def show_result(screen: Console, result: Mapping[str, Any]) -> None:
 def _parameters(plan: Mapping[str, Any]) -> str:
     every, learning = plan["parameters"], plan["learning_parameters"]
     return f"{every:,} parameters" + ("." if learning == every else f", of which {learning:,} learn.")
-
-
-def _bits(row: Mapping[str, Any]) -> str:
-    return (
-        f"{row['bits_per_byte']:.3f}" + "*" * bool(row["lossy_documents"]) + "†" * bool(row.get("trained_on"))
-    )

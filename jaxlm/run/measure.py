@@ -1,18 +1,24 @@
-"""What a run measures of a model: premiums, bits per byte, samples and the user's own evaluations."""
+"""What a run measures of a model: premiums, bits per byte, tasks, samples and the user's own evaluations."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
+from functools import cached_property
 from typing import Any
 
 from jaxlm.config import import_object
-from jaxlm.corpus import Document, ParallelCorpus, language_code, load_parallel
-from jaxlm.evaluate import bits_per_byte, read_sources
+from jaxlm.corpus import Document, ParallelCorpus, language_label, load_parallel
+from jaxlm.corpus.named import is_named
+from jaxlm.evaluate import bits_per_byte, read_sources, read_tasks, run_task
+from jaxlm.evaluate.bits import first_bytes
+from jaxlm.evaluate.journal import Journal
+from jaxlm.evaluate.task import Task
 from jaxlm.fertility import measure_fertility
 from jaxlm.generate import generate
 from jaxlm.generate.prefix import prompt_ids
 from jaxlm.model import LanguageModel
 from jaxlm.run.config import RunConfig
 from jaxlm.run.plan import Plan
+from jaxlm.run.report_card import texts_of, trained_on
 from jaxlm.storage import fingerprint
 from jaxlm.tokenizers import Tokenizer
 
@@ -31,27 +37,60 @@ class Measurer:
             self.sources = {}
         self.custom = {name: import_object(name) for name in config.custom}
         self.prompts = [prompt_ids(plan.with_weights({}), prompt) for prompt in config.prompts]
+        self.tasks = _read_tasks(plan.config)
+        self._premiums: dict[str, Rows] = {}
+        settings = [config.non_defaults(), plan.config.generate.non_defaults()]
         texts = [d.text for rows in self.sources.values() for documents in rows.values() for d in documents]
-        settings = [config.model_dump(), plan.config.generate.model_dump()]
-        self.fingerprint = fingerprint([*settings, [texts], self.parallel and self.parallel.fingerprint])
+        tasks = [task.fingerprint for task in self.tasks]
+        self.fingerprint = fingerprint([*settings, texts, tasks, self.parallel and self.parallel.fingerprint])
+
+    @cached_property
+    def trained_on(self) -> dict[Any, float]:
+        """By (corpus, source) or by task's fingerprint. What joined `[evaluate]` late was not removed."""
+        texts: dict[Any, Iterable[str]] = {task.fingerprint: task.texts() for task in self.tasks}
+        for corpus, rows in self.sources.items():
+            for source, documents in rows.items():
+                texts[corpus, source] = texts_of(first_bytes(documents, self.config.max_bytes))
+        return dict(
+            zip(texts, trained_on(self.plan.store, self.plan.tokenizer, [*texts.values()]), strict=True)
+        )
 
     def premiums(self, tokenizer: Tokenizer) -> Rows:
         if self.parallel is None:
             return []
-        keys = ("language", "language_name", "tokens", "bytes", "premium", "lossy")
-        rows = measure_fertility(self.parallel, {"tokenizer": tokenizer}).rows
-        return [{"corpus": self.parallel.name} | {key: getattr(row, key) for key in keys} for row in rows]
+        if tokenizer.fingerprint not in self._premiums:
+            keys = ("language", "language_name", "tokens", "bytes", "premium", "lossy")
+            self._premiums[tokenizer.fingerprint] = [
+                {"corpus": self.parallel.name} | {key: getattr(row, key) for key in keys}
+                for row in measure_fertility(self.parallel, {"tokenizer": tokenizer}).rows
+            ]
+        return self._premiums[tokenizer.fingerprint]
 
     def scores(self, model: LanguageModel) -> Rows:
-        model = in_float32(model)
         held_out = {name: self.plan.store.validation_texts(name) for name in self.held_out}
-        context = min(self.config.context or self.plan.config.row_length, model.config.context)
         corpora: list[tuple[str, Mapping[str, Any]]] = [("held-out", held_out), *self.sources.items()]
         return [
-            {"corpus": corpus} | asdict(row)
+            {"corpus": corpus} | asdict(row) | {"trained_on": self.trained_on.get((corpus, row.source), 0.0)}
             for corpus, sources in corpora
-            for row in bits_per_byte(model, sources, context, self.config.max_bytes)
+            for row in bits_per_byte(in_float32(model), sources, self._window(model), self.config.max_bytes)
         ]
+
+    def task_scores(self, model: LanguageModel) -> Rows:
+        if not self.tasks:
+            return []
+        model = in_float32(model)
+        journal = Journal.of(model, self.fingerprint)
+        rows = [
+            {key: value for key, value in row.items() if key != "log_probs"}
+            | {"trained_on": self.trained_on[task.fingerprint]}
+            for task in self.tasks
+            for row in run_task(model, task, self._window(model), journal)
+        ]
+        journal.discard()
+        return rows
+
+    def _window(self, model: LanguageModel) -> int:
+        return min(self.config.context or self.plan.config.row_length, model.config.context)
 
     def samples(self, model: LanguageModel) -> Rows:
         if not self.prompts:
@@ -65,7 +104,7 @@ class Measurer:
             "measured_with": self.fingerprint,
             "premiums": self.premiums(model.tokenizer),
             "scores": self.scores(model),
-            "tasks": [],
+            "tasks": self.task_scores(model),
             "samples": self.samples(model),
             "custom": {name: evaluation(model) for name, evaluation in self.custom.items()},
         }
@@ -74,7 +113,9 @@ class Measurer:
 def scored_texts(config: RunConfig) -> Iterator[str]:
     """Every text that the run will score, which training must therefore not see."""
     for rows in _read_files(config).values():
-        yield from (document.text for documents in rows.values() for document in documents)
+        yield from (text for documents in rows.values() for text in texts_of(documents))
+    for task in _read_tasks(config):
+        yield from task.texts()
     if parallel := _read_parallel(config):
         yield from (line for lines in parallel.lines.values() for line in lines)
 
@@ -87,11 +128,18 @@ def in_float32(model: LanguageModel) -> LanguageModel:
 def _read_files(config: RunConfig) -> dict[str, dict[str, list[Document]]]:
     evaluate = config.evaluate
     if config.base and not evaluate.files:  # so that forgetting shows even if no other text is named
-        wanted = {"eng_Latn", *map(language_code, evaluate.languages)}
+        wanted = {"eng_Latn", *map(language_label, evaluate.languages)}
         return {"sample": {name: each for name, each in read_sources(["sample"]).items() if name in wanted}}
     # How files are read carries over from the corpus, but not what it says of its own content.
     reading = config.corpus.model_dump(exclude={"files", "language", "group_by"}) if config.corpus else {}
-    return {file: read_sources([file], evaluate.languages, **reading) for file in evaluate.files}
+    return {
+        file: read_sources([file], evaluate.languages, **({} if is_named(file) else reading))
+        for file in evaluate.files
+    }
+
+
+def _read_tasks(config: RunConfig) -> list[Task]:
+    return read_tasks(config.evaluate, config.corpus.encoding if config.corpus else "utf-8")
 
 
 def _read_parallel(config: RunConfig) -> ParallelCorpus | None:

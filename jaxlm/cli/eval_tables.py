@@ -1,0 +1,60 @@
+"""An evaluation's rows on the terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from jaxlm.cli.output import printable, stdout, table
+
+Row = Mapping[str, Any]
+
+
+def print_card(card: Mapping[str, Any]) -> None:
+    from jaxlm.report.card_tables import notes, task_cells, term_cells, text_cells
+
+    rows, names = card["rows"], [model["name"] for model in card["models"]]
+    tables = [(text_cells(rows), 1, None), (task_cells(rows), 2, None)]
+    for row in (row for row in rows if "terms" in row):
+        sides = zip(names, ("", "against_"), strict=False)
+        tables += [(term_cells(row, prefix), 2, f"{name}, in nats") for name, prefix in sides]
+    if len(names) > 1:
+        stdout.print(printable(" against ".join(names)), soft_wrap=True)
+    for cells, labels, title in tables:
+        if cells:
+            stdout.print(_table(cells, labels, title), "")
+    for note in notes(rows, card["models"]):
+        stdout.print(printable(note))
+
+
+def print_measured(screen: Console, result: Row, before: Row | None) -> None:
+    """A run's text, pairs and tasks, beside its base's if it has one."""
+    from jaxlm.intervals import beside
+    from jaxlm.report.card_tables import notes, task_cells, text_cells
+
+    def rows_of(measured: Row) -> dict[tuple[Any, ...], Row]:
+        keys = ("corpus", "source", "task", "language", "metric", "group")
+        return {tuple(map(row.get, keys)): row for row in (*measured["scores"], *measured.get("tasks", ()))}
+
+    after, old = rows_of(result), rows_of(before) if before else {}
+    paired = bool(before) and after.keys() <= old.keys()
+    rows = [beside(row, {**old[key], "trained_on": 0}) if paired else row for key, row in after.items()]
+    headings = {"Bits per byte": "After", "Score": "After", "Against": "Before"} if paired else {}
+    texts = [
+        {"Text": row["corpus"]} | {key: cell for key, cell in cells.items() if key not in ("Tokens", "Loss")}
+        for row, cells in zip(result["scores"], text_cells(rows), strict=True)
+    ]
+    for cells, title in (texts, "Bits per byte" if paired else None), (task_cells(rows), None):
+        if cells:
+            renamed = [{headings.get(key, key): cell for key, cell in row.items()} for row in cells]
+            screen.print("", _table(renamed, 2, title))
+    for note in notes(rows):
+        screen.print(printable(note))
+
+
+def _table(cells: Sequence[Mapping[str, str]], labels: int, title: str | None = None) -> Table:
+    result = table(list(cells[0]), [list(row.values()) for row in cells], title and printable(title), labels)
+    for column in result.columns[labels:]:  # on a narrow terminal the names fold, and never a figure
+        column.min_width = max(len(word) for row in cells for word in row[str(column.header)].split())
+    return result
