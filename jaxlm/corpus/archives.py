@@ -18,10 +18,6 @@ def is_archive(path: object) -> bool:
     return split_name(str(path))[1] in (".zip", ".tar")
 
 
-def file_kind(path: object) -> str:
-    return split_name(str(path))[1]
-
-
 def unpack(archive: CorpusFile) -> list[CorpusFile]:
     """Its files, held in memory, each with its path inside the archive."""
     files: list[CorpusFile] = []
