@@ -45,7 +45,7 @@ def assemble(
 
 def _load_rows(index: Index, encoded: Sequence[Path]) -> tuple[Indices, Indices, dict[int, str]]:
     """`load_lengths` for the whole corpus."""
-    owners, lengths, refusals = [], [], {}
+    owners, lengths, refusals = [], [], dict[int, str]()
     for path, start in zip(encoded, index.starts.tolist(), strict=False):
         own_owners, own_lengths, own_refusals = load_lengths(path)
         owners.append(own_owners + start)

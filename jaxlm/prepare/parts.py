@@ -95,9 +95,10 @@ class Contents:
     def dialogue(self, number: int) -> Document | None:
         if (fields := self._dialogues.get(str(number))) is None:
             return None
-        return Document(
-            **{key: tuple(each) if isinstance(each, list) else each for key, each in fields.items()}
-        )
+        values: dict[str, Any] = {
+            key: tuple(each) if isinstance(each, list) else each for key, each in fields.items()
+        }
+        return Document(**values)
 
     @cached_property
     def _texts(self) -> tuple[memoryview, list[int]]:

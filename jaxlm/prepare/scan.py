@@ -92,6 +92,7 @@ def _link(document: Document) -> int:
 def _content_hash(document: Document, text: bytes) -> int:
     if not document.is_dialogue:
         return hash64(text)
-    fields = [document.messages, document.prompt, document.response]
-    fields += [document.tools, document.variables, document.rejected]
-    return hash64(json.dumps(fields, sort_keys=True, default=str).encode())
+    fields = [document.messages, document.prompt, document.response, document.rejected]
+    return hash64(
+        json.dumps([*fields, document.tools, document.variables], sort_keys=True, default=str).encode()
+    )
