@@ -12,10 +12,10 @@ Row = Mapping[str, Any]
 
 
 def print_card(card: Mapping[str, Any]) -> None:
-    from jaxlm.report.card_tables import notes, task_cells, term_cells, text_cells
+    from jaxlm.report.card_tables import Cells, notes, task_cells, term_cells, text_cells
 
     rows, names = card["rows"], [model["name"] for model in card["models"]]
-    tables = [(text_cells(rows), 1, None), (task_cells(rows), 2, None)]
+    tables: list[tuple[Cells, int, str | None]] = [(text_cells(rows), 1, None), (task_cells(rows), 2, None)]
     for row in (row for row in rows if "terms" in row):
         sides = zip(names, ("", "against_"), strict=False)
         tables += [(term_cells(row, prefix), 2, f"{name}, in nats") for name, prefix in sides]
@@ -54,7 +54,18 @@ def print_measured(screen: Console, result: Row, before: Row | None) -> None:
 
 
 def _table(cells: Sequence[Mapping[str, str]], labels: int, title: str | None = None) -> Table:
+    """On a narrow terminal the names fold, and never a figure."""
+    if "Verdict" in cells[0] and "Task" in cells[0]:  # too wide for 80 columns otherwise
+        cells, labels = (
+            [
+                {key: cell for key, cell in row.items() if key not in ("Metric", "Items")}
+                | {"Task": f"{row['Task']}: {row['Metric']}".removesuffix(": accuracy")}
+                for row in cells
+            ],
+            1,
+        )
     result = table(list(cells[0]), [list(row.values()) for row in cells], title and printable(title), labels)
-    for column in result.columns[labels:]:  # on a narrow terminal the names fold, and never a figure
-        column.min_width = max(len(word) for row in cells for word in row[str(column.header)].split())
+    result.collapse_padding = "Verdict" in cells[0]
+    for column in result.columns[labels:]:
+        column.no_wrap = True
     return result
