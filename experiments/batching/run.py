@@ -14,7 +14,7 @@ from jaxlm.corpus import CorpusConfig
 from jaxlm.data import Batch, DataConfig
 from jaxlm.data.layouts import gather
 from jaxlm.data.mixture import POOL_STEPS, Mixture
-from jaxlm.model import ModelConfig
+from jaxlm.model import ModelConfig, choose_kernel
 from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.prepare import PrepareConfig, TokenStore, prepare, training_texts
 from jaxlm.progress import track
@@ -119,10 +119,10 @@ def main() -> None:
     model = ModelConfig(
         vocab_size=tokenizer.vocab_size, context=length, layers=given.layers, width=given.width
     )
+    model = model.model_copy(update={"kernel": choose_kernel(model, length)})
     trainer = Trainer(
         model, OptimizerConfig(), TrainConfig(batch_size=given.batch_size), make_mesh(MeshConfig())
     )
-    trainer.choose_kernel(length)
     seconds = time_steps(trainer, layouts, given.rounds)
     result = {
         "documents": len(sizes),

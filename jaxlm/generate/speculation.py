@@ -117,7 +117,7 @@ def next_shortest_match(
 ) -> Int[Array, ""]:
     """On a CPU a wide pass costs between two and three narrow ones, so it pays from three tokens on."""
     paid = (~live | (kept.sum(axis=0) >= 3)).all()
-    return jnp.where(paid, jnp.maximum(shortest - 1, 2), jnp.minimum(shortest + 3, LONGEST_MATCH))
+    return jnp.where(paid, jnp.maximum(shortest - 1, 3), jnp.minimum(2 * shortest, LONGEST_MATCH))
 
 
 def decode_with_model(

@@ -1,5 +1,7 @@
 """softmax(QKᵀ/√d)·V behind one call, `attend`, which picks its form."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -13,6 +15,8 @@ Weights = Float[Array, "batch heads time keys"]
 
 QUERIES_AT_ONCE = 512
 """In rows of more than twice this length, so that memory grows with the length and not with its square."""
+STAIRS, SHORTEST_STAIR = 4, 64
+"""A shorter row is read in steps, each up to its own last key. Four skip three eighths of the scores."""
 
 
 def attend(kernel: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
@@ -40,16 +44,19 @@ def plain_attention(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Q
     """The model's `weighted_values(attention_weights(...))`, in less time and memory."""
     batch, heads, time, head_size = queries.shape
 
-    def read(rows: Int[Array, " block"] | slice) -> Queries:
-        scores = mask.apply(dot_products(queries[:, :, rows] * head_size**-0.5, keys), rows)
+    def read(rows: Int[Array, " block"] | slice, end: int | None = None) -> Queries:
+        products = dot_products(queries[:, :, rows] * head_size**-0.5, keys[:, :, :end])
+        scores = mask.up_to(end).apply(products, rows)
         unnormalised = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
         # Dividing the small result, not the large weights, saves passes over memory both ways.
-        return (weighted_values(unnormalised, values) / unnormalised.sum(axis=-1, keepdims=True)).astype(
-            values.dtype
-        )
+        mixed = weighted_values(unnormalised, values[:, :, :end]) / unnormalised.sum(axis=-1, keepdims=True)
+        return mixed.astype(values.dtype)
 
     if time <= 2 * QUERIES_AT_ONCE:
-        return read(EVERY)
+        if mask.slots is not None or time < STAIRS * SHORTEST_STAIR:
+            return read(EVERY)
+        edges = itertools.pairwise(time * stair // STAIRS for stair in range(STAIRS + 1))
+        return jnp.concatenate([read(slice(start, end), end) for start, end in edges], axis=2)
     rows = jnp.pad(jnp.arange(time), (0, -time % QUERIES_AT_ONCE)).reshape(-1, QUERIES_AT_ONCE)
     blocks = jnp.moveaxis(jax.lax.map(jax.checkpoint(read), rows), 0, 2)
     return blocks.reshape(batch, heads, rows.size, -1)[:, :, :time]

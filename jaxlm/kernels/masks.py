@@ -1,5 +1,7 @@
 """Who is read. Who is scored is another matter: see `jaxlm.data.loss_mask`."""
 
+import dataclasses
+
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
@@ -45,6 +47,11 @@ class Mask:
         if self.bias is not None:
             scores += self.bias[:, :, queries]
         return jnp.where(self.dense(scores.shape[3], queries)[:, None], scores, jnp.finfo(scores.dtype).min)
+
+    def up_to(self, end: int | None) -> "Mask":
+        """That of each row's first tokens."""
+        bias = None if self.bias is None else self.bias[:, :, :end, :end]
+        return dataclasses.replace(self, segment_ids=self.segment_ids[:, :end], bias=bias)
 
     def distances(self, keys: int) -> Int[Array, "#batch time keys"]:
         """How many tokens each key stands before each query."""

@@ -15,7 +15,7 @@ from jaxlm.config import import_object
 from jaxlm.data import Batch
 from jaxlm.errors import UserError
 from jaxlm.kernels.products import full_precision
-from jaxlm.model import ModelConfig, Params, choose_kernel, inherit_params, init_params, loss_and_metrics
+from jaxlm.model import ModelConfig, Params, inherit_params, init_params, loss_and_metrics
 from jaxlm.model.sharding import AnyMesh, devices_along, parameter_shardings, sharding
 from jaxlm.train.adapt import add_adapters, frozen_names, merge_adapters, without
 from jaxlm.train.config import AdaptConfig, OptimizerConfig, TrainConfig
@@ -103,10 +103,6 @@ class Trainer:
         known = peak_tflops(jax.devices()[0].device_kind)
         each = self.config.peak_tflops or (known if self.model.compute_dtype == jnp.bfloat16 else None)
         return each and each * 1e12 * self.mesh.size
-
-    def choose_kernel(self, length: int) -> None:
-        """Check the fused attention for rows of this length. Every host calls it, before the first step."""
-        self.model = self.model.model_copy(update={"kernel": choose_kernel(self.model, length)})
 
     def init(self, params: Params | None = None) -> TrainState:
         """A state that is sharded from birth, with random weights wherever none are given."""

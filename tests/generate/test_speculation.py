@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from jaxlm.errors import UserError
-from jaxlm.generate import Drafter, generate
-from jaxlm.generate.speculation import LONGEST_MATCH, ngram_drafts
-from jaxlm.model import forward
+from jaxlm.generate import Drafter, GenerationConfig, Sampler, decode, first_token, generate
+from jaxlm.generate.speculation import LONGEST_MATCH, NgramState, decode_with_ngrams, ngram_drafts
+from jaxlm.kernels import decoding
+from jaxlm.model import KVCache, forward
 from jaxlm.tokenizers import load_tokenizer
 
 PROMPTS = [[1, 2, 3, 4] * 4, [9, 8, 7] * 37]
@@ -115,6 +116,21 @@ def test_sampled_tokens_follow_the_models_distribution_where_drafts_are_checked(
         expected = np.prod(chances[np.arange(3), ids] / np.sort(chances)[:, -2:].sum(axis=1))
         share = sum(reply.ids == ids for reply in replies) / rows
         assert abs(share - expected) < 4 * np.sqrt(expected * (1 - expected) / rows)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_on_accelerators_a_step_lowers_with_no_branch(model, monkeypatch, platform):
+    monkeypatch.setattr(decoding, "CPU", decoding.ACCELERATOR)
+    sampler, config = Sampler.create(GenerationConfig(**SAMPLING), 272), model.config
+
+    def run(params, sampler, logits, text):
+        state, _ = first_token(sampler, KVCache.empty(config, 1, 32), logits, 9)
+        state, _ = decode(config, params, sampler, state, 2)
+        return decode_with_ngrams(config, params, sampler, state, NgramState(text, np.int32(1)), 2, 3)
+
+    arguments = model.params, sampler, np.zeros((1, 272), np.float32), np.zeros((1, 33), np.int32)
+    module = jax.export.export(jax.jit(lambda *each: run(*each)[2]), platforms=[platform])(*arguments)
+    assert "stablehlo.case" not in module.mlir_module() and "stablehlo.while" in module.mlir_module()
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(model):

@@ -44,6 +44,7 @@ def with_gradients(attend, *arguments):
 def textbook(queries, keys, values, mask):
     keys, values = (array.repeat(queries.shape[1] // array.shape[1], axis=1) for array in (keys, values))
     scores = queries @ keys.swapaxes(2, 3) / np.sqrt(queries.shape[3])
+    scores += 0 if mask.bias is None else mask.bias
     return jax.nn.softmax(scores, where=mask.dense(keys.shape[2])[:, None]) @ values
 
 
@@ -57,6 +58,13 @@ def inputs(length, **mask):
 def test_long_rows_read_in_blocks_equal_the_textbook(monkeypatch, mask):
     monkeypatch.setattr(attention, "QUERIES_AT_ONCE", 4)
     arguments = inputs(11, **mask)
+    assert_close(with_gradients(attention.plain_attention, *arguments), with_gradients(textbook, *arguments))
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_rows_read_in_stairs_equal_the_textbook(monkeypatch, window):
+    monkeypatch.setattr(attention, "SHORTEST_STAIR", 2)
+    arguments = inputs(11, window=window, bias=np.random.default_rng(1).normal(size=(1, 4, 11, 11)))
     assert_close(with_gradients(attention.plain_attention, *arguments), with_gradients(textbook, *arguments))
 
 
