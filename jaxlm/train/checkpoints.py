@@ -217,7 +217,8 @@ class Checkpoints:
 
 
 def _fingerprints(folder: Path, prefix: str = "") -> dict[str, str]:
-    files = [path for path in folder.rglob("*") if path.is_file()]
+    """Of every file but Orbax's note of where it wrote, which nothing reads."""
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name != "commit_success.txt"]
     with ThreadPoolExecutor() as pool:
         found = pool.map(fingerprint_file, files)
     return {

@@ -11,6 +11,7 @@ from jaxlm.prepare import open_store
 from jaxlm.report.fertility import FORMAT_VERSION
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.plan import resumed_plan
+from jaxlm.run.stores import reachable_store
 from jaxlm.run.text import Text
 from jaxlm.storage import read_record
 
@@ -114,3 +115,11 @@ def test_a_corpus_that_is_now_read_otherwise_is_still_the_runs_own():
     assert (
         resumed_plan(text, folder, text.contents, None, None).store.fingerprint == folder.read_record().store
     )
+
+
+def test_a_run_of_the_second_format_is_whole_and_scores_as_it_did():
+    folder = RunFolder(shutil.copytree(FIXTURES / "version-2/run", "second"))
+    assert folder.checkpoints().latest_whole() == 8
+    texts = reachable_store(folder).validation_texts("eng_Latn")
+    (row,) = jaxlm.bits_per_byte(jaxlm.load("second"), {"held-out": texts})
+    assert row.bits_per_byte == pytest.approx(folder.read_result()["scores"][0]["bits_per_byte"], rel=1e-5)

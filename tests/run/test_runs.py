@@ -33,6 +33,7 @@ def assert_same_weights(first, second, **options):
     )
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_its_folder_alone_serves_generation_and_evaluation(project, cli):
     error, output = cli(
         "run", "tiny.toml", "tokenizer.kind=bpe", "tokenizer.vocab_size=270", "--out", "run", "--json"
@@ -59,6 +60,7 @@ def test_a_run_learns_and_its_folder_alone_serves_generation_and_evaluation(proj
     assert "context holds 32" in cli("generate", "moved", "猫" * 40)[0]
 
 
+@pytest.mark.slow
 def test_ten_steps_equal_six_a_restart_and_four_with_dropout_across_epochs(project):
     whole = jaxlm.run_config("tiny.toml", "whole")
     assert min(source["epochs"] for source in whole["sources"]) * 0.4 > 1
@@ -70,6 +72,7 @@ def test_ten_steps_equal_six_a_restart_and_four_with_dropout_across_epochs(proje
     assert resumed["scores"] == whole["scores"]
 
 
+@pytest.mark.usefixtures("finished")
 def test_mistakes_give_one_line_and_leave_a_finished_run_untouched(project, cli):
     finished = jaxlm.run_config("tiny.toml", "run")
     before = files(project / "run")
@@ -113,6 +116,7 @@ def test_a_folder_of_other_files_is_not_taken(project, cli):
     assert files(project) == before
 
 
+@pytest.mark.slow
 def test_a_prepared_store_trains_like_its_corpus(project, cli):
     cli(
         "prepare", "text.jsonl", "-t", "bytes", "--no-filter", "--validation-fraction", 0.25, "--out", "store"
@@ -121,6 +125,7 @@ def test_a_prepared_store_trains_like_its_corpus(project, cli):
     assert stored["val_loss"] == jaxlm.run_config("tiny.toml", "direct")["val_loss"]
 
 
+@pytest.mark.slow
 def test_an_attention_variant_of_ones_own_trains_resumes_and_generates(project, cli, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     shutil.copy(EXAMPLE, project)
@@ -140,6 +145,7 @@ def test_an_attention_variant_of_ones_own_trains_resumes_and_generates(project, 
     assert np.abs(model.params["layer_0"]["attention"]["gate_weights"]).max() > 0
 
 
+@pytest.mark.slow
 def test_a_block_loss_optimiser_and_evaluation_of_ones_own_are_used(project, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     (project / "own_parts.py").write_text(

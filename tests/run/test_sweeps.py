@@ -60,6 +60,7 @@ def test_a_bad_grid_is_refused_before_any_run(project, override, message):
         sweep_cells("tiny.toml", [override])
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_by_cell_survives_a_failure_skips_what_is_done_and_compares(project, cli):
     (project / "grid.toml").write_text(
         GRID.replace("[sweep.variant.usual]\n", "") + "[sweep.variant.usual]\n"
@@ -89,6 +90,7 @@ def test_a_sweep_runs_by_cell_survives_a_failure_skips_what_is_done_and_compares
     assert "val_loss at step 6" in cli("compare", "grid")[1]
 
 
+@pytest.mark.slow
 def test_compare_tells_apart_how_runs_were_computed_and_warns_of_other_text(project, cli):
     jaxlm.run_config("tiny.toml", "plain")
     shutil.copytree("plain", "again")
@@ -105,6 +107,7 @@ def test_compare_tells_apart_how_runs_were_computed_and_warns_of_other_text(proj
     assert "held-out text differs" in compared.notes[1]
 
 
+@pytest.mark.slow
 def test_a_sweep_that_is_run_again_with_other_seeds_keeps_the_earlier_ones(project):
     for seed in (0, 1):
         jaxlm.run_sweep("tiny.toml", "grid", [f"sweep.train.seed=[{seed}]"])

@@ -28,6 +28,7 @@ def store(reference):
     return folder
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_stops_and_resumes_to_the_bits_of_one_on_a_disk(
     tiny, reference, store, bucket, object_storage, curve, monkeypatch
 ):

@@ -38,6 +38,7 @@ def when_reading(monkeypatch):
     return acts.__setitem__
 
 
+@pytest.mark.slow
 def test_kills_at_any_moment_end_in_the_same_bits(tiny, compilations, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", compilations)
     found = kill_and_resume.compare([str(tiny), "evaluate.prompts=[]"], kills=2, seed=0)
@@ -56,6 +57,7 @@ def test_ctrl_c_saves_the_step_that_it_stops_at(tiny, reference, when_reading, c
     assert signal.getsignal(signal.SIGINT) == handler
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_stops_the_run_with_the_last_checkpoint_intact(
     tiny, reference, when_reading, curve, tmp_path
 ):
@@ -71,6 +73,7 @@ def overflow(config, schedule):
     return optax.scale(math.inf)
 
 
+@pytest.mark.slow
 def test_weights_that_overflow_on_a_finite_loss_are_never_saved(tiny, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parent)
     with pytest.raises(jaxlm.UserError, match=r"A weight .* not finite at step 1\."):
@@ -79,6 +82,7 @@ def test_weights_that_overflow_on_a_finite_loss_are_never_saved(tiny, tmp_path, 
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # Orbax's abandoned writes
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more_fails_the_run_and_loses_no_earlier_checkpoint(
     tiny, reference, when_reading, tmp_path
 ):
@@ -127,6 +131,7 @@ def test_saving_returns_before_the_step_counts_and_older_ones_stay_until_it_does
     np.testing.assert_array_equal(read["weights"], [0, 1, 2, 3])
 
 
+@pytest.mark.slow
 def test_a_new_best_is_saved_between_checkpoints_and_loads_by_that_name(
     tiny, reference, tmp_path, monkeypatch
 ):

@@ -31,6 +31,7 @@ def joining(host, port):
     return "--coordinator", f"127.0.0.1:{port}", "--hosts", 2, "--host", host
 
 
+@pytest.mark.slow
 def test_two_hosts_with_no_shared_disk_give_the_result_of_one_process(
     tiny, reference, bucket, start, free_port, curve, tmp_path
 ):
@@ -58,6 +59,7 @@ def test_two_hosts_with_no_shared_disk_give_the_result_of_one_process(
     jax.tree.map(lambda one, other: np.testing.assert_allclose(one, other, atol=1e-4), *weights)
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_host_saves_a_step_that_moves_from_four_devices_to_one_and_two(
     tiny, reference, start, free_port, curve, tmp_path
 ):

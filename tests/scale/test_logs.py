@@ -30,6 +30,7 @@ def watched(tiny, tmp_path_factory):
         return jaxlm.run_config(tiny, folder, overrides), RunFolder(folder)
 
 
+@pytest.mark.slow
 def test_lines_hold_the_mean_of_their_steps_and_count_only_the_time_of_steps(watched, reference, curve):
     result, folder = watched
     lines = [line for line in folder.read_metrics() if "loss" in line]
@@ -47,6 +48,7 @@ def test_lines_hold_the_mean_of_their_steps_and_count_only_the_time_of_steps(wat
     assert (result["computed_on"]["kernel"], reference["mfu"]) == ("plain", None)
 
 
+@pytest.mark.slow
 def test_tensorboard_reads_the_same_figures_and_a_profile_is_captured(watched):
     _, folder = watched
     events = EventAccumulator(str(folder.path / "tensorboard")).Reload()
