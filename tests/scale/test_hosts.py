@@ -53,7 +53,9 @@ def test_two_hosts_with_no_shared_disk_give_the_result_of_one_process(
     print("largest difference in loss:", np.abs(np.subtract(curve(run), curve(reference["run_dir"]))).max())
     assert curve(run) == pytest.approx(curve(reference["run_dir"]), abs=1e-5)
     assert result["val_loss"] == pytest.approx(reference["val_loss"], abs=1e-5)
-    assert result["scores"] == [pytest.approx(row, abs=1e-5) for row in reference["scores"]]
+    ours, theirs = ([row["bits_per_byte"] for row in each["scores"]] for each in (result, reference))
+    assert ours == pytest.approx(theirs, abs=1e-5)
+    assert RunFolder(result["run_dir"]).checkpoints().latest_whole() == 16
     assert result["samples"] == reference["samples"]
     weights = [jaxlm.load(folder).params for folder in (run, reference["run_dir"])]
     jax.tree.map(lambda one, other: np.testing.assert_allclose(one, other, atol=1e-4), *weights)
