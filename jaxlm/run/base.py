@@ -13,9 +13,11 @@ from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base, RunFolder
 from jaxlm.run.identity import settings_identity
 from jaxlm.run.loading import checkpoint_step, find_run, load
+from jaxlm.run.plan import Plan
 from jaxlm.storage import fingerprint
-from jaxlm.tokenizers import Tokenizer, new_token_pieces
+from jaxlm.tokenizers import new_token_pieces, start_id
 from jaxlm.train.adapt import grow_vocabulary
+from jaxlm.train.new_rows import fit_new_rows
 
 STATE_DEPENDS_ON = (
     "optimizer.name",
@@ -44,17 +46,28 @@ def describe_base(base: LanguageModel, config: RunConfig) -> Base:
     return Base(
         model=base.config,
         weights=weights_fingerprint(base.params),
+        tokenizer_size=base.tokenizer.vocab_size,
         step=step,
         untrained=untrained_controls(base),
     )
 
 
-def first_weights(config: RunConfig, tokenizer: Tokenizer, base: LanguageModel, origin: Base) -> Params:
-    pieces = new_token_pieces(base.tokenizer, tokenizer)
-    pieces |= control_pieces(base.tokenizer, tokenizer, origin.untrained)
-    if not pieces and config.model.vocab_size == base.config.vocab_size:
-        return base.params
-    return grow_vocabulary(base.params, pieces, config.model.vocab_dim)
+def first_weights(plan: Plan, base: LanguageModel, origin: Base) -> Params:
+    config, params = plan.config, base.params
+    pieces = new_token_pieces(base.tokenizer, plan.tokenizer)
+    started = pieces | control_pieces(base.tokenizer, plan.tokenizer, origin.untrained)
+    if started or config.model.vocab_size != base.config.vocab_size:
+        params = grow_vocabulary(params, started, config.model.vocab_dim)
+    if not config.model.tied_head and "head" not in params:
+        params = params | {"head": params["embedding"]}
+    if not (config.adapt.fit_tokens and pieces):
+        return params
+    # The base's own layers, since the user's parts have no weights yet.
+    body = base.config.model_copy(update={"vocab_size": config.model.vocab_size, "tied_head": False})
+    shares = zip(plan.mixture.sources, plan.mixture.shares(1), strict=True)
+    streams = [(source.documents.tokens, share.share) for source, share in shares if share.share]
+    start = start_id(plan.tokenizer) or 0
+    return fit_new_rows(body, params, pieces, streams, start, config.adapt.fit_tokens, config.train.seed)
 
 
 def trunk_with_state(config: RunConfig, step: int) -> RunFolder:

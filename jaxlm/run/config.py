@@ -14,6 +14,7 @@ from jaxlm.model.sharding import MeshConfig
 from jaxlm.prepare import PrepareConfig
 from jaxlm.tokenizers import ChatConfig, TokenizerConfig
 from jaxlm.train import AdaptConfig, OptimizerConfig, TrainConfig
+from jaxlm.train.config import ReplayConfig
 from jaxlm.train.dpo import DpoConfig
 
 
@@ -33,6 +34,7 @@ class RunConfig(Config):
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     adapt: AdaptConfig = AdaptConfig()
+    replay: ReplayConfig = ReplayConfig()
     dpo: DpoConfig = DpoConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
@@ -48,6 +50,10 @@ class RunConfig(Config):
             raise ValueError("give a tokenizer.name to load, or a tokenizer.kind and vocab_size to train")
         if self.optimizer.from_base and self.base is None:
             raise ValueError("optimizer.from_base needs a base, such as RUN/checkpoints/STEP")
+        if self.optimizer.from_base and self.optimizer.learning_rate == "auto":
+            raise ValueError("a branch with optimizer.from_base needs a number for its learning_rate")
+        if self.base is None and (self.replay.share or self.replay.files or self.adapt.fit_tokens):
+            raise ValueError("[replay] and adapt.fit_tokens need a base")
         if self.store and self.tokenizer and self.tokenizer.name is None:
             raise ValueError("a store is tokenized already, so give the tokenizer.name that made it")
         return self

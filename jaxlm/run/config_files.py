@@ -15,7 +15,7 @@ from jaxlm.run.config import RunConfig
 
 Settings = dict[str, Any]
 
-BUDGETS = ("text_bytes", "flops")
+BUDGETS = {"study": ("text_bytes", "flops"), "train": ("steps", "tokens", "epochs")}
 PATH_KEYS = ("files", "base", "store", "name", "extend", "balance_on", "premium_on", "parallel")
 
 
@@ -56,8 +56,9 @@ def find_config(name: str | Path, beside: Path = Path()) -> Path:
 
 def merge(old: Settings, new: Settings) -> Settings:
     """`new` over `old`. None unsets a key, and choosing another tokenizer or budget drops the old one."""
-    if isinstance(study := new.get("study"), dict) and any(map(study.get, BUDGETS)):
-        new = new | {"study": dict.fromkeys(BUDGETS) | study}
+    for name, keys in BUDGETS.items():
+        if isinstance(section := new.get(name), dict) and any(map(section.get, keys)):
+            new = new | {name: dict.fromkeys(keys) | section}
     if isinstance(chosen := new.get("tokenizer"), dict) and chosen.keys() & {"name", "kind", "extend"}:
         kept = () if chosen.get("name") else ("vocab_size", "weights", "languages")
         inherited = old["tokenizer"] if isinstance(old.get("tokenizer"), dict) else {}

@@ -14,6 +14,7 @@ from pydantic import NonNegativeInt
 from jaxlm.config import Config, read_toml
 from jaxlm.errors import UserError
 from jaxlm.model import ModelConfig
+from jaxlm.report.verdict import write_verdict_page
 from jaxlm.run.config import RunConfig
 from jaxlm.run.logs import Logs
 from jaxlm.storage import Damaged, atomic, read_record, write_record, write_text
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from jaxlm.train.checkpoints import Checkpoints
 
 VERSION, RESULT_VERSION = 2, 1
-PREPARED = "prepared"
+PREPARED, PAGE = "prepared", "report.html"
 LIBRARIES = ("jaxlm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "tokenizers", "numpy")
 
 Contents = dict[str, str | None]
@@ -37,6 +38,8 @@ class Base(Config):
     model: ModelConfig
     weights: str
     """Their fingerprint."""
+    tokenizer_size: int | None = None
+    """Its tokenizer's entries, which may be fewer than its rows."""
     step: NonNegativeInt = 0
     """With `optimizer.from_base`, the step that the run counts on from."""
     untrained: tuple[int, ...] = ()
@@ -57,6 +60,10 @@ class RunRecord(Config):
     code: dict[str, str] | None
     """Fingerprints of the user's own modules. None in a run of the first format."""
     base: Base | None
+    chosen: tuple[str, ...] = ()
+    """The keys that the config left unset, and that were given values to suit the base."""
+    replay_store: str | None = None
+    """The fingerprint of the tokens of `replay.files`."""
     end_ids: tuple[int, ...]
     adds_start: bool = True
     """Whether raw prompts open with the start token."""
@@ -154,7 +161,7 @@ class RunFolder:
         self._write(name, RESULT_VERSION, result)
 
     def forget_results(self) -> None:
-        for name in ("parallel.json", "result.json"):
+        for name in (PAGE, "parallel.json", "result.json"):
             self.place.remove(name)
 
     def plot_loss(self) -> None:
@@ -163,6 +170,10 @@ class RunFolder:
         save_loss_plot(self.read_metrics(), self.path / "loss")
         for path in self.path.glob("loss.*"):
             self.place.publish(path.name)
+
+    def write_page(self, result: dict[str, Any]) -> None:
+        write_verdict_page(self.path / PAGE, str(self).rpartition("/")[2], result)
+        self.place.publish(PAGE)
 
     def _write(self, kind: str, version: int, content: dict[str, Any]) -> None:
         write_record(self.path / f"{kind}.json", kind, version, content, checked=kind != "run")

@@ -19,6 +19,8 @@ from jaxlm.run.base import trusted_code
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base
 from jaxlm.run.loading import find_run
+from jaxlm.run.rate import with_rate
+from jaxlm.run.recipe import Material, settle
 from jaxlm.run.resolve import resolve
 from jaxlm.storage import as_damage, read_record
 from jaxlm.storage.places import place_at
@@ -37,7 +39,20 @@ def forecast(config: RunConfig, trust_code: bool = False) -> dict[str, Any]:
     """For the mesh that the config names, whatever devices are here. `estimated` lists what is not exact."""
     base = _base(config, trust_code)
     vocab_size, vocabulary_is_known = _vocab_size(config, base)
-    config, mesh = resolve(config, vocab_size, base), imagined_mesh(config.mesh)
+    try:
+        data_tokens, unknown = _data_tokens(config), None
+    except UserError as error:
+        data_tokens, unknown = None, str(error)
+
+    def epoch_steps(config: RunConfig) -> float:
+        if data_tokens is None:
+            raise UserError(f"The steps of an epoch are unknown. {unknown}")
+        return data_tokens / (config.train.batch_size * config.row_length)
+
+    is_extended = bool(base and vocab_size > base.model.vocab_dim)
+    material = Material(data_tokens or 0, epoch_steps, has_new_tokens=is_extended)
+    config = with_rate(settle(resolve(config, vocab_size, base), material)[0])
+    mesh = imagined_mesh(config.mesh)
     trainer = Trainer(config.model, config.optimizer, config.train, mesh, config.adapt)
     state, length = trainer.abstract_state, config.row_length
     tokens = config.train.steps * config.train.batch_size * length
@@ -51,10 +66,6 @@ def forecast(config: RunConfig, trust_code: bool = False) -> dict[str, Any]:
     }
     if config.mesh.fsdp > 1:  # the embedding is gathered whole, and so is its gradient
         memory["activations"] += 2 * 4 * config.model.vocab_dim * config.model.width // config.mesh.tensor
-    try:
-        data_tokens, unknown = _data_tokens(config), None
-    except UserError as error:
-        data_tokens, unknown = None, str(error)
     return {
         "parameters": trainer.parameters,
         "learning_parameters": trainer.learning_parameters,
@@ -86,11 +97,11 @@ def _base(config: RunConfig, trust_code: bool) -> Base | None:
 def _vocab_size(config: RunConfig, base: Base | None) -> tuple[int, bool]:
     """And whether it is certain. A tokenizer is loaded only if the config does not say."""
     tokenizer = config.tokenizer
-    if size := config.model.vocab_size or (tokenizer and tokenizer.vocab_size):
+    if isinstance(size := config.model.vocab_size or (tokenizer and tokenizer.vocab_size), int):
         return size, True
     if tokenizer and tokenizer.name:
         return load_tokenizer(tokenizer.name).vocab_size, True
-    return (base.model.vocab_dim, True) if base else (CHARACTERS, False)
+    return (base.model.vocab_dim, tokenizer is None) if base else (CHARACTERS, False)
 
 
 def _bytes_per_device(tree: Any) -> int:

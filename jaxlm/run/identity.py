@@ -12,8 +12,8 @@ from jaxlm.run.code import code_fingerprints, edited_modules, named_code
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Contents, RunRecord
 
-SECTIONS = ("prepare", "tokenizer", "chat", "data", "model", "adapt", "dpo", "optimizer")
-PATHS = ("tokenizer.name", "tokenizer.extend", "tokenizer.balance_on", "chat.template")
+SECTIONS = ("prepare", "tokenizer", "chat", "data", "model", "adapt", "replay", "dpo", "optimizer")
+PATHS = ("tokenizer.name", "tokenizer.extend", "tokenizer.balance_on", "chat.template", "replay.files")
 MAY_CHANGE = tuple(f"model.{key}" for key in HOW_COMPUTED)
 """These change how a run is computed, and not what. So does all of `[train]` but these:"""
 TRAIN_KEYS = ("steps", "batch_size", "seed", "loss")
@@ -23,6 +23,7 @@ IN_WORDS = {
     "tokenizer": "the tokenizer",
     "balance_on": "the text that the tokenizer is balanced on",
     "template": "the borrowed chat template",
+    "replay": "the text to replay",
     "base": "the base's weights",
 }
 

@@ -25,13 +25,16 @@ from jaxlm.run.code import code_fingerprints
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import read_config
 from jaxlm.run.folder import Base, RunFolder
-from jaxlm.run.measure import Measurer
+from jaxlm.run.measure import Measurer, in_float32
 from jaxlm.run.plan import Plan, new_plan, resumed_plan, sibling_plan
 from jaxlm.run.preferences import preference_batches, preference_objective
+from jaxlm.run.rate import RATE_SEARCH, run_trials, with_rate
+from jaxlm.run.replay import with_replay
 from jaxlm.run.stores import LostStore
-from jaxlm.run.summary import require_whole_logs, summarise_plan, summarise_training
+from jaxlm.run.summary import require_whole_logs, summarise_plan, summarise_training, with_bits_per_byte
 from jaxlm.run.text import Text
 from jaxlm.run.trackers import Tracker, import_tracker
+from jaxlm.run.verdict import reply_scores, seconds_per_token, verdict
 from jaxlm.storage import fingerprint
 from jaxlm.train import Trainer
 from jaxlm.train.adapt import merge_adapters
@@ -108,11 +111,13 @@ class Run:
             latest = self.resume_point(checkpoints)
             result = self.stored("result")
             if result is None or (not result.get("before") and self.measure_base()):
+                self.plan = with_replay(self.plan, self.folder, self.base, lambda: self.text.test_texts)
                 summary = summarise_plan(self.plan, self.trainer)
                 on_plan(summary | {"premiums": self.measurer.premiums(self.plan.tokenizer)})
                 before = self.measure_base()
                 model = self.plan.with_weights(self.train(checkpoints, latest))
                 found = summary | self.measure(model) | {"before": before}
+                found |= {"verdict": self.judge(model, before, found), RATE_SEARCH: self.rate_search}
                 result = from_first_host(lambda: self.finish(found))
         return {"run_dir": str(self.folder), **result}
 
@@ -125,10 +130,7 @@ class Run:
         self.measured_with = fingerprint(
             [self.measurer.fingerprint, code_fingerprints(config.evaluate.custom)]
         )
-        objective = preference_objective(self.plan)
-        self.trainer = Trainer(
-            config.model, config.optimizer, config.train, self.mesh, config.adapt, objective
-        )
+        self.trainer = self._make_trainer(with_rate(config))
         if config.optimizer.from_base and self.needs_base:
             trunk_with_state(config, self.plan.record.first_step)
         if is_first_host():
@@ -192,11 +194,23 @@ class Run:
             return merge_adapters(self._take_steps(checkpoints, latest).params, config.adapt)
 
     def measure(self, model: LanguageModel) -> Result:
-        return self.measurer.measure(model) | {"measured_with": self.measured_with}
+        replies = reply_scores(in_float32(model), self.plan) if self.origin else []
+        return self.measurer.measure(model) | {"replies": replies, "measured_with": self.measured_with}
+
+    def judge(self, model: LanguageModel, before: Result | None, after: Result) -> list[Result] | None:
+        if not self.origin:
+            return None
+        return verdict(before, after, seconds_per_token(model, self.origin.model)) if before else []
+
+    @property
+    def rate_search(self) -> Result | None:
+        return from_first_host(lambda: self.folder.read_result(RATE_SEARCH))
 
     def finish(self, found: Result) -> Result:
         result = summarise_training(self.folder.logs, self.plan.record.first_step) | found
         self.folder.plot_loss()
+        if self.origin:
+            self.folder.write_page(result)
         self.folder.write_result(result)
         return result
 
@@ -239,12 +253,33 @@ class Run:
         if plan.record.records == "pairs":
             first_params = state.params if latest is None else None
             read_part, validation = preference_batches(plan, trainer, folder, first_params)
+        if config.optimizer.learning_rate == "auto":
+            if (search := self.rate_search) is None:
+                if latest is not None:
+                    raise UserError(
+                        f"{folder}/{RATE_SEARCH}.json is gone. Restore it, or run in a new folder."
+                    )
+                search = run_trials(config, self._tuned_trainer, state, read_part, validation)
+                from_first_host(lambda: folder.write_result(search, RATE_SEARCH))
+            trainer = self._tuned_trainer(with_rate(config, search["learning_rate"]))
+        log = with_bits_per_byte(folder.logs.write, plan)
         try:
             with folder.logs.writing(latest, config.model_dump(mode="json"), self.trackers):
-                return train(trainer, state, read_part, validation, checkpoints, folder.logs.write, profile)
+                return train(trainer, state, read_part, validation, checkpoints, log, profile)
         finally:
             if profile:
                 folder.place.publish(PROFILE)
+
+    def _make_trainer(self, config: RunConfig) -> Trainer:
+        objective = preference_objective(self.plan)
+        return Trainer(config.model, config.optimizer, config.train, self.mesh, config.adapt, objective)
+
+    def _tuned_trainer(self, config: RunConfig) -> Trainer:
+        """For another rate or length, computed as this run's is."""
+        tuned = self.trainer
+        return self._make_trainer(config).settled(
+            tuned.model.kernel, tuned.model.products, tuned.micro_batch_size
+        )
 
     def _first_state(self, checkpoints: Checkpoints, latest: int | None) -> TrainState:
         plan, trainer = self.plan, self.trainer
@@ -256,6 +291,4 @@ class Run:
         if step := plan.record.first_step:
             self.base.cache_clear()
             return trunk_with_state(plan.config, step).checkpoints().restore(step, trainer.abstract_state)
-        return trainer.init(
-            first_weights(plan.config, plan.tokenizer, self.base(), self.origin) if self.origin else None
-        )
+        return trainer.init(first_weights(plan, self.base(), self.origin) if self.origin else None)

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from jaxlm.data import Batch
 from jaxlm.data.mixture import Mixture
 from jaxlm.data.sources import single_pass
+from jaxlm.errors import UserError
 from jaxlm.hub.card import LICENSE_KEYS
 from jaxlm.model import LanguageModel, Params
-from jaxlm.prepare import TokenStore
+from jaxlm.prepare import TokenizedDocuments, TokenStore
 from jaxlm.run.chats import controls_must_learn
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base, Contents, RunFolder, RunRecord
@@ -20,6 +21,7 @@ from jaxlm.run.identity import (
     require_same_code,
     settings_identity,
 )
+from jaxlm.run.recipe import Material, settle, values_of, with_steps
 from jaxlm.run.resolve import resolve
 from jaxlm.tokenizers import Tokenizer, new_token_pieces, start_id
 from jaxlm.tokenizers.chat import terminator_ids
@@ -28,6 +30,9 @@ from jaxlm.tokenizers.protocol import without_document_start
 if TYPE_CHECKING:  # it asks the measurements for their text, and they take a plan
     from jaxlm.run.text import Text
 
+EPOCH_SAMPLE = 1000
+"""Steps over which to average the tokens that a step draws."""
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -35,6 +40,7 @@ class Plan:
     tokenizer: Tokenizer
     store: TokenStore
     mixture: Mixture
+    replay: TokenStore | None = None
 
     @property
     def config(self) -> RunConfig:
@@ -66,8 +72,10 @@ def new_plan(text: "Text", base: LanguageModel | None = None, origin: Base | Non
         end_ids.update(terminator_ids(tokenizer))
         if base and origin and controls_must_learn(base.tokenizer, tokenizer, origin.untrained):
             config = resolve(text.config, tokenizer.vocab_size, origin, is_extended=True)
+    config, chosen = _settle(config, tokenizer, store, origin)
     record = RunRecord(
         config=config,
+        chosen=chosen,
         contents=text.contents,
         store=store.fingerprint,
         test_texts=text.tests_fingerprint,
@@ -79,7 +87,9 @@ def new_plan(text: "Text", base: LanguageModel | None = None, origin: Base | Non
         sampling=dict(base.sampling) if base else {},
         card={key: base.card[key] for key in ("base", *LICENSE_KEYS) if key in base.card} if base else {},
     )
-    return _with_batches(record, tokenizer, store)
+    if replay := text.replay_store(None, record, tokenizer, store):
+        record = record.model_copy(update={"replay_store": replay.fingerprint})
+    return _with_batches(record, tokenizer, store, replay)
 
 
 def resumed_plan(
@@ -91,26 +101,72 @@ def resumed_plan(
     require_same(_inputs(stored.contents, stored.base), _inputs(contents, origin), folder)
     tokenizer = folder.read_tokenizer() if folder.has_tokenizer else text.make_tokenizer(base)
     config = resolve(text.config, tokenizer.vocab_size, origin, _was_extended(stored))
-    require_same(settings_identity(stored.config), settings_identity(config), folder)
+    require_same(*(_text_settings(each) for each in (stored.config, config)), folder)
     require_same_code(stored.code, code_identity(config), folder)
     store = text.reopen_store(folder, stored, tokenizer)
-    return _with_batches(stored.model_copy(update={"config": config}), tokenizer, store)
+    config, _ = _settle(config, tokenizer, store, origin, stored)
+    require_same(settings_identity(stored.config), settings_identity(config), folder)
+    replay = text.replay_store(folder, stored, tokenizer, store)
+    return _with_batches(stored.model_copy(update={"config": config}), tokenizer, store, replay)
 
 
 def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
     """For a run on the same text, tokenizer and base as `plan`, such as another seed or rate."""
     record = plan.record
     config = resolve(config, plan.tokenizer.vocab_size, record.base, _was_extended(record))
-    record = record.model_copy(update={"config": config, "code": code_identity(config)})
-    if folder.is_run:
-        stored = folder.read_record()
+    stored = folder.read_record() if folder.is_run else None
+    config, chosen = _settle(config, plan.tokenizer, plan.store, record.base, stored)
+    record = record.model_copy(update={"config": config, "chosen": chosen, "code": code_identity(config)})
+    if stored:
         theirs, ours = (
             _inputs(each.contents, each.base) | {"store": each.store} for each in (stored, record)
         )
         require_same(theirs, ours, folder)
         require_same(settings_identity(stored.config), settings_identity(config), folder)
         require_same_code(stored.code, record.code or {}, folder)
-    return _with_batches(record, plan.tokenizer, plan.store)
+    return _with_batches(record, plan.tokenizer, plan.store, plan.replay)
+
+
+def _settle(
+    config: RunConfig,
+    tokenizer: Tokenizer,
+    store: TokenStore,
+    base: Base | None,
+    stored: RunRecord | None = None,
+) -> tuple[RunConfig, tuple[str, ...]]:
+    """The settings that depend on the tokens. A `stored` run keeps those that were chosen when it began."""
+
+    def epoch_steps(config: RunConfig) -> float:
+        drawn = [share for share in _mixture(config, store).shares(EPOCH_SAMPLE) if share.share]
+        return EPOCH_SAMPLE * sum(each.tokens for each in drawn) / sum(each.tokens_drawn for each in drawn)
+
+    sources = store.train.values()
+    material = Material(
+        tokens=sum(len(each.tokens) for each in sources),
+        epoch_steps=epoch_steps,
+        longest_chat=max((_longest_record(each) for each in sources if each.scored is not None), default=0),
+        has_new_tokens=bool(base and tokenizer.vocab_size > (base.tokenizer_size or base.model.vocab_dim)),
+    )
+    if stored and stored.test_texts is None:  # the first format had the same defaults with a base as without
+        return with_steps(config, material), ()
+    config, chosen = settle(config, material, stored and values_of(stored.config, stored.chosen))
+    if config.adapt.fit_tokens and not material.has_new_tokens:
+        raise UserError("adapt.fit_tokens is for the rows of an extended tokenizer. Leave it out.")
+    if config.replay.share and any(each.paired for each in sources):
+        raise UserError("DPO stays close to its base by itself. Leave [replay] out.")
+    return config, chosen
+
+
+def _longest_record(documents: TokenizedDocuments) -> int:
+    """A pair shares a row."""
+    lengths = documents.lengths
+    return int((lengths.reshape(-1, 2).sum(axis=1) if documents.paired else lengths).max(initial=0))
+
+
+def _text_settings(config: RunConfig) -> dict[str, Any]:
+    """Those that are known without the store, and that decide it."""
+    identity = settings_identity(config)
+    return {key: identity[key] for key in identity if key.startswith(("prepare.", "tokenizer.", "chat."))}
 
 
 def _was_extended(record: RunRecord) -> bool:
@@ -135,7 +191,11 @@ def _has_only_templated_chats(config: RunConfig, tokenizer: Tokenizer, store: To
     return has_only_chats and bool(tokenizer.chat_template) and config.prepare.chat_template
 
 
-def _with_batches(record: RunRecord, tokenizer: Tokenizer, store: TokenStore) -> Plan:
-    config = record.config
-    mixture = Mixture(store.train, config.data, config.row_length, config.train.batch_size, config.train.seed)
-    return Plan(record, tokenizer, store, mixture)
+def _with_batches(
+    record: RunRecord, tokenizer: Tokenizer, store: TokenStore, replay: TokenStore | None
+) -> Plan:
+    return Plan(record, tokenizer, store, _mixture(record.config, store), replay)
+
+
+def _mixture(config: RunConfig, store: TokenStore) -> Mixture:
+    return Mixture(store.train, config.data, config.row_length, config.train.batch_size, config.train.seed)

@@ -33,6 +33,8 @@ def _model(config: ModelConfig, vocab_size: int, base: Base | None) -> ModelConf
     fixed = inherited.keys() - ADJUSTABLE | (
         {"context"} if inherited.get("positions") == "learned" else set()
     )
+    if given.get("tied_head") is False:  # a head can start as a copy of the embedding
+        fixed -= {"tied_head"}
     if changed := [key for key in given if key in fixed and given[key] != inherited[key]]:
         raise UserError(
             f"model.{changed[0]} is {inherited[changed[0]]} in the base, and its weights depend on that. "
@@ -64,5 +66,5 @@ def fresh_parameters(model: ModelConfig, base: Base) -> list[str]:
     """Those of the user's own parts that the base has no weights for. They start at random."""
     if not (model.user_code or base.model.user_code):
         return []
-    grown = base.model.model_copy(update={"vocab_size": model.vocab_size})
+    grown = base.model.model_copy(update={"vocab_size": model.vocab_size, "tied_head": model.tied_head})
     return new_parameters(model, parameter_shapes(grown))

@@ -6,9 +6,11 @@ from typing import Any
 
 from jaxlm.run.logs import Logs
 from jaxlm.run.plan import Plan
+from jaxlm.run.recipe import SHOWN_SETTINGS, values_of
 from jaxlm.run.resolve import fresh_parameters
 from jaxlm.storage import Damaged, as_damage
 from jaxlm.train import Trainer
+from jaxlm.train.meter import Log
 
 
 def summarise_plan(plan: Plan, trainer: Trainer) -> dict[str, Any]:
@@ -23,8 +25,23 @@ def summarise_plan(plan: Plan, trainer: Trainer) -> dict[str, Any]:
         }
         | {"test_text": report.get("test_text")},
         "sources": [dataclasses.asdict(share) for share in plan.mixture.shares(plan.config.train.steps)],
+        "settings": values_of(plan.config, SHOWN_SETTINGS) if base else None,
         "real_token_share": plan.mixture.real_token_share(),
     }
+
+
+def with_bits_per_byte(log: Log, plan: Plan) -> Log:
+    """Each validation of raw text also per byte, so that curves compare across tokenizers."""
+    size = sum(each.text_bytes for each in plan.store.validation.values())
+    if plan.record.records != "text" or plan.config.train.loss or not size:
+        return log
+    labels = sum(float(batch.weights.sum()) for batch in plan.validation(plan.config.train.batch_size))
+
+    def write(line: dict[str, Any]) -> None:
+        loss = line.get("val_loss")
+        log(line if loss is None else line | {"val_bits_per_byte": loss * labels / size / math.log(2)})
+
+    return write
 
 
 def require_whole_logs(logs: Logs, step: int, result: dict[str, Any] | None) -> None:

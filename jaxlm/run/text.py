@@ -6,7 +6,7 @@ from pathlib import Path
 
 import filelock
 
-from jaxlm.corpus import NAMED_CORPORA, corpus_fingerprint, load_parallel
+from jaxlm.corpus import NAMED_CORPORA, CorpusConfig, corpus_fingerprint, load_parallel
 from jaxlm.errors import UserError
 from jaxlm.evaluate import EvaluationConfig
 from jaxlm.model import LanguageModel
@@ -25,12 +25,16 @@ from jaxlm.run.code import named_code
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Contents, RunFolder, RunRecord, save_tokenizer
 from jaxlm.run.measure import scored_texts
+from jaxlm.run.recipe import STEP_TOKENS
 from jaxlm.run.staging import local_store
 from jaxlm.run.stores import LostStore, find_store, store_fingerprint
 from jaxlm.storage import cache_folder, fingerprint
 from jaxlm.storage.places import is_url, place_at
 from jaxlm.tokenizers import Tokenizer, build_tokenizer, load_tokenizer
 from jaxlm.tokenizers.chat_setup import read_template, with_chat
+
+BYTES_PER_TOKEN = 3
+"""Of an extended tokenizer, roughly."""
 
 
 class Text:
@@ -55,6 +59,7 @@ class Text:
             "store": store_fingerprint(config.store) if config.store else None,
             "tokenizer": loaded.fingerprint if loaded else None,
             "balance_on": balance_on,
+            "replay": corpus_fingerprint(self._replay_corpus) if config.replay.files else None,
             "template": fingerprint(read_template(config.chat.template)[0]) if config.chat.template else None,
         }
 
@@ -94,8 +99,9 @@ class Text:
         if config.name and self._loaded_tokenizer:
             return self._loaded_tokenizer
         inputs = [self.contents["tokenizer"], self.contents["balance_on"]]
+        budget = self._training_bytes if config.vocab_size == "auto" else None
         path = self._place.path / self._name(
-            "tokenizer", *inputs, config.non_defaults("extend", "balance_on")
+            "tokenizer", *inputs, config.non_defaults("extend", "balance_on"), *filter(None, [budget])
         )
         path.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(path.with_name(f".{path.name}.lock")):  # the cells of a sweep share it
@@ -103,7 +109,7 @@ class Text:
                 is_test_text = holds_test_text(self.test_texts if config.is_parity_aware else ())
                 texts = self.cleaned.training_texts()
                 save_tokenizer(
-                    build_tokenizer(config, texts, unseen=lambda line: not is_test_text(line)), path
+                    build_tokenizer(config, texts, budget, unseen=lambda line: not is_test_text(line)), path
                 )
         return load_tokenizer(path)
 
@@ -127,6 +133,44 @@ class Text:
         if text and (store := text.make_store(tokenizer)).fingerprint == record.store:
             return store
         raise LostStore(folder)
+
+    def replay_store(
+        self, folder: RunFolder | None, record: RunRecord, tokenizer: Tokenizer, store: TokenStore
+    ) -> TokenStore | None:
+        """The tokens of `replay.files`, without the test text or what the run's own `store` holds out."""
+        if not self.config.replay.files:
+            return None
+        wanted = record.replay_store
+        if folder and wanted and (found := find_store(folder, wanted, tokenizer, self.prepared, None)):
+            return found
+        config = self.config.model_copy(update={"corpus": self._replay_corpus, "store": None})
+        held_out = [text for name in store.validation for text in store.validation_texts(name)]
+        made = Text(config, self.prepared, [*self.also_scored, *held_out]).make_store(tokenizer)
+        if folder and made.fingerprint != wanted:
+            raise LostStore(folder)
+        return made
+
+    @property
+    def _replay_corpus(self) -> CorpusConfig:
+        corpus = self.config.corpus
+        reading = corpus.model_dump(exclude={"files", "language", "group_by"}) if corpus else {}
+        return CorpusConfig.parse(reading | {"files": self.config.replay.files})
+
+    @property
+    def _training_bytes(self) -> float | None:
+        """About how much text the budget covers, before there is a tokenizer to count with."""
+        train = self.config.train
+        if train.epochs:
+            streams = self.cleaned.training_texts().values()
+            return train.epochs * sum(len(text.encode()) for texts in streams for text in texts())
+        if "steps" in train.model_fields_set:
+            given = self.config.data.length and "batch_size" in train.model_fields_set
+            return (
+                BYTES_PER_TOKEN
+                * train.steps
+                * (train.batch_size * self.config.row_length if given else STEP_TOKENS)
+            )
+        return train.tokens and BYTES_PER_TOKEN * train.tokens
 
     def _as_started(self, record: RunRecord) -> "Text | None":
         """With the test text that the run started with, if today's settings or its first still give that."""

@@ -1,8 +1,11 @@
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from jaxlm.config import Config, Names
+from jaxlm.errors import UserError
+
+BUDGETS = ("steps", "tokens", "epochs")
 
 
 class OptimizerConfig(Config):
@@ -10,8 +13,8 @@ class OptimizerConfig(Config):
 
     name: str = Field(default="adamw", pattern=r"^(adamw|muon|[\w.]+:\w+)$")
     """`adamw`, `muon`, or `module:object` of a function from (this config, schedule) to an Optax one."""
-    learning_rate: PositiveFloat = 1e-3
-    """The peak rate."""
+    learning_rate: PositiveFloat | Literal["auto"] = 1e-3
+    """The peak rate. `auto` finds one in short trials, by the held-out loss."""
     schedule: Literal["cosine", "wsd"] = "cosine"
     """After the warm-up: a cosine, or a stable stretch and then a linear decay."""
     warmup_steps: NonNegativeInt = 100
@@ -31,12 +34,22 @@ class OptimizerConfig(Config):
     from_base: bool = False
     """Take the optimiser's state and the step from the `base` run. `train.steps` then includes its steps."""
 
+    @property
+    def peak_rate(self) -> float:
+        if self.learning_rate == "auto":
+            raise UserError('Only a run can search for learning_rate = "auto". Give a number.')
+        return self.learning_rate
+
 
 class TrainConfig(Config):
     """The training loop."""
 
     steps: PositiveInt = 1000
-    """Optimiser steps."""
+    """Optimiser steps. With a base and no budget at all, one epoch."""
+    tokens: PositiveInt | None = None
+    """In place of `steps`: all that the model reads, with replay and the fitting of new rows."""
+    epochs: PositiveFloat | None = None
+    """In place of `steps`: passes over the training text."""
     batch_size: PositiveInt = 16
     """Rows in one step, over all devices."""
     micro_batch_size: PositiveInt | Literal["auto"] | None = None
@@ -62,6 +75,21 @@ class TrainConfig(Config):
     peak_tflops: PositiveFloat | None = None
     """One device's peak, for MFU. Looked up for common GPUs and TPUs in bfloat16 if unset."""
 
+    @model_validator(mode="after")
+    def _one_budget(self) -> Self:
+        if sum(bool(key in self.model_fields_set and getattr(self, key)) for key in BUDGETS) > 1:
+            raise ValueError("give only one of steps, tokens and epochs")
+        return self
+
+
+class ReplayConfig(Config):
+    """Other text in each batch, so that the model keeps what its base knew."""
+
+    share: float = Field(default=0.0, ge=0, lt=1)
+    """Of the tokens. If unset with a base, 0.1 for raw text or with `files`."""
+    files: Names = ()
+    """Text to replay, read like the corpus. If empty, the base writes it."""
+
 
 class AdaptConfig(Config):
     """Which parameters learn. A pattern is a glob over steps of a path like `layer_0/mlp/up/kernel`."""
@@ -76,3 +104,5 @@ class AdaptConfig(Config):
     """The addition is scaled by this ÷ the rank. The rank if unset."""
     lora_targets: Names = Field(default=("attention", "mlp"), min_length=1)
     """Patterns of the kernels that get an addition."""
+    fit_tokens: NonNegativeInt = 0
+    """Tokens spent on fitting an extension's rows before training, which unties the head. 15% if unset."""

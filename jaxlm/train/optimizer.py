@@ -12,7 +12,7 @@ MUON_OWNS = ("kernel", "lora_a", "lora_b")
 
 
 def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    peak, warmup = config.learning_rate, config.warmup_steps
+    peak, warmup = config.peak_rate, config.warmup_steps
     rise = optax.linear_schedule(peak / (warmup + 1), peak, warmup)  # from above 0, so that no step is wasted
     remaining = max(1, steps - warmup)
     if config.schedule == "cosine":

@@ -1,0 +1,126 @@
+"""The settings that suit a trained model, and the steps that a budget of tokens or epochs comes to.
+
+They fill only keys that a config leaves unset. A run records which, and keeps their values when it resumes.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jaxlm.data.batch import bucket
+from jaxlm.model.sharding import devices_along, imagined_mesh
+from jaxlm.run.config import RunConfig
+
+ROW_TOKENS, STEP_TOKENS, LARGEST_STEP_TOKENS = 256, 1024, 2**19
+RATE_TIMES_WIDTH = 0.024
+"""At `STEP_TOKENS` a step: 4e-5 for a model that is 576 wide."""
+LORA_BOOST, NEW_TOKENS_BOOST = 10, 4
+REPLAY_SHARE, FIT_SHARE, MOST_FIT_TOKENS = 0.1, 0.15, 1_000_000
+VALIDATIONS = 4
+SHOWN_SETTINGS = (
+    *("base", "train.steps", "train.batch_size", "data.length", "optimizer.learning_rate"),
+    *("optimizer.warmup_steps", "replay.share", "adapt.fit_tokens"),
+)
+
+
+@dataclass(frozen=True)
+class Material:
+    """What a run has to learn from."""
+
+    tokens: int
+    epoch_steps: Callable[[RunConfig], float]
+    """Steps for one pass over them, at a config's length and batch."""
+    longest_chat: int = 0
+    """In tokens, or 0 for raw text."""
+    has_new_tokens: bool = False
+
+
+def settle(
+    config: RunConfig, material: Material, kept: Mapping[str, Any] | None = None
+) -> tuple[RunConfig, tuple[str, ...]]:
+    """The config with a number of steps, and the keys chosen for its base. `kept` are earlier choices."""
+    given, chosen = config, []
+
+    def choose(key: str, value: Any) -> None:
+        nonlocal config
+        section, name = key.split(".")
+        if name not in getattr(given, section).model_fields_set:
+            config = replace(config, key, (kept or {}).get(key, value))
+            chosen.append(key)
+
+    train = config.train
+    if config.base is None or config.optimizer.from_base:
+        return with_steps(config, material), ()
+    if not (train.tokens or train.epochs or "steps" in train.model_fields_set):
+        config = replace(config, "train.epochs", 1.0)
+    budget = train.tokens or (config.train.epochs or 0) * material.tokens
+    # The batch that a run can make use of grows with about the root of its tokens.
+    step_tokens = min(LARGEST_STEP_TOKENS, max(STEP_TOKENS, 2 * math.sqrt(budget)))
+    length = max(ROW_TOKENS, bucket(step_tokens / 64), bucket(max(1, material.longest_chat - 1)))
+    choose("data.length", min(length, config.model.context))
+    choose("train.batch_size", _rows(config, step_tokens / config.row_length))
+    choose("train.micro_batch_size", "auto")
+
+    is_text = not material.longest_chat
+    choose("replay.share", REPLAY_SHARE if is_text or config.replay.files else 0.0)
+    budget = budget or train.steps * config.train.batch_size * config.row_length
+    if material.has_new_tokens and is_text:
+        choose("adapt.fit_tokens", min(MOST_FIT_TOKENS, round(FIT_SHARE * budget)))
+    config = with_steps(_untied(config), material)
+
+    steps = config.train.steps
+    choose("optimizer.learning_rate", usual_rate(config, material.has_new_tokens and is_text))
+    choose("optimizer.warmup_steps", min(200, steps // 10))
+    choose("optimizer.schedule", "wsd")
+    choose("optimizer.decay_fraction", 0.6)
+    choose("optimizer.final_fraction", 0.0)
+    choose("optimizer.weight_decay", 0.0)
+    choose("train.validate_every", min(1000, max(25, math.ceil(steps / VALIDATIONS))))
+    return config, tuple(chosen)
+
+
+def usual_rate(config: RunConfig, has_new_tokens: bool = False) -> float:
+    """For a trained model: lower for a wider one, and higher for a larger batch, LoRA or new tokens."""
+    batch = min(4, max(0.5, math.sqrt(config.train.batch_size * config.row_length / STEP_TOKENS)))
+    boost = LORA_BOOST if config.adapt.lora_rank else NEW_TOKENS_BOOST if has_new_tokens else 1
+    return float(f"{min(3e-3, RATE_TIMES_WIDTH / config.model.width * batch * boost):.1g}")
+
+
+def with_steps(config: RunConfig, material: Material) -> RunConfig:
+    """A budget of tokens covers all that the model reads: padding, replay and the fitting of new rows."""
+    train, steps = config.train, config.train.steps
+    if train.tokens:
+        steps = (train.tokens - config.adapt.fit_tokens) // (train.batch_size * config.row_length)
+    elif train.epochs:
+        steps = math.ceil(train.epochs * material.epoch_steps(config) / (1 - config.replay.share))
+    update = {"steps": max(1, steps), "tokens": None, "epochs": None}
+    return config.model_copy(update={"train": train.model_copy(update=update)})
+
+
+def values_of(config: RunConfig, keys: tuple[str, ...]) -> dict[str, Any]:
+    return {key: functools.reduce(getattr, key.split("."), config) for key in keys}
+
+
+def replace(config: RunConfig, key: str, value: Any) -> RunConfig:
+    section, name = key.split(".")
+    return config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
+
+
+def _rows(config: RunConfig, wanted: float) -> int:
+    """A power of two near `wanted`, made to divide into micro-batches and among the devices."""
+    micro = config.train.micro_batch_size
+    unit = math.lcm(
+        devices_along(imagined_mesh(config.mesh), "batch"), micro if isinstance(micro, int) else 1
+    )
+    return unit * 2 ** max(0, round(math.log2(wanted / unit)))
+
+
+def _untied(config: RunConfig) -> RunConfig:
+    """New rows are fitted apart for reading and for predicting, so the head must be a table of its own."""
+    if not (config.adapt.fit_tokens and config.model.tied_head):
+        return config
+    if "embedding" in (unfreeze := config.adapt.unfreeze or ()):
+        config = replace(config, "adapt.unfreeze", (*unfreeze, "head"))
+    return replace(config, "model.tied_head", False)

@@ -1,0 +1,87 @@
+"""Whether a run did better than its base, language by language, and at what cost in tokens and time."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from itertools import pairwise
+from typing import Any
+
+from jaxlm.evaluate.scoring import score_marked
+from jaxlm.generate import generate
+from jaxlm.intervals import Items, compare_rows
+from jaxlm.model import LanguageModel, ModelConfig
+from jaxlm.run.plan import Plan
+from jaxlm.train.adapt import VOCABULARY_TABLES
+
+Rows = list[dict[str, Any]]
+TIMED_TOKENS, TIMED_ROUNDS = 24, 3
+
+
+def verdict(before: Mapping[str, Any], after: Mapping[str, Any], seconds: tuple[float, float]) -> Rows:
+    """A row for each text that both models were scored on. `seconds` is a decoded token's, for each."""
+    base = {(row["corpus"], row["source"]): row for row in before["scores"] + before.get("replies", [])}
+    rows = []
+    for new in after["scores"] + after["replies"]:
+        if old := base.get((new["corpus"], new["source"])):
+            paired = compare_rows(new, old)
+            rows.append(
+                {
+                    "language": new["source"],
+                    "corpus": new["corpus"],
+                    "before": paired.pop("against"),
+                    "after": new["bits_per_byte"],
+                    **paired,
+                    "trained_on": bool(new.get("trained_on")),
+                    "tokens_before": old["tokens"],
+                    "tokens_after": new["tokens"],
+                    "decode_seconds_before": old["tokens"] * seconds[0],
+                    "decode_seconds_after": new["tokens"] * seconds[1],
+                }
+            )
+    return rows
+
+
+def reply_scores(model: LanguageModel, plan: Plan) -> Rows:
+    """Bits per byte of the held-out replies, as the run lays them out, if the model has all their tokens."""
+    rows = []
+    for name, held_out in plan.store.validation.items():
+        if held_out.scored is None or held_out.paired or held_out.tokens.max() >= model.tokenizer.vocab_size:
+            continue
+        spans = [slice(*bounds) for bounds in pairwise(held_out.offsets)]
+        marked = [(held_out.tokens[span].tolist(), held_out.scored[span].tolist()) for span in spans]
+        replies = [held_out.tokens[span][held_out.scored[span]].tolist() for span in spans]
+        scores = score_marked(model, marked, min(plan.config.row_length, model.config.context))
+        items = Items(
+            totals=[-score.log_prob / math.log(2) for score in scores],
+            weights=[max(1, len(plan.tokenizer.decode(ids).encode())) for ids in replies],
+            unit="chats",
+            data=plan.record.store,
+            higher_is_better=False,
+        )
+        figures = {"tokens": sum(map(len, replies)), "bits_per_byte": items.value, "items": asdict(items)}
+        rows.append({"corpus": "held-out replies", "source": name, **figures})
+    return rows
+
+
+def seconds_per_token(model: LanguageModel, base: ModelConfig) -> tuple[float, float]:
+    """Of the base and of the model, at batch 1 and taking turns.
+
+    Time depends on shapes and not on weights, so the model with the base's vocabulary stands in for the base.
+    """
+    models = [model]
+    if base.vocab_dim < model.config.vocab_dim:
+        tables = {
+            name: model.params[name][: base.vocab_dim] for name in VOCABULARY_TABLES if name in model.params
+        }
+        config = model.config.model_copy(update={"vocab_size": base.vocab_dim})
+        models.insert(0, replace(model, config=config, params=model.params | tables))
+    rounds = [[_seconds_per_token(each) for each in models] for _ in range(TIMED_ROUNDS)]
+    fastest = [min(times) for times in zip(*rounds, strict=True)]  # so not the round that compiles
+    return fastest[0], fastest[-1]
+
+
+def _seconds_per_token(model: LanguageModel) -> float:
+    started = time.perf_counter()
+    (completion,) = generate(model, [[0]], max_new_tokens=TIMED_TOKENS, end_ids=()).completions
+    return (time.perf_counter() - started) / len(completion.ids)

@@ -1,0 +1,167 @@
+"""Adapting with nothing but a base and text: defaults, budgets, replay, the rate search and the verdict."""
+
+import json
+import math
+
+import jax
+import numpy as np
+import pytest
+
+import jaxlm
+from jaxlm.errors import UserError
+from jaxlm.report.verdict import findings
+from jaxlm.run.recipe import Material, settle
+from jaxlm.run.resolve import resolve
+from jaxlm.train.rate_search import search_rate
+
+LINES = jaxlm.load_parallel("sample", ["tr", "es"]).lines
+ADAPT = ["base=base", "corpus.files=my-text"]
+
+
+@pytest.fixture
+def base(tmp_path, monkeypatch):
+    """A random model, which any training makes better, beside Turkish and Spanish text."""
+    monkeypatch.chdir(tmp_path)
+    for folder, language in ("my-text", "tur_Latn"), ("other", "spa_Latn"):
+        (tmp_path / folder).mkdir()
+        records = "".join(json.dumps({"text": line}) + "\n" for line in LINES[language])
+        (tmp_path / folder / f"{language}.jsonl").write_text(records)
+    texts = {"en": lambda: ["the cat sat on the mat all day"] * 9}
+    tokenizer = jaxlm.build_tokenizer(jaxlm.TokenizerConfig(kind="bpe", vocab_size=270), texts)
+    config = jaxlm.ModelConfig(vocab_size=tokenizer.vocab_size, context=32, layers=1, width=16, heads=2)
+    params = jaxlm.init_params(config, jax.random.key(7))
+    model = jaxlm.LanguageModel(config, params, tokenizer, (tokenizer.eos_id,))
+    jaxlm.export(model, "base")
+    return model
+
+
+def settled(*overrides, tokens=10**6, **material):
+    config = jaxlm.read_config("adapt", [*ADAPT, "model.context=8192", "model.width=576", *overrides])
+    steps = lambda config: tokens / (config.train.batch_size * config.row_length)  # noqa: E731
+    return settle(resolve(config, 300, None), Material(tokens, steps, **material))[0]
+
+
+def drawn(config):
+    return config.train.steps * config.train.batch_size * config.row_length
+
+
+def test_with_no_budget_the_text_is_read_once_beside_its_replay():
+    config = settled()
+    assert drawn(config) * (1 - config.replay.share) == pytest.approx(10**6, rel=0.01)
+    assert config.optimizer.learning_rate < 1e-4 and config.optimizer.warmup_steps < config.train.steps / 5
+
+
+@pytest.mark.parametrize("budget", [10**5, 10**7, 10**10])
+def test_a_budget_of_tokens_is_never_passed_and_pays_for_fitting_too(budget):
+    config = settled(f"train.tokens={budget}", has_new_tokens=True)
+    assert 0.98 * budget < drawn(config) + config.adapt.fit_tokens <= budget
+    assert config.adapt.fit_tokens and not config.model.tied_head
+
+
+def test_what_a_config_says_wins_and_chats_get_rows_that_hold_them():
+    config = settled(
+        "optimizer.learning_rate=0.5", "train.steps=7", "train.micro_batch_size=3", longest_chat=700
+    )
+    assert (config.optimizer.learning_rate, config.train.steps, config.row_length) == (0.5, 7, 1024)
+    assert config.train.batch_size % 3 == 0 and config.replay.share == 0
+
+
+def test_a_later_budget_replaces_an_earlier_one_but_two_at_once_are_refused():
+    assert jaxlm.read_config("quickstart", ["train.epochs=2"]).train.epochs == 2
+    with pytest.raises(UserError, match="only one of steps, tokens and epochs"):
+        jaxlm.read_config("quickstart", ["train.epochs=2", "train.steps=5"])
+
+
+@pytest.mark.parametrize("best", [2e-5, 1e-3, 7e-3])
+def test_the_search_finds_the_bottom_of_a_bowl_from_either_side(best):
+    rate, trials = search_rate(lambda rate: math.log(rate / best) ** 2 if rate < 0.05 else math.nan, 1e-3)
+    assert rate == pytest.approx(best, rel=0.05) and min(trials) < best < max(trials)
+
+
+def test_the_search_backs_away_from_rates_that_diverge():
+    rate, _ = search_rate(lambda rate: -rate if rate < 2e-4 else math.inf, 1e-3)
+    assert rate == pytest.approx(1e-3 / 9, rel=0.05)
+    with pytest.raises(UserError, match="diverged at every rate"):
+        search_rate(lambda rate: math.nan, 1e-3)
+
+
+def test_a_loss_is_named_before_any_gain_and_seen_text_earns_no_gain():
+    def row(language, verdict, difference, trained_on=False):
+        figures = {"before": 2.0, "difference": difference, "verdict": verdict, "trained_on": trained_on}
+        return {"language": language, "corpus": "news", **figures}
+
+    rows = [row("tur", "better", -0.2), row("eng", "worse", 0.1), row("ibo", "better", -1, trained_on=True)]
+    lines = findings({"verdict": rows, "best_step": 5, "step": 9})
+    assert lines[:2] == [
+        "Worse than its base in eng (news, +5.0%).",
+        "Better than its base in tur (news, −10.0%).",
+    ]
+    assert "trained on the text, in ibo" in lines[2] and "lowest at step 5" in lines[-1]
+
+
+@pytest.mark.slow
+def test_one_line_ends_in_a_verdict_and_a_stored_run_keeps_its_settings(base, tmp_path, cli, monkeypatch):
+    error, printed = cli("run", "adapt", *ADAPT)
+    assert error is None and printed.index("Better than its base in") < printed.index("Validation loss")
+    result = json.loads(cli("run", "adapt", *ADAPT, "--json")[1])
+    (row,) = (row for row in result["verdict"] if row["language"] == "tur_Latn")
+    (store,) = (tmp_path / "runs/adapt/prepared").glob("store-*")
+    texts = {"": jaxlm.prepare.open_store(store, base.tokenizer).validation_texts("tur_Latn")}
+    before, after = (
+        jaxlm.bits_per_byte(each, texts)[0].bits_per_byte for each in (base, jaxlm.load("runs/adapt"))
+    )
+    assert (row["before"], row["after"]) == pytest.approx((before, after), rel=1e-5)
+    assert row["difference_interval"][0] < row["difference"] < row["difference_interval"][1] < 0
+    assert row["tokens_before"] == row["tokens_after"] and row["decode_seconds_after"] > 0
+    assert {each["source"]: round(each["share"], 2) for each in result["sources"]} == {
+        "replay": 0.1,
+        "tur_Latn": 0.9,
+    }
+    first = json.loads((tmp_path / "runs/adapt/metrics.jsonl").read_text().splitlines()[0])
+    assert first["step"] == 0 and first["val_bits_per_byte"] == pytest.approx(before, rel=0.03)
+    assert "Better than its base in" in (tmp_path / "runs/adapt/report.html").read_text()
+
+    monkeypatch.setattr("jaxlm.run.recipe.RATE_TIMES_WIDTH", 1e-4)
+    assert json.loads(cli("run", "adapt", *ADAPT, "--json")[1]) == result
+    assert json.loads(cli("run", "runs/adapt/config.toml", "--out", "runs/adapt", "--json")[1]) == result
+    assert "optimizer.learning_rate" in cli("run", "adapt", *ADAPT, "optimizer.learning_rate=0.1")[0]
+
+
+@pytest.mark.slow
+def test_the_users_other_text_is_replayed_and_judged_and_the_rate_is_searched(base, tmp_path):
+    settings = [*ADAPT, "replay.files=other", "replay.share=0.25", "optimizer.learning_rate=auto"]
+    result = jaxlm.run_config("adapt", "run", settings)
+    assert {each["source"]: round(each["share"], 2) for each in result["sources"]}["replay spa_Latn"] == 0.25
+    assert ("replay", "spa_Latn") in {(row["corpus"], row["language"]) for row in result["verdict"]}
+    search = result["rate_search"]
+    best = min(search["trials"], key=lambda trial: trial["val_loss"] or math.inf)
+    assert len(search["trials"]) >= 3 and 0.5 < search["learning_rate"] / best["learning_rate"] < 2
+    assert search["learning_rate"] != pytest.approx(3e-3)
+    assert jaxlm.run_config("adapt", "run", settings) == result
+    (tmp_path / "other/more.txt").write_text("Otra frase.")
+    with pytest.raises(UserError, match="the text to replay"):
+        jaxlm.run_config("adapt", "run", settings)
+
+
+@pytest.mark.slow
+def test_fitted_rows_start_lower_than_the_mean_and_export_as_an_ordinary_checkpoint(base, transformers):
+    jaxlm.run_config(
+        "adapt", "trained", [*ADAPT, "train.steps=150", "optimizer.learning_rate=0.02", "replay.share=0"]
+    )
+    extended = ["base=trained", "corpus.files=my-text", "tokenizer.extend=trained/tokenizer", "train.steps=1"]
+    extended += ["tokenizer.vocab_size=auto", "tokenizer.min_count=10", "replay.share=0"]
+    mean, fitted = (
+        jaxlm.run_config("adapt", f"fit-{tokens}", [*extended, f"adapt.fit_tokens={tokens}"])
+        for tokens in (0, 8000)
+    )
+    assert fitted["first_val_loss"] < 0.95 * mean["first_val_loss"]
+    assert fitted["verdict"][0]["tokens_after"] < 0.9 * fitted["verdict"][0]["tokens_before"]
+
+    import torch
+
+    model = jaxlm.load("fit-8000")
+    jaxlm.export(model, "exported")
+    ids = [model.encode_prompt(LINES["tur_Latn"][0])[:32]]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("exported")(torch.tensor(ids)).logits
+    ours, _ = jaxlm.forward(model.config, model.params, np.array(ids))
+    np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)
