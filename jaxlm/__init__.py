@@ -35,7 +35,7 @@ _NAMES = {
     "studies.sweep": ["run_sweep"],
     "run.config_files": ["read_config"],
     "run.trackers": ["Tracker"],
-    "run.card": ["report_card"],
+    "run.report_card": ["report_card"],
     "run.pipeline": ["run_config"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}

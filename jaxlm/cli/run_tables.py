@@ -8,6 +8,7 @@ from rich.console import Console
 
 from jaxlm.cli.eval_tables import print_measured
 from jaxlm.cli.output import printable, table
+from jaxlm.cli.verdict import show_verdict
 
 
 def show_plan(screen: Console, plan: Mapping[str, Any]) -> None:
@@ -40,6 +41,10 @@ def show_plan(screen: Console, plan: Mapping[str, Any]) -> None:
     rows = [(s["source"], s["tokens"], f"{s['share']:.1%}", f"{s['epochs']:.2f}") for s in plan["sources"]]
     screen.print(table(["Source", "Tokens", "Share", "Epochs"], rows), "")
     screen.print(f"{_parameters(plan)} Batches are {plan['real_token_share']:.1%} real tokens.")
+    if settings := plan["settings"]:
+        batch = f"{settings['train.batch_size']:,} × {settings['data.length']:,} tokens"
+        rate = settings["optimizer.learning_rate"]
+        screen.print(f"{settings['train.steps']:,} steps of {batch}, with the learning rate {rate}.")
     if fresh := plan.get("fresh_parameters"):
         screen.print(
             printable(f"The base lacks {len(fresh):,} array(s), such as {fresh[0]}. They start afresh.")
@@ -71,7 +76,12 @@ def show_forecast(screen: Console, forecast: Mapping[str, Any]) -> None:
 
 
 def show_result(screen: Console, result: Mapping[str, Any]) -> None:
-    before = result["before"]
+    before, has_verdict = result["before"], result.get("verdict") is not None
+    if has_verdict:
+        show_verdict(screen, result)
+    if search := result.get("rate_search"):
+        trials = f"{len(search['trials'])} trials of {search['steps']:,} steps"
+        screen.print(f"\n{trials} chose a learning rate of {search['learning_rate']:.2g}.")
     if result["val_loss"] is None:
         screen.print(
             f"\nTrained {result['step']:,} steps. No text was held out, so there is no validation loss."
@@ -90,7 +100,7 @@ def show_result(screen: Console, result: Mapping[str, Any]) -> None:
         premiums = [(new["language"], old["premium"], new["premium"]) for old, new in pairs]
         title = f"Premium on {result['premiums'][0]['corpus']}"
         screen.print("", table(["Language", "Before", "After"], premiums, title))
-    print_measured(screen, result, before)
+    print_measured(screen, {**result, "scores": []} if result.get("verdict") else result, before)
     for name, value in result["custom"].items():
         screen.print(printable(f"{name}: {value}"))
     if result["samples"]:

@@ -21,6 +21,3 @@ def show_verdict(screen: Console, result: Mapping[str, Any]) -> None:
         for columns in QUALITY, COST:  # together they are too wide for a terminal
             screen.print("", table(columns, [[row[name] for name in columns] for row in rows], labels=2))
         screen.print(METHOD)
-    if search := result["rate_search"]:
-        trials = f"{len(search['trials'])} trials of {search['steps']:,} steps"
-        screen.print(f"\n{trials} chose a learning rate of {search['learning_rate']:.2g}.")

@@ -69,6 +69,9 @@ class Measurer:
     def scores(self, model: LanguageModel) -> Rows:
         held_out = {name: self.plan.store.validation_texts(name) for name in self.held_out}
         corpora: list[tuple[str, Mapping[str, Any]]] = [("held-out", held_out), *self.sources.items()]
+        if replay := self.plan.replay:
+            raw = [name for name, documents in replay.validation.items() if documents.scored is None]
+            corpora.append(("replay", {name: replay.validation_texts(name) for name in raw}))
         return [
             {"corpus": corpus} | asdict(row) | {"trained_on": self.trained_on.get((corpus, row.source), 0.0)}
             for corpus, sources in corpora

@@ -25,7 +25,9 @@ def summarise_plan(plan: Plan, trainer: Trainer) -> dict[str, Any]:
         }
         | {"test_text": report.get("test_text")},
         "sources": [dataclasses.asdict(share) for share in plan.mixture.shares(plan.config.train.steps)],
-        "settings": values_of(plan.config, SHOWN_SETTINGS) if base else None,
+        "settings": values_of(plan.config, SHOWN_SETTINGS) | {"data.length": plan.config.row_length}
+        if base
+        else None,
         "real_token_share": plan.mixture.real_token_share(),
     }
 

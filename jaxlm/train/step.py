@@ -51,7 +51,8 @@ def measure(
 ) -> tuple[Scalar, tuple[Scalar, Metrics]]:
     """Either form of a loss's result in one: the sum, and then the count and the metrics."""
     total, count, *rest = loss(params, batch, key)
-    metrics = {name: jnp.asarray(value, jnp.float32) for name, value in dict(*rest).items()}
+    given: dict[str, Any] = dict(*rest)
+    metrics = {name: jnp.asarray(value, jnp.float32) for name, value in given.items()}
     if wrong := [name for name, value in metrics.items() if value.shape]:
         raise UserError(f"The metric {wrong[0]} is an array. Sum it: it is divided by the loss's count.")
     return total, (count, metrics)
