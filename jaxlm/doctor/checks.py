@@ -61,8 +61,8 @@ def comparisons() -> list[Comparison]:
             for name, m in meshes.items()
         ),
         Comparison("sampling", sampling_error, exact),
-        Comparison("cached decoding", partial(decoding_error, None), 3 * usual),
-        Comparison("speculative decoding", partial(decoding_error, 3), 3 * usual),
+        Comparison("cached decoding", partial(decoding_error, None), usual),
+        Comparison("speculative decoding", partial(decoding_error, 3), usual),
     ]
 
 
