@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from itertools import pairwise
 from typing import Any
 
-from jaxlm.evaluate.scoring import score_marked
+from jaxlm.evaluate.packed import score_tokens
 from jaxlm.generate import generate
 from jaxlm.intervals import Items, compare_rows
 from jaxlm.model import LanguageModel, ModelConfig
@@ -51,9 +51,9 @@ def reply_scores(model: LanguageModel, plan: Plan) -> Rows:
         spans = [slice(*bounds) for bounds in pairwise(held_out.offsets)]
         marked = [(held_out.tokens[span].tolist(), held_out.scored[span].tolist()) for span in spans]
         replies = [held_out.tokens[span][held_out.scored[span]].tolist() for span in spans]
-        scores = score_marked(model, marked, min(plan.config.row_length, model.config.context))
+        scores = score_tokens(model, marked, min(plan.config.row_length, model.config.context))
         items = Items(
-            totals=[-score.log_prob / math.log(2) for score in scores],
+            totals=[-float(score.log_probs.sum()) / math.log(2) for score in scores],
             weights=[max(1, len(plan.tokenizer.decode(ids).encode())) for ids in replies],
             unit="chats",
             data=plan.record.store,
