@@ -96,7 +96,7 @@ def _planned(source: RunConfig | str | Path, overrides: Sequence[str], trust_cod
         else:
             config = read_config(source, overrides, trust_code=trust_code)
             base = load_base(config, trust_code) if config.base else None
-            yield new_plan(Text(config, scratch), base, base and describe_base(base, config))
+            yield new_plan(Text(config, scratch), base, describe_base(base, config) if base else None)
 
 
 def _interest(batch: Batch) -> np.ndarray:

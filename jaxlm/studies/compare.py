@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from flax.traverse_util import flatten_dict
@@ -192,7 +192,9 @@ def _group(members: Sequence[_Finished], differing: Sequence[str]) -> Group:
         runs=[run.name for run in members],
         settings={key: named.get(key, first.settings.get(key)) for key in differing},
         parameters=first.parameters,
-        measures={name: Spread(values) for name, values in measures.items() if None not in values},
+        measures={
+            name: Spread(cast(list[float], values)) for name, values in measures.items() if None not in values
+        },
         curve={step: Spread(values) for step, values in sorted(curve.items()) if len(values) == len(members)},
         against_base=_against_base(members),
     )
