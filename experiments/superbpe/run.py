@@ -3,7 +3,6 @@
 import argparse
 import json
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import transformers
 
@@ -12,11 +11,15 @@ from jaxlm.fertility import measure_fertility
 from jaxlm.progress import track
 from jaxlm.report.figures import MUTED, paper_figure, save_figure
 from jaxlm.storage import write_text
-from jaxlm.tokenizers import Tokenizer, TokenizerConfig, build_tokenizer, save_for_transformers
+from jaxlm.tokenizers import (
+    TokenizerConfig,
+    build_tokenizer,
+    load_tokenizer,
+)
 
 HERE = Path(__file__).parent
-VOCAB_SIZE = 32_768
-BYTES_PER_LANGUAGE = 2_400_000
+VOCAB_SIZE = 16_384
+BYTES_PER_LANGUAGE = 1_000_000
 FROM_WIKIPEDIA, FROM_NTREX = ("eng_Latn", "zho_Hant"), ("jpn_Jpan", "tha_Thai", "khm_Khmr")
 LABELS = {
     "bpe": "BPE",
@@ -37,11 +40,9 @@ def first_documents(path: Path) -> list[str]:
     return texts
 
 
-def check(tokenizer: Tokenizer, lines: list[str]) -> dict[str, int]:
+def check(folder: Path, lines: list[str]) -> dict[str, int]:
     counts = {"lines": len(lines), "round_trip": 0, "same_ids_in_transformers": 0}
-    with TemporaryDirectory() as folder:
-        save_for_transformers(tokenizer, Path(folder))
-        theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer, theirs = load_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder)
     for first in track(range(0, len(lines), 2000), "Checking", -(-len(lines) // 2000)):
         batch = lines[first : first + 2000]
         rows = theirs(batch, add_special_tokens=False, return_attention_mask=False)["input_ids"]
@@ -73,6 +74,7 @@ def draw(rows: list[dict], out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a folder with eng_Latn.jsonl.gz and zho_Hant.jsonl.gz")
+    parser.add_argument("--work", type=Path, default=Path("runs/superbpe"), help="tokenizers here are reused")
     parser.add_argument("--out", type=Path, default=HERE)
     arguments = parser.parse_args()
 
@@ -82,10 +84,12 @@ def main() -> None:
     ntrex = load_parallel("ntrex128", FROM_NTREX)
     texts |= {language: list(ntrex.documents(language)) for language in FROM_NTREX}
     streams = {language: documents.copy for language, documents in texts.items()}
-    tokenizers = {
-        kind: build_tokenizer(TokenizerConfig(kind=kind, vocab_size=VOCAB_SIZE), streams)
-        for kind in track(LABELS, "Training", len(LABELS))
-    }
+    for kind in track(LABELS, "Training", len(LABELS)):
+        if not (arguments.work / kind).exists():
+            build_tokenizer(TokenizerConfig(kind=kind, vocab_size=VOCAB_SIZE), streams).save(
+                arguments.work / kind
+            )
+    tokenizers = {kind: load_tokenizer(arguments.work / kind) for kind in LABELS}
 
     result = measure_fertility(load_parallel("flores200:devtest", list(texts)), tokenizers)
     rows = [
@@ -110,7 +114,8 @@ def main() -> None:
         },
         "entries": {kind: tokenizer.vocab_size for kind, tokenizer in tokenizers.items()},
         "flores": {
-            kind: check(tokenizers[kind], flores[:: 1 if kind == "superbpe" else 20]) for kind in BASELINES
+            kind: check(arguments.work / kind, flores[:: 1 if kind == "superbpe" else 50])
+            for kind in BASELINES
         },
     }
     write_text(arguments.out / "results.json", json.dumps(summary, indent=1) + "\n")
