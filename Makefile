@@ -1,6 +1,8 @@
 # Every target sets up .venv first, and does so again only when the requirements change.
 PYTHON ?= python3
 EXTRAS ?= test,lint,sentencepiece
+# CI sets this empty, and so runs the slow tests too.
+MARKS ?= not slow
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 comma := ,
@@ -12,7 +14,7 @@ quickstart: $(call installed,)
 	$(BIN)/jaxlm run quickstart --out runs/quickstart
 
 test: install
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile -m '$(MARKS)' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

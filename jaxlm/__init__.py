@@ -17,6 +17,7 @@ _NAMES = {
         *("forward", "hidden_states", "init_params"),
     ],
     "hub": ["export"],
+    "hub.gguf": ["export_gguf"],
     "generate": [
         "GenerationConfig",
         "Sampler",

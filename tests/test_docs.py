@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,13 +18,21 @@ from jaxlm.run import config_files
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PAGES = [*MANUAL, *sorted(ROOT.glob("experiments/**/README.md"))]
+TUTORIALS = sorted(ROOT.glob("docs/tutorials/*.md"))
+PAGES = [*MANUAL, *TUTORIALS, *sorted(ROOT.glob("experiments/**/README.md"))]
 # What needs a model from the hub, the reader's own files, other devices or minutes is parsed and not run.
 NOT_RUN = re.compile(
     r"HuggingFaceTB|openai-community|FacebookAI|flores200|\$[A-Z]|JAX_NUM|crawl/|train\.jsonl|mine\.toml"
     r"|--config popular|run (study|shakespeare|wikipedia)|-1b|-124m"
 )
 NEEDS_DATA = re.compile(r"ntrex128|\d+k_base")
+SMALLER = {
+    "HuggingFaceTB/SmolLM2-135M": "base",
+    "--vocab-size auto": "--vocab-size 1100",
+    "tokens=100000": "tokens=8000",
+    "bytes 40000": "bytes 4000",
+    "steps = 200": "steps = 4",
+}
 SMALL = """
 [model]
 layers = 1
@@ -99,6 +108,7 @@ def examples(page):
             yield from (("command", each) for line, each in commands(block) if not NOT_RUN.search(line))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in MANUAL if any(examples(page))], ids=name)
 def test_examples_run_in_the_order_shown(page, quickstart, cli, request, tmp_path, monkeypatch):
     if NEEDS_DATA.search(str(list(examples(page)))):
@@ -114,3 +124,29 @@ def test_examples_run_in_the_order_shown(page, quickstart, cli, request, tmp_pat
             exec(example, variables)
         elif file := re.match(r"# (\S+\.toml)", example):
             Path(file[1]).write_text(example, encoding="utf-8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", TUTORIALS, ids=name)
+def test_tutorials_run_word_for_word_at_a_small_size(page, quickstart, cli, request, tmp_path, monkeypatch):
+    if NEEDS_DATA.search(text := page.read_text(encoding="utf-8")):
+        request.getfixturevalue("tiktoken_cache")
+    if "llama-completion" in text and not shutil.which("llama-completion"):
+        pytest.skip("needs llama.cpp's programs on the PATH")
+    monkeypatch.chdir(tmp_path)
+    jaxlm.export(jaxlm.load(quickstart), "base")
+    Path("my-text").mkdir()
+    for number, story in enumerate(jaxlm.load_parallel("sample", ["zh-TW"]).documents("zho_Hant")):
+        Path(f"my-text/story-{number}.zh-TW.txt").write_text(story, encoding="utf-8")
+
+    for _, block in blocks(page):
+        for full, small in SMALLER.items():
+            block = block.replace(full, small)
+        if file := re.match(r"# (\S+\.(toml|py))\n", block):
+            Path(file[1]).write_text(block, encoding="utf-8")
+            continue
+        for program, *arguments in map(shlex.split, block.splitlines()):
+            if program == "jaxlm":
+                assert cli(*arguments)[0] is None, arguments
+            else:
+                subprocess.run([program, *arguments], check=True, capture_output=True, timeout=120)
