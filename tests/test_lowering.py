@@ -1,6 +1,8 @@
 """The step and the decode loop lower for accelerators. That shows no more than that: nothing runs."""
 
 import functools
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -9,7 +11,8 @@ import pytest
 from jaxlm.data import shift
 from jaxlm.generate import GenerationConfig, Sampler, decode, first_token, prefill
 from jaxlm.model import KVCache, ModelConfig, cross_entropy, init_params
-from jaxlm.train import OptimizerConfig, init_state, make_optimizer, train_step
+from jaxlm.model.sharding import MeshConfig, make_mesh
+from jaxlm.train import OptimizerConfig, TrainConfig, Trainer, init_state, make_optimizer, train_step
 
 CONFIG = ModelConfig(vocab_size=512, layers=1, width=256, heads=4, kv_heads=2, dtype="bfloat16")
 
@@ -47,3 +50,41 @@ def test_the_decode_loop_lowers(params, platform):
 
     sampler = Sampler.create(GenerationConfig(), CONFIG.vocab_dim)
     assert "stablehlo.while" in lowered(generate, platform, params, sampler, np.ones((2, 4), np.int32))
+
+
+def precisions(module):
+    """For each product, whether it asks for the highest precision."""
+    return ["[HIGHEST, HIGHEST]" in line for line in re.findall(r"stablehlo.dot_general.*", module)]
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+@pytest.mark.parametrize("program", ["gradient", "step", "decoding"])
+def test_float32_asks_for_the_highest_precision_in_every_product(platform, program, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parent / "model")
+    own = {"mlp": {"code": "own_parts:Penalised", "layers": [0]}}
+    config = ModelConfig(vocab_size=32, layers=2, width=16, experts=2, dtype="float32", remat=True, parts=own)
+    params, ones = init_params.eval_shape(config, jax.random.key(0)), np.ones((2, 9), np.int32)
+
+    def generate(params, sampler):
+        logits, cache = prefill(config, params, KVCache.empty(config, 2, 32), ones)
+        return decode(config, params, sampler, first_token(sampler, cache, logits, 9)[0], 8)[1]
+
+    if program == "gradient":
+        module = lowered(
+            jax.grad(lambda params: cross_entropy(config, params, shift(ones, ones))[0]), platform, params
+        )
+    elif program == "step":
+        mesh = make_mesh(MeshConfig(), jax.devices()[:1])
+        trainer = Trainer(config, OptimizerConfig(name="muon"), TrainConfig(batch_size=2), mesh)
+        module = lowered(trainer.step, platform, trainer.abstract_state, shift(ones, ones))
+    else:
+        module = lowered(generate, platform, params, Sampler.create(GenerationConfig(), 32))
+    assert len(precisions(module)) > 10 and all(precisions(module))
+    assert jax.config.jax_default_matmul_precision is None
+
+
+def test_bfloat16_leaves_the_precision_to_the_device(params):
+    module = lowered(
+        functools.partial(cross_entropy, CONFIG), "cuda", params, shift(*np.ones((2, 2, 9), np.int32))
+    )
+    assert precisions(module) and not any(precisions(module))

@@ -9,7 +9,6 @@ from jaxlm.model import ModelConfig
 
 Settings = dict[str, Any]
 SLIDING, FULL = "sliding_attention", "full_attention"
-MOST_LAYERS = 10_000
 
 
 class LayerSettings(NamedTuple):
@@ -21,12 +20,6 @@ class LayerSettings(NamedTuple):
 
 def unsupported(key: str, value: Any, remedy: str = "Use a model without it") -> UserError:
     return UserError(f"{key} = {json.dumps(value)[:80]} is not supported. {remedy}.")
-
-
-def _every_layer(config: ModelConfig) -> range:
-    if config.layers > MOST_LAYERS:
-        raise unsupported("num_hidden_layers", config.layers, f"The most is {MOST_LAYERS:,}")
-    return range(config.layers)
 
 
 def _selection(flags: Iterable[Any]) -> tuple[int, ...] | None:
@@ -56,7 +49,7 @@ def _listed(settings: Settings, key: str, config: ModelConfig, allowed: tuple[An
 def _windows(settings: Settings, config: ModelConfig, slides: Callable[[int], bool]) -> dict[str, Any]:
     """From `layer_types`, or else from the family's rule."""
     kinds = _listed(settings, "layer_types", config, (SLIDING, FULL))
-    layers = _selection(kinds[n] == SLIDING if kinds else slides(n) for n in _every_layer(config))
+    layers = _selection(kinds[n] == SLIDING if kinds else slides(n) for n in range(config.layers))
     return {"window_layers": layers} if config.window and layers != () else {"window": None}
 
 
@@ -98,7 +91,7 @@ def _read_qwen_moe(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     if not isinstance(dense, list):
         raise unsupported("mlp_only_layers", dense, "Give a list of layers")
     return {
-        "expert_layers": _selection((n + 1) % step == 0 and n not in dense for n in _every_layer(config)),
+        "expert_layers": _selection((n + 1) % step == 0 and n not in dense for n in range(config.layers)),
         "window": config.window if settings["use_sliding_window"] else None,
     }
 
@@ -124,7 +117,7 @@ def _read_smollm3(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     interval = _interval(settings, "no_rope_layer_interval", 4)
     # In spite of its name, the list has a 1 where a layer does rotate.
     rotates = _listed(settings, "no_rope_layers", config, (0, 1)) or [
-        (n + 1) % interval for n in _every_layer(config)
+        (n + 1) % interval for n in range(config.layers)
     ]
     windows = _windows(
         settings, config, lambda n: settings.get("use_sliding_window", False) and not rotates[n]

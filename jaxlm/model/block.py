@@ -8,7 +8,7 @@ from jaxlm.kernels.masks import Mask
 from jaxlm.model.attention import Attention
 from jaxlm.model.experts import Experts
 from jaxlm.model.layers import MLP, Hidden, Ids, norm
-from jaxlm.model.parts import Part, make_part, unbound_part
+from jaxlm.model.parts import Part, empty_cache_of, make_part
 
 
 class Block(Part):
@@ -37,4 +37,4 @@ class Block(Part):
     @nn.nowrap
     def empty_cache(self, batch_size: int, capacity: int) -> Any:
         """Its attention's."""
-        return unbound_part(self.config, "attention", Attention).empty_cache(batch_size, capacity)
+        return empty_cache_of(self.config, "attention", Attention, batch_size, capacity)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 from jaxlm.errors import UserError
 from jaxlm.model.block import Block
 from jaxlm.model.config import ModelConfig
-from jaxlm.model.parts import unbound_part
+from jaxlm.model.parts import empty_cache_of
 from jaxlm.model.slots import has_slots
 
 UNBOUNDED = 2**30
@@ -30,8 +30,9 @@ class KVCache:
 
     @classmethod
     def empty(cls, config: ModelConfig, batch_size: int, capacity: int) -> Self:
-        blocks = [unbound_part(layer, "block", Block) for layer in config.layer_configs]
-        layers = tuple(block.empty_cache(batch_size, capacity) for block in blocks)
+        layers = tuple(
+            empty_cache_of(layer, "block", Block, batch_size, capacity) for layer in config.layer_configs
+        )
         return cls(layers, jnp.zeros(batch_size, jnp.int32))
 
     @property

@@ -28,6 +28,8 @@ ADJUSTABLE = HOW_COMPUTED | {
 """The keys that may differ from those of the base whose weights a run starts from."""
 SLICE = re.compile(r"(-?\d+)?:(-?\d+)?(:([1-9]\d*)?)?")
 
+Size = Annotated[int, Field(gt=0, le=2**24)]
+
 
 def _read_layers(value: Any) -> Any:
     if isinstance(value, str) and not SLICE.fullmatch(value):
@@ -92,29 +94,29 @@ class RopeScaling(Config):
 class ModelConfig(Config):
     """The decoder. The defaults are a small Llama."""
 
-    vocab_size: PositiveInt | None = None
+    vocab_size: Size | None = None
     """Rows of the embedding. A run takes the tokenizer's size if unset."""
-    context: PositiveInt = 256
+    context: Size = 256
     """The most tokens that the model reads at once."""
-    layers: PositiveInt = 4
+    layers: int = Field(default=4, gt=0, le=4096)
     """Blocks of attention and MLP."""
-    width: PositiveInt = 128
+    width: Size = 128
     """Size of the residual stream."""
-    heads: PositiveInt = 4
+    heads: Size = 4
     """Query heads."""
-    kv_heads: PositiveInt | None = None
+    kv_heads: Size | None = None
     """Key-value heads: `heads` if unset, fewer for grouped-query attention, 1 for multi-query."""
-    head_size: PositiveInt | None = None
+    head_size: Size | None = None
     """`width / heads` if unset."""
-    mlp_width: PositiveInt | None = None
+    mlp_width: Size | None = None
     """4 × width if unset; with a gate 8/3 × width, rounded up to a multiple of 64."""
     mlp: Literal["swiglu", "geglu", "gelu", "gelu_tanh"] = "swiglu"
     """`gelu_tanh` is GPT-2's approximation, and `geglu` is Gemma's gate with it."""
-    experts: PositiveInt | None = None
+    experts: Size | None = None
     """Makes the MLP a mixture of this many gated experts."""
     experts_per_token: PositiveInt = 2
     """How many of them a token uses."""
-    expert_width: PositiveInt | None = None
+    expert_width: Size | None = None
     """Of each expert's hidden layer. `mlp_width` if unset."""
     expert_layers: Layers | None = None
     """The layers with experts: indices such as `[1, 3]`, or a slice such as `"1::2"`. All if unset."""

@@ -1,6 +1,7 @@
 """The decoder's small parts: norms, the MLP and positions."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,12 @@ Heads = Float[Array, "batch heads time head_size"]
 Ids = Int[Array, "batch time"]
 
 gelu_tanh = functools.partial(jax.nn.gelu, approximate=True)
-ACTIVATIONS = {"swiglu": jax.nn.silu, "geglu": gelu_tanh, "gelu": gelu, "gelu_tanh": gelu_tanh}
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "swiglu": jax.nn.silu,
+    "geglu": gelu_tanh,
+    "gelu": gelu,
+    "gelu_tanh": gelu_tanh,
+}
 
 
 class Norm(Part):

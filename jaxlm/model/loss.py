@@ -28,8 +28,10 @@ def loss_and_metrics(
     """`cross_entropy`, and what the model's parts log. A loss of your own takes the first four arguments."""
     arguments, weights, recorded = _read(config, params, batch, dropout_key)
     total = summed_loss(logits_at_once, *arguments, weights)
-    terms = {name: sum(sums) for name, sums in _weighted(recorded.get(LOSSES, {}), weights).items()}
-    metrics = {
+    terms: dict[str, Any] = {
+        name: sum(sums) for name, sums in _weighted(recorded.get(LOSSES, {}), weights).items()
+    }
+    metrics: dict[str, Any] = {
         name: sum(sums) / len(sums) for name, sums in _weighted(recorded.get(METRICS, {}), weights).items()
     }
     if twice := terms.keys() & metrics.keys():

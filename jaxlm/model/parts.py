@@ -75,6 +75,12 @@ def unbound_part(config: ModelConfig, role: str, ours: type[nn.Module]) -> Any:
     return kind(config, **options, parent=None)
 
 
+def empty_cache_of(config: ModelConfig, role: str, ours: Any, batch_size: int, capacity: int) -> Any:
+    """A module that does not say what it caches gets what ours would."""
+    part = unbound_part(config, role, ours)
+    return getattr(type(part), "empty_cache", ours.empty_cache)(part, batch_size, capacity)
+
+
 def part_class(config: ModelConfig, role: str, ours: Any = None) -> tuple[Any, dict[str, Any]]:
     """And the values of its options."""
     part = config.own_parts.get(role)
@@ -96,9 +102,9 @@ def check_parts(config: ModelConfig) -> ModelConfig:
 
 def _load(role: str, part: PartConfig) -> tuple[Any, Config]:
     kind = import_object(part.code)
-    if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
+    if not callable(kind):
         raise UserError(f"{part.code} is not a Flax module. Subclass the {role} that jaxlm.model has.")
-    schema = _options_of(kind)
+    schema = _options_of(kind) if isinstance(kind, type) and issubclass(kind, nn.Module) else _Options
     if part.options and not schema.model_fields:
         raise UserError(f"{part.code} has no options. Give the class annotated fields, or leave them out.")
     try:

@@ -12,6 +12,8 @@ from jaxlm.hub import export, load_pretrained, read_model_config
 from jaxlm.model.layers import rotary_frequencies
 from jaxlm.tokenizers import load_tokenizer, save_for_transformers
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE = 1e-4
 SIZES = {"vocab_size": 258, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 ROTARY = {"intermediate_size": 48, "num_key_value_heads": 2, "max_position_embeddings": 64}
