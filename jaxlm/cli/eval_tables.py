@@ -59,7 +59,7 @@ def _table(cells: Sequence[Mapping[str, str]], labels: int, title: str | None = 
         cells, labels = (
             [
                 {key: cell for key, cell in row.items() if key not in ("Metric", "Items")}
-                | {"Task": f"{row['Task']}: {row['Metric']}".removesuffix(": accuracy")}
+                | {"Task": f"{row['Task']}: {row['Metric']}".removesuffix("accuracy").rstrip(": ")}
                 for row in cells
             ],
             1,

@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jaxlm.corpus import Document
 from jaxlm.errors import UserError
-from jaxlm.evaluate.packed import score_tokens, window_of
+from jaxlm.evaluate.packed import for_scoring, score_tokens, window_of
 from jaxlm.evaluate.scoring import document_start
 from jaxlm.intervals import FEWEST_ITEMS, Interval, Items
 from jaxlm.model import LanguageModel
@@ -55,7 +55,7 @@ def bits_per_byte(
     max_bytes: int | None = None,
 ) -> list[TextScore]:
     """Score each document alone, after the start token and with no end token. Of a chat, only the replies."""
-    window = window_of(model, context)
+    model, window = for_scoring(model), window_of(model, context)
     return [
         _score_source(model, source, list(first_bytes(texts, max_bytes)), window)
         for source, texts in sources.items()

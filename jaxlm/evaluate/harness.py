@@ -13,6 +13,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from jaxlm.errors import UserError
 from jaxlm.evaluate.journal import Journal
+from jaxlm.evaluate.packed import for_scoring
 from jaxlm.evaluate.scoring import document_start, score
 from jaxlm.generate import GenerationConfig, generate
 from jaxlm.model import LanguageModel
@@ -47,7 +48,8 @@ class HarnessModel(LM):
         journal: Journal | None = None,
     ) -> None:
         super().__init__()
-        self.model, self.batch_size, self.seed, self.journal = model, batch_size, seed, journal or Journal()
+        self.model, self.journal = for_scoring(model), journal or Journal()
+        self.batch_size, self.seed = batch_size, seed
         self.max_length = min(max_length or model.config.context, model.config.context)
         self.thinking, self.think_end = thinking, think_end
         self.drops_system = False

@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -61,6 +62,13 @@ def score_tokens(
         advance(len(places))
     cuts = offsets[np.searchsorted([window.sequence for window in windows], range(len(sequences) + 1))]
     return [TokenScores(log_probs[start:stop], is_greedy[start:stop]) for start, stop in pairwise(cuts)]
+
+
+def for_scoring(model: LanguageModel) -> LanguageModel:
+    """In float32 unless a dtype was chosen, so that scores do not depend on the hardware."""
+    if model.config.dtype != "auto":
+        return model
+    return replace(model, config=model.config.model_copy(update={"dtype": "float32"}))
 
 
 def window_of(model: LanguageModel, context: int | None) -> int:

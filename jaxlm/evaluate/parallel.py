@@ -17,7 +17,6 @@ from jaxlm.model import LanguageModel
 from jaxlm.progress import progress_bar
 from jaxlm.storage import fingerprint
 
-CORPUS = "flores200"
 CHOICES = 4
 TRANSLATION_SHOTS = 5
 SENTENCES_AT_ONCE = 8
@@ -30,18 +29,18 @@ class Line(NamedTuple):
     article: str
 
 
-def true_translation(corpus: str | None, config: EvaluationConfig) -> list[ChoiceTask]:
-    name = f"true-translation:{corpus or CORPUS}"
+def true_translation(corpus: str, config: EvaluationConfig, encoding: str) -> list[ChoiceTask]:
+    name = f"true-translation:{corpus}"
     return [
         _choice_task(name, language, lines, config, f"{language_name(language)}:")
-        for language, lines in _translations(corpus or CORPUS, config).items()
+        for language, lines in _translations(corpus, config, encoding).items()
     ]
 
 
-def next_sentence(corpus: str | None, config: EvaluationConfig) -> list[ChoiceTask]:
+def next_sentence(corpus: str, config: EvaluationConfig, encoding: str) -> list[ChoiceTask]:
     name, parallel = (
-        f"next-sentence:{corpus or CORPUS}",
-        load_parallel(corpus or CORPUS, config.languages or None),
+        f"next-sentence:{corpus}",
+        load_parallel(corpus, config.languages or None, encoding),
     )
     articles, tasks = parallel.document_ids, []
     for language, texts in parallel.lines.items():
@@ -56,17 +55,17 @@ def next_sentence(corpus: str | None, config: EvaluationConfig) -> list[ChoiceTa
     return tasks
 
 
-def translate(corpus: str | None, config: EvaluationConfig) -> list["TranslationTask"]:
-    name, shots = f"translate:{corpus or CORPUS}", TRANSLATION_SHOTS if config.shots is None else config.shots
+def translate(corpus: str, config: EvaluationConfig, encoding: str) -> list["TranslationTask"]:
+    name, shots = f"translate:{corpus}", TRANSLATION_SHOTS if config.shots is None else config.shots
     return [
         TranslationTask(name, language, *_split(name, lines, shots, config.limit))
-        for language, lines in _translations(corpus or CORPUS, config).items()
+        for language, lines in _translations(corpus, config, encoding).items()
     ]
 
 
-def _translations(corpus: str, config: EvaluationConfig) -> dict[str, list[Line]]:
+def _translations(corpus: str, config: EvaluationConfig, encoding: str) -> dict[str, list[Line]]:
     parallel = load_parallel(
-        corpus, config.languages or None, reference=language_label(config.source_language)
+        corpus, config.languages or None, encoding, reference=language_label(config.source_language)
     )
     (source,) = choose_languages(corpus, [config.source_language], list(parallel.lines))
     if len(parallel.lines) < 2:

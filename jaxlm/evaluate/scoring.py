@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxlm.errors import UserError
 from jaxlm.evaluate.journal import Journal
-from jaxlm.evaluate.packed import Score, score_tokens, window_of
+from jaxlm.evaluate.packed import Score, for_scoring, score_tokens, window_of
 from jaxlm.evaluate.shared import Request, families, schedule, score_shared, shared_length
 from jaxlm.model import LanguageModel
 from jaxlm.progress import progress_bar
@@ -36,7 +36,7 @@ def score(
     journal.add({key: Score(0.0, True) for request, key in keys.items() if request.given == len(request.ids)})
     left = [request for request, key in keys.items() if key not in journal.entries]
     with progress_bar("Scoring", len(keys), len(keys) - len(left)) as advance:
-        for finished in _score_requests(model, left, context):
+        for finished in _score_requests(for_scoring(model), left, context):
             journal.add({keys[request]: found for request, found in finished.items()})
             advance(len(finished))
     return [Score(*journal.entries[keys[request]]) for request in requests]

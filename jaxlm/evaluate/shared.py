@@ -108,20 +108,21 @@ def score_shared(model: LanguageModel, plan: Schedule) -> Iterator[dict[Request,
         _, cache = _feed_step(model, cache, [Chunk(start, plan.stem[start : start + TOKENS_PER_STEP], [])])
     cache = cache.fork(jax.numpy.zeros(len(plan.rows), int))
 
-    scores: dict[Request, Score] = defaultdict(lambda: Score(0.0, True))
-    waiting = Counter(request for row in plan.rows for chunk in row for *_, request in chunk.labels)
+    # By identity, since hashing a request reads its whole context.
+    scores: dict[int, Score] = defaultdict(lambda: Score(0.0, True))
+    waiting = Counter(id(request) for row in plan.rows for chunk in row for *_, request in chunk.labels)
     for step in zip_longest(*plan.rows, fillvalue=Chunk(0, (), [])):
         hidden, cache = _feed_step(model, cache, step)
         wanted = [(row, *label) for row, chunk in enumerate(step) for label in chunk.labels]
         places = np.array([row * hidden.shape[1] + offset for row, offset, _, _ in wanted], int)
-        found = score_labels(model, hidden, places, np.array([id for _, _, id, _ in wanted], int))
+        found = score_labels(model, hidden, places, np.array([label for _, _, label, _ in wanted], int))
         finished = {}
         for (*_, request), log_prob, is_greedy in zip(wanted, *(a.tolist() for a in found), strict=True):
-            so_far = scores[request]
-            scores[request] = Score(so_far.log_prob + log_prob, so_far.is_greedy and is_greedy)
-            waiting[request] -= 1
-            if not waiting[request]:
-                finished[request] = scores.pop(request)
+            so_far = scores[key := id(request)]
+            scores[key] = Score(so_far.log_prob + log_prob, so_far.is_greedy and is_greedy)
+            waiting[key] -= 1
+            if not waiting[key]:
+                finished[request] = scores.pop(key)
         yield finished
 
 

@@ -43,6 +43,8 @@ def read_questions(
     """A task for each language. Its first `shots` questions are shown solved, and not asked."""
     columns = ("question", "context", "choices", *LETTERS, *NUMBERED, *LETTERED, *ANSWER, *GROUP, *LANGUAGE)
     rows = list(read_rows(path, columns, encoding))
+    if "premise" in rows[0].cells:
+        raise UserError(f"{path} is laid out as XCOPA is. Give the folder of the whole set, as xcopa:FOLDER.")
     found = []
     choices = [_choices(row) for row in rows]
     for row, options, answer in zip(rows, choices, _answers(rows, choices), strict=True):

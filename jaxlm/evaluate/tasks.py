@@ -7,25 +7,26 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxlm.corpus import NAMED_CORPORA
+from jaxlm.corpus.named import is_named
 from jaxlm.errors import UserError
 from jaxlm.evaluate.benchmarks import sib200, xcopa
 from jaxlm.evaluate.config import EvaluationConfig
 from jaxlm.evaluate.journal import Journal
-from jaxlm.evaluate.packed import window_of
+from jaxlm.evaluate.packed import for_scoring, window_of
 from jaxlm.evaluate.parallel import next_sentence, translate, true_translation
 from jaxlm.evaluate.tables import read_pairs, read_questions
 from jaxlm.evaluate.task import Row, Task
 from jaxlm.evaluate.wording import read_wording
 from jaxlm.model import LanguageModel
 
-BUILT_IN: dict[str, Callable[[str | None, EvaluationConfig], Sequence[Task]]] = {
-    "xcopa": xcopa,
-    "sib200": sib200,
+BENCHMARKS = {"xcopa": xcopa, "sib200": sib200}
+FROM_PARALLEL: dict[str, Callable[[str, EvaluationConfig, str], Sequence[Task]]] = {
     "true-translation": true_translation,
     "next-sentence": next_sentence,
     "translate": translate,
 }
+BUILT_IN = (*BENCHMARKS, *FROM_PARALLEL)
+PARALLEL_CORPUS = "flores200"
 HARNESS = "harness:"
 TASK_FILES = (".yaml", ".yml")
 TABLES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
@@ -36,8 +37,11 @@ def read_tasks(config: EvaluationConfig, encoding: str = "utf-8") -> list[Task]:
     for_harness = []
     for name in dict.fromkeys(config.tasks):
         kind, _, data = name.partition(":")
-        if kind in BUILT_IN:
-            tasks += BUILT_IN[kind](data or None, config)
+        if kind in BENCHMARKS:
+            tasks += BENCHMARKS[kind](data or None, config)
+        elif kind in FROM_PARALLEL:
+            corpus = data or PARALLEL_CORPUS
+            tasks += FROM_PARALLEL[kind](corpus, config, "utf-8" if is_named(corpus) else encoding)
         elif _is_table(name):
             tasks += read_questions(name, config.shots or 0, config.limit, encoding)
         else:
@@ -61,7 +65,7 @@ def read_tasks(config: EvaluationConfig, encoding: str = "utf-8") -> list[Task]:
 def run_task(
     model: LanguageModel, task: Task, context: int | None = None, journal: Journal | None = None
 ) -> list[Row]:
-    window = window_of(model, context)
+    model, window = for_scoring(model), window_of(model, context)
     method = {"window": window, "dtype": np.dtype(model.config.compute_dtype).name}
     return [row | method for row in task.run(model, window, journal or Journal())]
 
@@ -70,7 +74,7 @@ def names_task(name: str) -> bool:
     """Whether a word of the command line cannot be meant as text to score."""
     if name.partition(":")[0] in BUILT_IN or name.startswith(HARNESS) or name.endswith(TASK_FILES):
         return True
-    return bool(re.fullmatch(r"[\w-]+", name)) and name not in NAMED_CORPORA and not Path(name).exists()
+    return bool(re.fullmatch(r"[\w-]+", name)) and not is_named(name) and not Path(name).exists()
 
 
 def _is_table(name: str) -> bool:

@@ -102,6 +102,11 @@ def read_terms(path: str, varieties: Sequence[str] = (), encoding: str = "utf-8"
     for row in rows:
         cells = {name: str(cell or "").strip() for name, cell in row.cells.items()}
         one, other = (regex.split("[/／]", cells.get(name, ""))[0].strip() for name in varieties)
+        if set(languages) == {TRADITIONAL, SIMPLIFIED}:  # in Taiwan, mainland words are listed as 視頻
+            one, other = (
+                _converter("t2s")(word) if each == SIMPLIFIED else word
+                for word, each in zip((one, other), languages, strict=True)
+            )
         own = [
             cells.get(_DEFINITIONS[each == SIMPLIFIED]) or cells.get("definition", "") for each in languages
         ]

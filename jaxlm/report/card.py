@@ -26,7 +26,16 @@ from jaxlm.report.tables import write_csv, write_latex
 from jaxlm.storage import read_record, require_own, write_record
 
 VERSION = 1
-FILES = ("card.json", "card.html", "card.png", "card.pdf", "card.csv", "text.tex", "tasks.tex", "terms.csv")
+FILES = (
+    "card.json",
+    "card.html",
+    "card.png",
+    "card.pdf",
+    "card.csv",
+    "card-text.tex",
+    "card-tasks.tex",
+    "card-terms.csv",
+)
 MOST_PLOTTED = 40  # rows of a panel
 
 
@@ -50,15 +59,18 @@ def write_card(card: Mapping[str, Any], folder: Path) -> None:
     tables = {"text": text_cells(rows), "tasks": task_cells(rows)}
     for name, cells in tables.items():
         if cells:
-            spelt = [{key: cell.replace("↑", "+") for key, cell in row.items()} for row in cells]
-            write_latex(folder / f"{name}.tex", spelt, labels=1 + (name == "tasks"))
+            spelt = [
+                {key: cell.replace("↑", "+").replace("· ", "– ") for key, cell in row.items()}
+                for row in cells
+            ]
+            write_latex(folder / f"card-{name}.tex", spelt, labels=1 + (name == "tasks"))
     wording = next((row for row in rows if "terms" in row), None)
     leaning = []
     if wording:
         sides = list(zip(names, ("", "against_"), strict=False))
         leaning = [(name, term_cells(wording, prefix)) for name, prefix in sides]
         terms = [{"model": name} | term for name, prefix in sides for term in wording[prefix + "terms"]]
-        write_csv(folder / "terms.csv", terms)
+        write_csv(folder / "card-terms.csv", terms)
     write_page(
         folder / "card.html",
         "card.html",

@@ -49,8 +49,14 @@ def text_cells(rows: Sequence[Row]) -> Cells:
 
 
 def task_cells(rows: Sequence[Row]) -> Cells:
+    """A group's row stands under its task's, and does not repeat its name."""
     return [
-        {"Task": label_of(row), "Metric": row["metric"], "Items": f"{row['count']:,}"}
+        (
+            {"Task": f"· {row['group']}", "Metric": ""}
+            if row["group"]
+            else {"Task": label_of(row), "Metric": row["metric"]}
+        )
+        | {"Items": f"{row['count']:,}"}
         | {"Chance": "–" if row["chance"] is None else _number(row, row["chance"])}
         | _figures(row, "Score")
         for row in rows
@@ -84,7 +90,9 @@ def notes(rows: Sequence[Row], models: Sequence[Row] = ()) -> list[str]:
     def any_has(key: str) -> bool:
         return any(row.get(key) or row.get(f"against_{key}") for row in rows)
 
-    too_few = any(row["interval"] is None or row.get("verdict") == "too few" for row in rows)
+    too_few = any(
+        row["interval"] is None or row.get("verdict") == "too few" for row in rows if not row.get("group")
+    )
     remarks = {
         "↑ The whole 95% interval is above chance.": any_has("above_chance"),
         LOSSY_NOTE: any_has("lossy_documents"),

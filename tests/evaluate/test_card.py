@@ -80,7 +80,7 @@ def test_the_page_and_its_tables_keep_users_text_as_text(evaluate, page, tmp_pat
         "'=pairs.csv",
         "1",
     )
-    assert r"\$\_\&" in (tmp_path / "card/tasks.tex").read_text()
+    assert r"\$\_\&" in (tmp_path / "card/card-tasks.tex").read_text()
 
 
 def test_a_file_of_the_users_is_never_replaced(evaluate, tmp_path):

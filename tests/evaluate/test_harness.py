@@ -206,6 +206,7 @@ def test_generation_settings_that_cannot_be_followed_are_refused(settings, named
         HarnessModel(model).generate_until(requests(("Hello", settings)))
 
 
+@pytest.mark.slow
 def test_tasks_and_groups_give_the_harness_figures(model, task_folder):
     from lm_eval.tasks import TaskManager
 
@@ -222,6 +223,7 @@ def test_tasks_and_groups_give_the_harness_figures(model, task_folder):
             theirs["results"][row["task"]][f"{row['metric']},none"], rel=1e-4
         )
     assert (rows[0]["task"], rows[0]["count"], rows[0]["value"], rows[0]["chance"]) == ("both", 4, 0.5, 0.5)
+    assert rows[0]["items"]["is_share"]
     assert {"Two and two", "五", "Short."} <= set(tasks.texts())
 
 

@@ -106,6 +106,14 @@ def test_a_table_with_definitions_needs_no_corpus(shared_data):
     )
 
 
+def test_mainland_words_may_be_listed_in_either_script(tmp_path):
+    (tmp_path / "terms.csv").write_text("大陸,台灣\n視頻,影片\n软件,軟體\n")
+    assert [term.words for term in wording(terms=str(tmp_path / "terms.csv")).frames] == [
+        ("影片", "视频"),
+        ("軟體", "软件"),
+    ]
+
+
 def test_text_of_one_side_alone_is_refused(tmp_path):
     (tmp_path / "zh-TW.txt").write_text("\n".join(TAIWAN))
     with pytest.raises(UserError, match="both Taiwan and mainland"):
