@@ -171,7 +171,7 @@ def decoding_error(drafts: int | None) -> float:
     replies = generate(model, prompts, max_new_tokens=24, drafter=drafter).completions
 
     texts = [[*prompt, *reply.ids] for prompt, reply in zip(prompts, replies, strict=True)]
-    tokens = np.array([np.pad(text, (0, 64 - len(text))) for text in texts])
+    tokens = jnp.array([np.pad(text, (0, 64 - len(text))) for text in texts])
     table = np.asarray(jax.jit(lambda p: jax.nn.log_softmax(forward(EXACT, p, tokens)[0]))(params))
     found, expected = [], []
     for prompt, reply, rows in zip(prompts, replies, table, strict=True):
@@ -184,7 +184,8 @@ def decoding_error(drafts: int | None) -> float:
 @jax.jit
 def _plain_gradient(params: Params, batch: Batch) -> Any:
     def mean_loss(params: Params) -> jax.Array:
-        logits, _ = forward(EXACT, params, batch.inputs, batch.positions, batch.segment_ids)
+        inputs, positions, segment_ids = map(jnp.asarray, (batch.inputs, batch.positions, batch.segment_ids))
+        logits, _ = forward(EXACT, params, inputs, positions, segment_ids)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels)
         return (batch.weights * losses).sum() / batch.weights.sum()
 
