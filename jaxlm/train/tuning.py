@@ -11,6 +11,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxlm.data import Batch, shift
+from jaxlm.data.pairs import PreferenceBatch, most_documents
 from jaxlm.kernels.check import choose, fault_on_any_host
 from jaxlm.kernels.memory import OutOfMemory, device_bytes, out_of_memory_says, planned_bytes
 from jaxlm.kernels.timing import fastest_products
@@ -31,10 +32,12 @@ def tune(
     length: int,
     read_part: Callable[[int, int, int], Batch],
     earlier: Mapping[str, Any] | None = None,
+    pairs: bool = False,
 ) -> Trainer:
     """A trainer with its kernel, products and micro-batch settled. Every host calls this alike.
 
     `earlier` is the `computed_on` that the run last logged. On the same kind of machine its choices stay.
+    With `pairs`, the step takes a `PreferenceBatch`.
     """
     now = trainer.computed_on
     kept = earlier if earlier and all(earlier.get(key) == now[key] for key in SAME_MACHINE) else {}
@@ -59,7 +62,7 @@ def tune(
 
     @functools.cache
     def fits(size: int) -> bool:
-        return _step_fits(settled(size), length)
+        return _step_fits(settled(size), length, pairs)
 
     # What fitted before may not now, if `remat` has been switched off.
     for size in (kept.get("micro_batch_size"), batch_size):
@@ -99,10 +102,14 @@ def _products(trainer: Trainer, tokens: int, kept: str | None) -> str:
     return fastest_products(tokens, model.width, groups, model.compute_dtype)
 
 
-def _step_fits(trainer: Trainer, length: int) -> bool:
+def _step_fits(trainer: Trainer, length: int, pairs: bool) -> bool:
     ones = np.ones((1, length + 1), np.int32)
     shape = trainer.config.batch_size, length
     batch = jax.tree.map(lambda row: jax.ShapeDtypeStruct(shape, row.dtype), shift(ones, ones))
+    if pairs:
+        batch = PreferenceBatch._make(
+            [*batch, jax.ShapeDtypeStruct((shape[0], most_documents(length)), np.float32)]
+        )
     fits = False
     with suppress(OutOfMemory), explaining_memory(trainer):  # a TPU's compiler refuses what cannot fit
         compiled = trainer.step.lower(trainer.abstract_state, batch).compile()

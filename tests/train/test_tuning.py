@@ -11,6 +11,7 @@ from jaxlm.kernels.memory import fits_in_memory
 from jaxlm.model import ModelConfig
 from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.train import OptimizerConfig, TrainConfig, Trainer, tuning
+from jaxlm.train.dpo import DpoConfig, dpo_loss
 
 MODEL = ModelConfig(vocab_size=2048, context=64, layers=1, width=16, heads=2)
 IDS = np.arange(12 * 65).reshape(12, 65)
@@ -85,6 +86,16 @@ def test_auto_takes_the_most_rows_that_fit_and_learns_what_the_whole_batch_does(
     monkeypatch.setattr(tuning, "device_bytes", lambda: 1)
     with pytest.raises(UserError, match=r"Not even one row a device fits in memory\. Set model\.remat=true"):
         tune(trainer("auto"))
+
+
+@pytest.mark.slow
+def test_auto_sizes_a_step_on_preference_pairs_too():
+    config, objective = (
+        TrainConfig(batch_size=2, micro_batch_size="auto"),
+        functools.partial(dpo_loss, DpoConfig()),
+    )
+    dpo = Trainer(MODEL, OptimizerConfig(), config, make_mesh(MeshConfig()), objective=objective)
+    assert tuning.tune(dpo, 64, lambda *_: BATCH, pairs=True).micro_batch_size == 2
 
 
 def test_running_out_of_memory_is_one_line_that_says_what_to_change():
