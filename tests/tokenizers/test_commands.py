@@ -80,7 +80,7 @@ def test_options_pick_among_the_languages_of_one_file(cli, tmp_path, choice):
     ]
     (tmp_path / "mixed.jsonl").write_text("\n".join(map(json.dumps, records)))
     options = ["--kind", "char", *choice, "--out", tmp_path / "out"]
-    assert cli("train-tokenizer", tmp_path / "mixed.jsonl", *options)[0] is None
+    assert cli("train-tokenizer", tmp_path / "mixed.jsonl", "--validation-fraction", 0, *options)[0] is None
     tokenizer = load_tokenizer(tmp_path / "out")
     assert tokenizer.decode(tokenizer.encode("abc\u2028猫")) == "abc\u2028<|unknown|>"
 
