@@ -54,7 +54,7 @@ def extend_tokenizer(
     new = with_merges(new, _learner(new, longest).by_frequency(texts, size - new.vocab_size, min_count))
     if isinstance(base, SentencePieceTokenizer):
         return base.with_pieces(
-            [new.pipeline.id_to_token(id) for id in range(old.vocab_size, new.vocab_size)]
+            [str(new.pipeline.id_to_token(id)) for id in range(old.vocab_size, new.vocab_size)]
         )
     return new
 

@@ -81,7 +81,7 @@ def _refuse(cause: str, remedy: str = _RETRAIN) -> NoReturn:
 def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
     if stage and stage["type"] == "Sequence":
         return [
-            step for part in stage.get("normalizers", stage.get("pretokenizers")) for step in _steps(part)
+            step for part in stage.get("normalizers", stage.get("pretokenizers", [])) for step in _steps(part)
         ]
     return [stage] if stage else []
 
