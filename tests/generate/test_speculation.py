@@ -1,5 +1,6 @@
 """Drafts may change how many passes a reply takes, and nothing else."""
 
+import json
 from dataclasses import replace
 
 import jax
@@ -141,3 +142,19 @@ def test_a_draft_model_with_another_tokenizer_is_refused(model):
         generate(model, [1], drafter=Drafter(replace(model, tokenizer=Other())))
     with pytest.raises(UserError, match="1 to 64"):
         Drafter(tokens=0)
+
+
+@pytest.mark.slow
+def test_the_command_takes_drafts_from_ngrams_or_a_model(cli, monkeypatch, scripted, tokenizer):
+    prompt = "the quick brown fox jump"
+    model = replace(scripted(tokenizer.encode(prompt), after=len(prompt)), adds_start=False)
+    monkeypatch.setattr("jaxlm.cli.generate.load_model", lambda *_: model)
+    for flags, passes in (
+        ([], 24),
+        (["--draft", "N-gram"], 7),
+        (["--draft", "small", "--draft-tokens", 11], 3),
+    ):
+        _, printed = cli("generate", "large", prompt, "--max-new-tokens", 24, "--json", *flags)
+        (reply,) = json.loads(printed)["completions"]
+        assert (reply["text"], reply["forward_passes"]) == (prompt, passes)
+    assert "needs drafts" in cli("generate", "large", prompt, "--draft-tokens", 3)[0]
