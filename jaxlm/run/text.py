@@ -127,8 +127,8 @@ class Text:
 
     def reopen_store(self, folder: RunFolder, record: RunRecord, tokenizer: Tokenizer) -> TokenStore:
         """The very tokens that a run started on, whatever `[evaluate]` has become since."""
-        if store := find_store(folder, record.store, tokenizer, self.prepared, self.config.store):
-            return store
+        if found := find_store(folder, record.store, tokenizer, self.prepared, self.config.store):
+            return found
         text = self._as_started(record)
         if text and (store := text.make_store(tokenizer)).fingerprint == record.store:
             return store
