@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from jaxlm.config import Config
+from jaxlm.model.config import PartConfig, Parts
 from jaxlm.run.config import RunConfig
 from jaxlm.studies.study import StudyConfig
 
@@ -19,6 +20,8 @@ with comments.
 - `section.key=value` on the command line wins over both. An empty value, as in `tokenizer=`,
   unsets a key or a section.
 - Choosing another `tokenizer.name`, `kind` or `extend` drops the settings that belonged to the old one.
+- A run with a `base` has [defaults of its own](adapting.md#defaults-with-a-base). Of `train.steps`, `tokens`
+  and `epochs`, the one given last holds.
 - Other paths start from the working directory, and may hold `$VARIABLES`.
 - An unknown key is an error that suggests the right one.
 - [`[sweep]`](studies.md#sweeps) varies any of these keys.
@@ -37,6 +40,8 @@ def choices(annotation: object) -> list[str]:
 
 
 def describe(name: str, config: type[Config]) -> str:
+    if config is Parts:  # every role has the same keys
+        return describe(f"{name}.ROLE", PartConfig) + f"\nROLE is one of {', '.join(Parts.model_fields)}.\n"
     rows, sections = [], []
     for key, field in config.model_fields.items():
         if section := section_of(field.annotation):
@@ -44,7 +49,8 @@ def describe(name: str, config: type[Config]) -> str:
             continue
         assert field.description, f"{name}.{key} needs a docstring"
         default = None if field.is_required() else field.get_default(call_default_factory=True)
-        shown = "required" if field.is_required() else "" if default is None else f"`{json.dumps(default)}`"
+        shown = "" if default is None else f"`{json.dumps(default, default=str)}`"
+        shown = "required" if field.is_required() else shown
         options = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
         meaning = " ".join(field.description.split()) + (f" One of {options}." if options else "")
         rows.append(f"| `{key}` | {shown} | {meaning} |\n")
