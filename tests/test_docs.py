@@ -23,7 +23,7 @@ PAGES = [*MANUAL, *TUTORIALS, *sorted(ROOT.glob("experiments/**/README.md"))]
 # What needs a model from the hub, the reader's own files, other devices or minutes is parsed and not run.
 NOT_RUN = re.compile(
     r"HuggingFaceTB|openai-community|FacebookAI|flores200|\$[A-Z]|JAX_NUM|crawl/|train\.jsonl|mine\.toml"
-    r"|--config popular|run (study|shakespeare|wikipedia)|-1b|-124m"
+    r"|--config popular|run (study|shakespeare|wikipedia)|-1b|-124m|runs/adapt\b"
 )
 NEEDS_DATA = re.compile(r"ntrex128|\d+k_base")
 SMALLER = {
