@@ -4,8 +4,10 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from jaxlm.corpus.languages import find_language, language_name
+from jaxlm.intervals import compare_rows
 from jaxlm.run.folder import RunFolder, RunRecord
 
+Row = dict[str, Any]
 NOTE = (
     "Measured by jaxlm when the run ended. Lower is better for bits per byte and for losses. "
     "Held-out text was set aside from the training data, and so resembles it."
@@ -36,20 +38,39 @@ def run_card(folder: RunFolder, record: RunRecord, step: int) -> dict[str, Any]:
 
 
 def _results(result: dict[str, Any], record: RunRecord) -> list[dict[str, str]]:
-    def row(text: str, measure: str, before: float | None, after: float) -> dict[str, str]:
-        first = "" if before is None or record.base is None else f"{before:.3f}"
-        return {"Text": text, "Measure": measure, "Before": first, "After": f"{after:.3f}"}
-
-    rows = []
-    if result["val_loss"] is not None:
+    before, rows = _figures(result.get("before") or {}), []
+    if (loss := result["val_loss"]) is not None:
         measure = {"pairs": "DPO loss", "text": "loss per token"}.get(record.records, "loss per reply token")
-        rows.append(row("held-out", measure, result["first_val_loss"], result["val_loss"]))
-    before = result.get("before") or {}
-    old = {(each["corpus"], each["source"]): each["bits_per_byte"] for each in before.get("scores", ())}
-    for each in result["scores"]:
-        key = each["corpus"], each["source"]
-        rows.append(row(", ".join(map(_name, key)), "bits per byte", old.get(key), each["bits_per_byte"]))
-    return rows
+        first = result["first_val_loss"] if record.base else None
+        rows.append(_row("held-out", measure, {"value": loss}, first and {"value": first}))
+    return rows + [_row(*key, row, before.get(key)) for key, row in _figures(result).items()]
+
+
+def _figures(measured: dict[str, Any]) -> dict[tuple[str, str], Row]:
+    """By what was scored and in which measure."""
+    texts = {
+        (f"{_name(row['corpus'])}, {_name(row['source'])}", "bits per byte"): row
+        | {"value": row["bits_per_byte"]}
+        for row in measured.get("scores", ())
+    }
+    return texts | {
+        (", ".join(filter(None, (_name(row["task"]), row["language"]))), row["metric"]): row
+        for row in measured.get("tasks", ())
+        if not row.get("group")
+    }
+
+
+def _row(scored: str, measure: str, after: Row, before: Row | None) -> dict[str, str]:
+    interval = before and compare_rows(after, before)["difference_interval"]
+    doubts = {"trained_on": "overlaps the training text", "lossy_documents": "the tokenizer loses text"}
+    return {
+        "On": scored,
+        "Measure": measure,
+        "Before": f"{before['value']:.3f}" if before else "",
+        "After": f"{after['value']:.3f}",
+        "Change, 95% interval": "{:+.3f} to {:+.3f}".format(*interval) if interval else "",
+        "Caution": "; ".join(words for key, words in doubts.items() if after.get(key)),
+    }
 
 
 def _name(path: str) -> str:

@@ -93,6 +93,12 @@ def test_the_packed_loss_and_its_gradient_equal_plain_pytorch(settings, transfor
         )
 
 
+def test_a_stored_reference_of_the_first_version_still_finds_its_replies():
+    stored = {"63d81955bc8542afbbe10e07": -1.5, "3e4def19e4f6c9fdef2fa09c": -2.5}
+    (batch,) = single_pass(paired([([1, 2, 3], 2), ([1, 2, 4], 2)]), DataConfig(), 7, 1)
+    assert with_reference(batch, stored).reference.tolist() == [[-1.5, -2.5, 0, 0]]
+
+
 def test_a_pair_is_packed_or_dropped_whole():
     documents = [([1, 2], 1), ([1, 3], 1), ([4] * 5, 2), ([4] * 6, 2), ([5, 6, 7], 2), ([5, 6, 8], 2)]
     with pytest.raises(UserError, match="1 of the 3 pairs"):
