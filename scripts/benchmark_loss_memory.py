@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from jaxlm.data import shift
-from jaxlm.model import ModelConfig, cross_entropy, forward, init_params
+from jaxlm.model import ModelConfig, cross_entropy, forward, parameter_shapes
 
 
 def plain_cross_entropy(config, params, batch):
@@ -23,7 +23,7 @@ def plain_cross_entropy(config, params, batch):
 
 def temporary_bytes(loss, config, rows):
     ones = np.ones((rows, config.context + 1), np.int32)
-    params = init_params.eval_shape(config, jax.random.key(0))
+    params = parameter_shapes(config)
     gradient = jax.jit(jax.value_and_grad(functools.partial(loss, config), has_aux=True))
     return gradient.lower(params, shift(ones, ones)).compile().memory_analysis().temp_size_in_bytes
 

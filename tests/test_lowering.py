@@ -10,7 +10,7 @@ import pytest
 
 from jaxlm.data import shift
 from jaxlm.generate import GenerationConfig, Sampler, decode, first_token, prefill
-from jaxlm.model import KVCache, ModelConfig, cross_entropy, init_params
+from jaxlm.model import KVCache, ModelConfig, cross_entropy, parameter_shapes
 from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.train import OptimizerConfig, TrainConfig, Trainer, init_state, make_optimizer, train_step
 
@@ -23,7 +23,7 @@ def lowered(function, platform, *arguments):
 
 @pytest.fixture(scope="module")
 def params():
-    return init_params.eval_shape(CONFIG, jax.random.key(0))
+    return parameter_shapes(CONFIG)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_float32_asks_for_the_highest_precision_in_every_product(platform, progr
     monkeypatch.syspath_prepend(Path(__file__).parent / "model")
     own = {"mlp": {"code": "own_parts:Penalised", "layers": [0]}}
     config = ModelConfig(vocab_size=32, layers=2, width=16, experts=2, dtype="float32", remat=True, parts=own)
-    params, ones = init_params.eval_shape(config, jax.random.key(0)), np.ones((2, 9), np.int32)
+    params, ones = parameter_shapes(config), np.ones((2, 9), np.int32)
 
     def generate(params, sampler):
         logits, cache = prefill(config, params, KVCache.empty(config, 2, 32), ones)

@@ -13,6 +13,7 @@ from jaxlm.generate.sampling import Sampler
 from jaxlm.model import KVCache, LanguageModel, ModelConfig, Params
 from jaxlm.model.cache import can_rewind
 from jaxlm.model.kernel_choice import for_decoding
+from jaxlm.model.parts import own_classes
 from jaxlm.model.sharding import cache_shardings, sharding
 
 
@@ -64,10 +65,11 @@ def compiled_for(model: LanguageModel, batch_size: int) -> Compiled:
     """The cache lives with the weights. On a mesh it is split by row and by head, where those divide."""
     here = make_single_device_sharding(jax.local_devices()[0])
     place = getattr(model.params["embedding"], "sharding", here)
-    return _compiled(model.config, place, batch_size if isinstance(place, NamedSharding) else None)
+    rows = batch_size if isinstance(place, NamedSharding) else None
+    return _compiled(model.config, place, rows, own_classes(model.config))
 
 
-def _compile(config: ModelConfig, place: Sharding, batch_size: int | None) -> Compiled:
+def _compile(config: ModelConfig, place: Sharding, batch_size: int | None, classes: Any) -> Compiled:
     config = for_decoding(config, on_one_device=place.num_devices == 1)
     if not isinstance(place, NamedSharding):
         return Compiled(config, place, place)

@@ -15,7 +15,7 @@ from jaxlm.model.language_model import LanguageModel
 from jaxlm.model.layers import MLP, Norm, Positions, Rotary, apply_rope
 from jaxlm.model.linear import dense
 from jaxlm.model.loss import cross_entropy, loss_and_metrics, token_losses
-from jaxlm.model.parts import Part, check_parts
+from jaxlm.model.parts import Part, check_parts, make_part
 from jaxlm.model.shapes import inherit_params, new_parameters, parameter_shapes
 from jaxlm.model.slots import LayerCache, Slots
 
@@ -54,6 +54,7 @@ __all__ = [
     "init_params",
     "logits",
     "loss_and_metrics",
+    "make_part",
     "new_parameters",
     "parameter_shapes",
     "routed_experts",

@@ -211,7 +211,7 @@ class ModelConfig(Config):
         for key, layers in selections.items():
             if isinstance(layers, tuple) and not all(-self.layers <= n < self.layers for n in layers):
                 raise ValueError(f"{key} must lie between 0 and {self.layers - 1}, the last layer")
-            if key.startswith("parts") and not self.select(layers):
+            if (key.startswith("parts") or isinstance(layers, str)) and not self.select(layers):
                 raise ValueError(f"{key} selects none of the {self.layers} layers")
         for role in ("attention", "block"):
             if getattr(self, role) and getattr(self.parts, role):

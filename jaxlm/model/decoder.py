@@ -16,9 +16,9 @@ from jaxlm.kernels.products import full_precision, project_to_vocabulary
 from jaxlm.model.cache import KVCache
 from jaxlm.model.config import ModelConfig
 from jaxlm.model.layers import Hidden, Ids, Positions, norm
-from jaxlm.model.parts import make_part
+from jaxlm.model.parts import make_part, own_classes
 from jaxlm.model.sharding import constrain
-from jaxlm.model.tracing import apply_block
+from jaxlm.model.tracing import apply_block, requiring_own_parts
 
 Params = dict[str, Any]
 
@@ -79,10 +79,16 @@ def _look_up(table: Float[Array, "rows width"], ids: Ids, real: Array) -> Hidden
     return table.at[jnp.where(real, ids, 0)].get(mode="fill", wrap_negative_indices=False)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
+    own_classes(config)
+    return _init_params(config, key)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
     ones = jnp.ones((1, 1), jnp.int32)
-    return Decoder(config).init(key, ones, ones - 1, ones)["params"]
+    with requiring_own_parts(config):
+        return Decoder(config).init(key, ones, ones - 1, ones)["params"]
 
 
 def hidden_states(

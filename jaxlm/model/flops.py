@@ -1,18 +1,23 @@
 """How much arithmetic a token takes."""
 
 import functools
+from typing import Any
 
-import jax
+from flax.traverse_util import flatten_dict
 
 from jaxlm.model.config import LayerConfig, ModelConfig
 from jaxlm.model.decoder import Params
-from jaxlm.model.parts import Part, unbound_part
+from jaxlm.model.parts import Part, own_classes, unbound_part
 from jaxlm.model.shapes import parameter_shapes
 
 
-@functools.lru_cache(maxsize=64)
 def flops_per_token(config: ModelConfig, length: int) -> int:
     """PaLM's count, forward and backward: 6 a weight in a product, and 12·H·Q·T a layer for scores."""
+    return _of_model(config, length, own_classes(config))
+
+
+@functools.lru_cache(maxsize=64)
+def _of_model(config: ModelConfig, length: int, classes: tuple[Any, ...]) -> int:
     shapes = parameter_shapes(config) if config.user_code else {}
     layers = (
         _of_layer(layer, shapes.get(f"layer_{layer.index}", {}), length) for layer in config.layer_configs
@@ -27,7 +32,7 @@ def _of_layer(config: LayerConfig, shapes: Params, length: int) -> int:
 
     def count(role: str, weights: int, scores: int = 0) -> int:
         if role in config.own_parts:
-            weights = _matrix_weights(shapes.get(role, {}))
+            weights = _matrix_weights(config, shapes.get(role, {}))
         return 6 * weights + scores if (own := declared(role)) is None else own
 
     if (whole := declared("block")) is not None:
@@ -36,10 +41,17 @@ def _of_layer(config: LayerConfig, shapes: Params, length: int) -> int:
     scores = 12 * config.heads * config.head_dim * min(length, config.window or length)
     mlp = config.width * ((3 if config.is_gated else 2) * config.active_mlp_dim + (config.experts or 0))
     # A user's block may hold matrices of its own, and may lack either of the usual parts.
-    rest = _matrix_weights({name: part for name, part in shapes.items() if name not in ("attention", "mlp")})
+    rest = _matrix_weights(config, {name: shapes[name] for name in shapes.keys() - {"attention", "mlp"}})
     parts = {"attention": count("attention", attention, scores), "mlp": count("mlp", mlp)}
     return 6 * rest + sum(flops for role, flops in parts.items() if not config.parts.block or role in shapes)
 
 
-def _matrix_weights(shapes: Params) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(shapes) if leaf.ndim >= 2)
+def _matrix_weights(config: ModelConfig, shapes: Params) -> int:
+    """Those that one token meets, which of our experts' are only the chosen ones."""
+    return sum(
+        leaf.size // config.experts * config.experts_per_token
+        if config.experts and name in ("expert_gate", "expert_up", "expert_down")
+        else leaf.size
+        for (*_, name), leaf in flatten_dict(shapes).items()
+        if leaf.ndim >= 2
+    )

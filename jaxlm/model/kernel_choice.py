@@ -10,8 +10,8 @@ def choose_kernel(config: ModelConfig, length: int) -> str:
 
 
 def for_decoding(config: ModelConfig, on_one_device: bool) -> ModelConfig:
-    """With a checked kernel for the cache. A user's part may attend at shapes that no check has seen."""
-    may_fuse = on_one_device and config.kernel != "plain" and not config.user_code
+    """With a checked kernel for the cache. A user's attention may have shapes that no check has seen."""
+    may_fuse = on_one_device and config.kernel != "plain" and "attention" not in config.own_parts
     kernel = choose_for_cache(tuple(attention_shapes(config))) if may_fuse else "plain"
     # To join the weights anew for each token would take longer than to read them.
     return config.model_copy(update={"kernel": kernel, "products": "separate"})

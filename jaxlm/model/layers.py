@@ -89,7 +89,8 @@ class Positions(Part):
 
 class Rotary(Positions):
     def rotate(self, x: Heads, positions: Ids) -> Heads:
-        return apply_rope(self.config, x, positions)
+        left_out = self.config.rope_layers is not None and self.config.positions == "none"
+        return x if left_out else apply_rope(self.config, x, positions)
 
 
 def rotary_frequencies(config: ModelConfig, size: int | None = None) -> Float[np.ndarray, " half_head"]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import pydantic
 from flax import linen as nn
@@ -17,6 +18,8 @@ LOSSES, METRICS = "losses", "metrics"
 """The Flax collections that carry them out of the model."""
 
 Value = Float[Array, ""] | Float[Array, " batch"] | Float[Array, "batch time"] | float
+
+_last_imported: dict[str, Any] = {}
 
 
 class LayerIndexNeeded(Exception):
@@ -100,8 +103,21 @@ def check_parts(config: ModelConfig) -> ModelConfig:
     return config.model_copy(update={"parts": Parts(**checked)}) if checked else config
 
 
+def own_classes(config: ModelConfig) -> tuple[Any, ...]:
+    """The user's classes as they are now. Call it before any `jit` that knows them by the config alone."""
+    return tuple(map(_import_class, config.user_code))
+
+
+def _import_class(code: str) -> Any:
+    kind = import_object(code)
+    if _last_imported.get(code, kind) is not kind:  # reloaded, or defined again in a notebook
+        jax.clear_caches()  # the config is equal, so `jit` would go on running the old class
+    _last_imported[code] = kind
+    return kind
+
+
 def _load(role: str, part: PartConfig) -> tuple[Any, Config]:
-    kind = import_object(part.code)
+    kind = _import_class(part.code)
     if not callable(kind):
         raise UserError(f"{part.code} is not a Flax module. Subclass the {role} that jaxlm.model has.")
     schema = _options_of(kind) if isinstance(kind, type) and issubclass(kind, nn.Module) else _Options

@@ -16,13 +16,16 @@ from jaxlm.model.parts import unbound_part
 
 def parameter_shapes(config: ModelConfig) -> Params:
     """As `init_params` would make them. Of our own layers, one of each kind is traced."""
-    key = jax.eval_shape(jax.random.key, 0)
     if config.user_code:
-        return init_params.eval_shape(config, key)
-    outside = init_params.eval_shape(config.model_copy(update={"layers": 1, "experts": None}), key)
+        return _traced_shapes(config)
+    outside = _traced_shapes(config.model_copy(update={"layers": 1, "experts": None}))
     return outside | {
         f"layer_{layer.index}": _layer_shapes(layer.without_index()) for layer in config.layer_configs
     }
+
+
+def _traced_shapes(config: ModelConfig) -> Params:
+    return jax.eval_shape(lambda: init_params(config, jax.random.key(0)))
 
 
 @functools.lru_cache(maxsize=16)

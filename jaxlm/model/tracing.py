@@ -1,15 +1,18 @@
-"""Layers that compute the same are traced once, which saves seconds whenever a process starts to generate."""
+"""How layers are traced. Those that compute the same share a trace, which saves seconds in generating."""
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 from flax import linen as nn
 
+from jaxlm.errors import UserError
 from jaxlm.model.block import Block
-from jaxlm.model.config import LayerConfig
-from jaxlm.model.parts import LayerIndexNeeded, part_class, unbound_part
+from jaxlm.model.config import LayerConfig, ModelConfig
+from jaxlm.model.layers import Positions
+from jaxlm.model.parts import LayerIndexNeeded, own_classes, part_class, unbound_part
 
 _rematerialised = functools.cache(nn.remat)
 
@@ -24,6 +27,7 @@ def apply_block(
     # Random keys and what a part records go by the layer's name, so those traces cannot be shared.
     can_share_trace = not (decoder.scope.rngs or decoder.scope.mutable or remat)
     if can_share_trace:
+        own_classes(config)
         with contextlib.suppress(LayerIndexNeeded):
             return _apply(config.without_index(), decoder.get_variable("params", name, {}), *inputs)
     return (_rematerialised(kind) if remat else kind)(config, **options, name=name)(*inputs)
@@ -32,3 +36,29 @@ def apply_block(
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(config: LayerConfig, params: Any, *inputs: Any) -> Any:
     return unbound_part(config, "block", Block).apply({"params": params}, *inputs)
+
+
+@contextlib.contextmanager
+def requiring_own_parts(config: ModelConfig) -> Iterator[None]:
+    """The trace in here must call each of the user's parts. Their block or attention may pass one over."""
+    calls: set[tuple[type, str]] = set()
+
+    def record(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        calls.add((type(context.module), context.method_name))
+        return method(*args, **kwargs)
+
+    with nn.intercept_methods(record) if config.user_code else contextlib.nullcontext():
+        yield
+    for (role, part), kind in zip(config.own_parts.items(), own_classes(config), strict=True):
+        # Calls are not seen of a function, nor of a class that a transform such as `nn.remat` made.
+        is_seen = isinstance(kind, type) and not kind.__module__.startswith("flax.")
+        if role == "block" or not (is_seen and getattr(config.parts, role)):
+            continue
+        called = {name for module, name in calls if issubclass(module, kind)}
+        if role == "positions" and getattr(kind, "embed", None) is Positions.embed:
+            called -= {"embed", "setup"}  # the decoder calls it, whatever the layers do
+        if not called:
+            raise UserError(
+                f"Nothing calls {part.code}, so it would have no effect. "
+                f'In your block or attention, build it with make_part(self.config, "{role}", OUR_CLASS).'
+            )

@@ -1,6 +1,7 @@
 """Users' own code: where settings name it, and whether it has been edited."""
 
 import ast
+import dis
 import importlib.util
 import inspect
 import re
@@ -10,7 +11,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import CodeType
 from typing import Any
+
+import jax
 
 from jaxlm.config import import_object
 from jaxlm.errors import UserError
@@ -24,6 +28,7 @@ TASK_CODE = re.compile(r"\.evaluate\.(include_path=.+|run_generated_code=.+|task
 INSTALLED = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
 
 _imported: dict[str, tuple[ModuleSpec, str]] = {}
+_last_fingerprints: dict[str, str] = {}
 
 
 def named_code(settings: Any, key: str = "") -> Iterator[str]:
@@ -49,8 +54,11 @@ def code_fingerprints(names: Iterable[str]) -> dict[str, str]:
     for name in names:
         named, module = import_object(name), name.partition(":")[0]
         if module == "__main__" and not hasattr(sys.modules[module], "__file__"):
-            found[name] = _notebook_fingerprint(named)
+            found[name] = fingerprint(_notebook_source(named, set()))
         _add_module(module, module.partition(".")[0], found)
+    if edited_modules(_last_fingerprints, found):  # and reloaded, but `jit` holds traces of the old code
+        jax.clear_caches()
+    _last_fingerprints.update(found)
     return found
 
 
@@ -59,13 +67,31 @@ def edited_modules(stored: dict[str, str] | None, current: dict[str, str]) -> li
     return [name for name, known in (stored or {}).items() if current.get(name, known) != known]
 
 
-def _notebook_fingerprint(named: Any) -> str:
-    """A notebook keeps the source of functions only, and Python's own prompt none."""
-    sources = []
-    for function in filter(inspect.isfunction, [named, *vars(named).values()]):
+def _notebook_source(value: Any, seen: set[int]) -> Any:
+    """With the notebook's functions, classes and constants that it uses. Python's prompt keeps no source."""
+    if isinstance(value, int | float | str):
+        return repr(value)
+    if isinstance(value, tuple):
+        return [_notebook_source(each, seen) for each in value]
+    if id(value) in seen or getattr(value, "__module__", None) != "__main__":
+        return None
+    seen.add(id(value))
+    if isinstance(value, type):
+        members = [item for item in vars(value).items() if callable(item[1]) or not item[0].startswith("_")]
+        return _notebook_source((*value.__bases__, *members), seen)
+    if inspect.isfunction(function := inspect.unwrap(value)):
         with suppress(OSError):
-            sources.append(inspect.getsource(function))
-    return fingerprint(sources)
+            used = tuple(map(function.__globals__.get, _global_names(function.__code__)))
+            return [inspect.getsource(function), _notebook_source(used, seen)]
+    return None
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            yield instruction.argval
+        elif isinstance(instruction.argval, CodeType):
+            yield from _global_names(instruction.argval)
 
 
 def _add_module(name: str, package: str, found: dict[str, str]) -> None:

@@ -66,7 +66,7 @@ def open_pipeline(
         documents=documents,
         scored=scored,
         isolate=config.data.isolate,
-        window=config.model.window,
+        window=plain.window if all(layer.window for layer in plain.layer_configs) else None,
         tokenizer=plan.tokenizer,
     )
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from jaxlm.model import MLP, Attention, Block, ModelConfig, Norm, Positions, dense
+from jaxlm.model import MLP, Attention, Block, Experts, ModelConfig, Norm, Positions, Rotary, dense
 
 TRACED = []
 
@@ -51,6 +51,14 @@ class Alibi(Positions):
     def bias(self, distances):
         slopes = self.param("slopes", nn.initializers.ones, (self.config.heads,))
         return -slopes[:, None, None] * distances[:, None]
+
+
+class SameRotary(Rotary):
+    pass
+
+
+class SameExperts(Experts):
+    pass
 
 
 class Recurrent(Attention):

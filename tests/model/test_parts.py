@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from jaxlm.data import shift
 from jaxlm.errors import UserError
 from jaxlm.model import (
+    Block,
     KVCache,
     ModelConfig,
     can_rewind,
@@ -27,6 +28,7 @@ from jaxlm.model import (
     parameter_shapes,
     token_losses,
 )
+from jaxlm.model.cache import cache_bytes_per_token
 from jaxlm.model.sharding import MeshConfig, cache_shardings, imagined_mesh, parameter_shardings
 from jaxlm.train import gradients
 
@@ -64,6 +66,7 @@ def test_options_have_one_spelling_and_survive_storing():
         (lambda: penalised(weight="heavy"), "parts.mlp.options.*weight = 'heavy'"),
         (lambda: penalised(layers=[2]), "between 0 and 1"),
         (lambda: penalised(layers="5:"), "selects none"),
+        (lambda: ModelConfig.parse({"experts": 4, "expert_layers": "4:"}), "selects none"),
         (lambda: penalised(layers="odd"), "a slice"),
         (lambda: model(block={"code": "own_parts:Counted", "options": {"a": 1}}), "has no options"),
         (lambda: model(mlp="own_parts:TRACED"), "not a Flax module"),
@@ -105,6 +108,48 @@ def test_a_users_block_is_traced_once_for_all_layers_as_ours_is(own_parts):
     ours, theirs = (run.lower(each, shapes, TOKENS, cache=cache).as_text() for each in (model(3), config))
     assert len(own_parts.TRACED) == 1
     assert ours == theirs
+
+
+def test_a_class_that_is_defined_again_is_not_run_from_an_old_trace(own_parts, monkeypatch):
+    config = model(1, block="own_parts:Edited")
+    for size in 1, 2:
+
+        class Edited(Block):
+            def setup(self, size=size):
+                self.shift = self.param("shift", lambda key: np.ones(size, "f")).sum() * size
+
+            def __call__(self, x, positions, mask, cache):
+                return 0 * x + self.shift, cache
+
+        monkeypatch.setattr(own_parts, "Edited", Edited, raising=False)
+        params = init_params(config, jax.random.key(0))
+        assert hidden_states(config, params, TOKENS, depth=1)[0].max() == size**2
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        {"block": "own_parts:Bare", "mlp": "own_parts:Penalised"},
+        {"attention": "latent_attention:LatentAttention", "positions": "own_parts:Alibi"},
+    ],
+)
+def test_a_part_that_nothing_calls_is_refused(parts):
+    with pytest.raises(UserError, match="Nothing calls own_parts"):
+        parameter_shapes(model(1, **parts))
+
+
+def test_a_subclass_of_ours_changes_nothing_by_itself():
+    usual = ModelConfig.parse(model().model_dump() | {"rope_layers": [0], "experts": 4})
+    parts = model(positions="own_parts:SameRotary", mlp="own_parts:SameExperts").parts
+    configs = usual, usual.model_copy(update={"parts": parts})
+    ours, theirs = (run.lower(each, parameter_shapes(each), TOKENS).as_text() for each in configs)
+    assert ours == theirs
+    assert flops_per_token(configs[0], 16) == flops_per_token(configs[1], 16)
+
+
+def test_a_caches_growth_is_that_of_its_own_shape():
+    sizes = [cache_bytes_per_token(model(**parts)) for parts in ({}, CACHES["latent"], CACHES["recurrent"])]
+    assert sizes == [2 * 2 * 16 * 4, 2 * (4 + 8) * 4, 0]
 
 
 def test_any_flax_module_can_be_a_block_with_the_usual_cache():

@@ -1,8 +1,12 @@
 """The run's side of the extension point."""
 
 import json
+import linecache
+import sys
 from pathlib import Path
+from types import ModuleType
 
+import jax
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
@@ -69,6 +73,28 @@ def test_code_is_known_by_its_meaning_and_by_what_it_imports(part, own_code):
     Path("my_helper.py").write_text("SCALE = 2")
     with pytest.raises(UserError, match="since Python imported it"):
         code_fingerprints(["my_part:Gained"])
+
+
+def test_a_helper_that_is_reloaded_is_traced_again(part, own_code):
+    scale = jax.jit(lambda: import_object("my_helper:SCALE"))
+    for value in 1, 2:
+        own_code("my_helper", f"SCALE = {value}" + "\n" * value)
+        code_fingerprints(["my_part:Gained"])
+        assert scale() == value
+
+
+def test_a_notebooks_class_is_known_by_its_defaults_and_by_what_it_uses(monkeypatch):
+    def known_as(source):
+        monkeypatch.setitem(sys.modules, "__main__", notebook := ModuleType("__main__"))
+        monkeypatch.setitem(linecache.cache, "<cell>", (0, None, source.splitlines(True), "<cell>"))
+        exec(compile(source, "<cell>", "exec"), vars(notebook))
+        return code_fingerprints(["__main__:Gained"])
+
+    cell = PART.replace("from my_helper import SCALE", "BASE = 2\ndef scale():\n    return BASE + 3")
+    cell = cell.replace("SCALE", "scale()")
+    assert known_as(cell) == known_as(cell + "gain = 7")
+    for old, new in ("int = 1", "int = 5"), ("BASE = 2", "BASE = 5"), ("+ 3", "+ 5"), ("ones", "zeros"):
+        assert known_as(cell.replace(old, new)) != known_as(cell)
 
 
 def test_options_are_swept_and_checked_before_any_run(part):

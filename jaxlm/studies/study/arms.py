@@ -7,6 +7,7 @@ from typing import Any
 from jaxlm.corpus import ParallelCorpus, language_code, load_parallel
 from jaxlm.errors import UserError
 from jaxlm.fertility import FertilityConfig, measure_fertility
+from jaxlm.model.cache import cache_bytes_per_token
 from jaxlm.prepare import holds_test_text, trained_shares
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import Settings, merge
@@ -144,7 +145,7 @@ def count_tokens(arm: Arm, parallel: ParallelCorpus, study: StudyConfig) -> list
                 "Use one that round-trips, such as a byte-level BPE without a normaliser."
             )
     rows = measure_fertility(parallel, {arm.name: tokenizer}, FertilityConfig(reference=study.reference)).rows
-    bytes_per_token = 2 * model.layers * model.num_kv_heads * model.head_dim * model.compute_dtype.itemsize
+    bytes_per_token = cache_bytes_per_token(model)
     return [
         {
             "tokenizer": arm.name,
