@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int
 
 from jaxlm.kernels.pointwise import soft_cap
@@ -40,15 +41,16 @@ def summed_loss(
     return jnp.sum(weights * chunked_losses(logits_at_once, cap, head, hidden, labels))
 
 
-@summed_loss.defjvp
+@functools.partial(summed_loss.defjvp, symbolic_zeros=True)
 def _summed_loss_jvp(
     logits_at_once: int, cap: float | None, primals: Any, tangents: Any
 ) -> tuple[Scalar, Scalar]:
     """Takes each chunk's gradients while its logits are at hand, so they are neither kept nor made twice."""
     head, hidden, labels, weights = primals
-    narrow_head = head.astype(hidden.dtype)
+    head_tangent, hidden_tangent, _, weights_tangent = tangents
+    narrow_head, head_is_frozen = head.astype(hidden.dtype), isinstance(head_tangent, SymbolicZero)
 
-    def add(by_head: Head, chunk: tuple[Array, ...]) -> tuple[Head, tuple[Array, Array]]:
+    def add(by_head: Head | None, chunk: tuple[Array, ...]) -> tuple[Head | None, tuple[Array, Array]]:
         hidden, labels, weights = chunk
         # The logits go to memory in the hidden states' dtype. All that is computed from them is float32.
         logits = soft_cap(project_to_vocabulary(hidden, narrow_head, hidden.dtype).astype(jnp.float32), cap)
@@ -58,20 +60,20 @@ def _summed_loss_jvp(
         if cap is not None:
             excess *= 1 - (logits / cap) ** 2
         by_logits = (weights[:, None] * excess).astype(hidden.dtype)
-        by_head += jnp.einsum("tv,td->vd", by_logits, hidden, preferred_element_type=jnp.float32)
+        if by_head is not None:
+            by_head += jnp.einsum("tv,td->vd", by_logits, hidden, preferred_element_type=jnp.float32)
         return by_head, (losses[:, 0], by_logits @ narrow_head)
 
     chunks = _chunks(logits_at_once, head, hidden, labels, weights)
     with full_precision(hidden.dtype):
-        by_head, by_chunk = jax.lax.scan(add, jnp.zeros_like(head, jnp.float32), chunks)
+        zeros = None if head_is_frozen else jnp.zeros_like(head, jnp.float32)
+        by_head, by_chunk = jax.lax.scan(add, zeros, chunks)
     losses, by_hidden = (_joined(each, labels).astype(jnp.float32) for each in by_chunk)
-    head_tangent, hidden_tangent, _, weights_tangent = tangents
-    tangent = (
-        jnp.sum(by_head * head_tangent)
-        + jnp.sum(by_hidden * hidden_tangent)
-        + jnp.sum(losses * weights_tangent)
-    )
-    return jnp.sum(weights * losses), tangent
+    pairs = (by_head, head_tangent), (by_hidden, hidden_tangent), (losses, weights_tangent)
+    terms = [
+        jnp.sum(gradient * tangent) for gradient, tangent in pairs if not isinstance(tangent, SymbolicZero)
+    ]
+    return jnp.sum(weights * losses), sum(terms, jnp.zeros((), jnp.float32))
 
 
 def _chunks(logits_at_once: int, head: Head, *arrays: Array) -> tuple[Array, ...]:

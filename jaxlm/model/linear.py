@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from flax import linen as nn
+from flax.traverse_util import flatten_dict
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxlm.kernels.products import as_matrix, project, project_each
+from jaxlm.kernels.remat import PROJECTION
 from jaxlm.model.config import ModelConfig
 
 Inputs = Float[Array, "... inputs"]
@@ -26,6 +30,10 @@ class Linear(nn.Module):
         x = x.astype(self.dtype)
         return self.add_rest(x, project(x, self.kernel(x.shape[-1])))
 
+    @property
+    def has_adapter(self) -> bool:
+        return self.has_variable("params", "lora_a")
+
     @nn.compact
     def kernel(self, inputs: int) -> Float[Array, "inputs features"]:
         return self.param("kernel", nn.initializers.normal(self.std), (inputs, self.features)).astype(
@@ -34,14 +42,19 @@ class Linear(nn.Module):
 
     @nn.compact
     def add_rest(self, x: Inputs, y: Outputs) -> Outputs:
-        if self.has_variable("params", "lora_a"):
+        if self.has_adapter:
             a, b = (self.get_variable("params", name) for name in ("lora_a", "lora_b"))
             b = b * self.get_variable("params", "lora_scale", 1)
-            y += project(project(x, a.astype(self.dtype)), b.astype(self.dtype))
+            low_rank = checkpoint_name(project(x, a.astype(self.dtype)), PROJECTION)
+            y += project(low_rank, b.astype(self.dtype))
         if self.use_bias:
             bias = self.param("bias", nn.initializers.zeros, (self.features,))
             y = (as_matrix(y) + bias.astype(self.dtype)).reshape(y.shape)
-        return y
+        return checkpoint_name(y, PROJECTION)
+
+
+def has_adapters(params: Mapping[str, Any]) -> bool:
+    return any(path[-1] == "lora_a" for path in flatten_dict(params))
 
 
 def dense(
@@ -58,7 +71,9 @@ def dense_group(
     """The outputs of several linear layers, by name and size, that read the same input."""
     x = x.astype(config.compute_dtype)
     layers = [dense(config, size, name, bias=bias) for name, size in features.items()]
-    products = project_each(x, [layer.kernel(x.shape[-1]) for layer in layers], config.products == "fused")
+    # Joined kernels are a copy that the backward pass keeps, which would undo much of what LoRA saves.
+    fused = config.products == "fused" and not any(layer.has_adapter for layer in layers)
+    products = project_each(x, [layer.kernel(x.shape[-1]) for layer in layers], fused)
     return [layer.add_rest(x, y) for layer, y in zip(layers, products, strict=True)]
 
 

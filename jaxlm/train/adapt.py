@@ -2,16 +2,17 @@
 
 import fnmatch
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxlm.errors import UserError
-from jaxlm.model import Params
+from jaxlm.model import ModelConfig, Params
 from jaxlm.train.config import AdaptConfig
 
 VOCABULARY_TABLES = ("embedding", "head")
@@ -50,16 +51,47 @@ def add_adapters(params: Params, config: AdaptConfig, key: PRNGKeyArray) -> Para
     return unflatten_dict(flat, sep="/")
 
 
+def lora_scale(config: AdaptConfig) -> float:
+    return config.lora_alpha / config.lora_rank if config.lora_alpha and config.lora_rank else 1.0
+
+
 def merge_adapters(params: Params, config: AdaptConfig) -> Params:
-    """Plain weights. Training goes through this too, so what is exported is what was trained."""
-    if not config.lora_rank:
-        return params
+    """Plain weights: each adapted kernel becomes W + scale·A·B, in float32."""
     flat = flatten_dict(params, sep="/")
-    scale = (config.lora_alpha or config.lora_rank) / config.lora_rank
-    for layer in [name.removesuffix("lora_a") for name in flat if name.endswith("/lora_a")]:
-        first, second = (flat.pop(layer + name) for name in ADAPTERS)
-        flat[layer + "kernel"] = flat[layer + "kernel"] + scale * jnp.dot(first, second, precision="highest")
+    for layer in adapted_layers(flat):
+        _merge(flat, layer, lora_scale(config))
     return unflatten_dict(flat, sep="/")
+
+
+def attach_adapters(params: Params, config: AdaptConfig, model: ModelConfig) -> Params:
+    """The same model as the merged one, in the form from which `Linear` computes x·W + scale·(x·A)·B.
+
+    A part of the user's may use its kernels in any way, so those are merged.
+    """
+    flat = flatten_dict(params, sep="/")
+    for layer in adapted_layers(flat):
+        roles = {"block", *(step.rpartition("_")[2] for step in layer.split("/"))}
+        if roles & model.own_parts.keys():
+            _merge(flat, layer, lora_scale(config))
+        else:
+            flat[f"{layer}/lora_scale"] = lora_scale(config)
+    return unflatten_dict(flat, sep="/")
+
+
+def adapted_layers(names: Iterable[str]) -> list[str]:
+    return [name.removesuffix("/lora_a") for name in names if name.endswith("/lora_a")]
+
+
+def _merge(flat: Params, layer: str, scale: float) -> None:
+    first, second = (flat.pop(f"{layer}/{name}") for name in ADAPTERS)
+    flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + scale * jnp.dot(first, second, precision="highest")
+
+
+def narrow_frozen(params: Params, frozen: frozenset[str], dtype: DTypeLike) -> Params:
+    """Frozen matrices take no small updates, so they need no more bits than the products that read them."""
+    flat = flatten_dict(params, sep="/")
+    narrow = [name for name in frozen if flat[name].ndim > 1 and "/router/" not in name]  # it is float32
+    return unflatten_dict(flat | {name: flat[name].astype(dtype) for name in narrow}, sep="/")
 
 
 def frozen_names(params: Params, config: AdaptConfig) -> frozenset[str]:

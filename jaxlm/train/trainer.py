@@ -17,7 +17,14 @@ from jaxlm.errors import UserError
 from jaxlm.kernels.products import full_precision
 from jaxlm.model import ModelConfig, Params, inherit_params, init_params, loss_and_metrics
 from jaxlm.model.sharding import AnyMesh, devices_along, parameter_shardings, sharding
-from jaxlm.train.adapt import add_adapters, frozen_names, merge_adapters, without
+from jaxlm.train.adapt import (
+    add_adapters,
+    attach_adapters,
+    frozen_names,
+    merge_adapters,
+    narrow_frozen,
+    without,
+)
 from jaxlm.train.config import AdaptConfig, OptimizerConfig, TrainConfig
 from jaxlm.train.optimizer import make_optimizer, make_schedule
 from jaxlm.train.step import StepMetrics, TrainState, init_state, measure, train_step
@@ -154,7 +161,9 @@ class Trainer:
             jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
             full_precision(self.model.compute_dtype),
         ):
-            return self._objective(self.model, merge_adapters(params, self.adapt), batch, key)
+            if self.config.loss:  # the user's may read or change the kernels, so it gets plain ones
+                return self._objective(self.model, merge_adapters(params, self.adapt), batch, key)
+            return self._objective(self.model, attach_adapters(params, self.adapt, self.model), batch, key)
 
     def _first_params(self, params: Params | None = None) -> Params:
         key = jax.random.key(self.config.seed)
@@ -165,7 +174,10 @@ class Trainer:
         return add_adapters(params, self.adapt, key)
 
     def _first_state(self, params: Params | None = None) -> TrainState:
-        return init_state(self._first_params(params), self.optimizer, self.frozen)
+        state = init_state(self._first_params(params), self.optimizer, self.frozen)
+        if not self.adapt.lora_rank:
+            return state
+        return state._replace(params=narrow_frozen(state.params, self.frozen, self.model.compute_dtype))
 
 
 def micro_batch_size(config: TrainConfig, mesh: AnyMesh) -> int:
