@@ -1,20 +1,16 @@
 """The model that a run goes on from."""
 
-import jax
-import jax.numpy as jnp
-from flax.traverse_util import flatten_dict
-from jaxtyping import Array, Float, UInt32
-
 from jaxlm.config import Trust
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, Params
+from jaxlm.progress import console
+from jaxlm.run.borrowing import weights_fingerprint
 from jaxlm.run.chats import control_pieces, untrained_controls
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base, RunFolder
 from jaxlm.run.identity import settings_identity
 from jaxlm.run.loading import checkpoint_step, find_run, load
 from jaxlm.run.plan import Plan
-from jaxlm.storage import fingerprint
 from jaxlm.tokenizers import new_token_pieces, start_id
 from jaxlm.train.adapt import grow_vocabulary
 from jaxlm.train.new_rows import fit_new_rows
@@ -95,15 +91,17 @@ def _trunk(config: RunConfig) -> tuple[RunFolder, str | None]:
     return found
 
 
-def weights_fingerprint(params: Params) -> str:
-    """Summed on the devices in integers, so that it is the same on any mesh."""
-
-    def checksum(leaf: Float[Array, "..."]) -> UInt32[Array, ""]:
-        bits = leaf.astype(jnp.float32).view(jnp.uint32)
-        places = sum(
-            jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis) << 12 * axis for axis in range(leaf.ndim)
-        )
-        return jnp.sum((bits ^ bits >> 15) * (2 * places + 1), dtype=jnp.uint32)
-
-    sums = jax.device_get(jax.jit(lambda tree: jax.tree.map(checksum, tree))(params))
-    return fingerprint({name: int(total) for name, total in flatten_dict(sums, sep="/").items()})
+def lasting_address(base: str) -> str | None:
+    """A MODEL that will go on naming the base's very weights, unless someone removes them."""
+    if not (found := find_run(base)):
+        return base
+    run, step = found[0], checkpoint_step(*found)
+    config, checkpoints = run.read_record().config, run.checkpoints()
+    if config.adapt.lora_rank:
+        reason = "is a LoRA run, whose merged weights may round otherwise on another machine"
+    elif checkpoints.steps[-1] < config.train.steps and not checkpoints.is_permanent(step):
+        reason = f"is unfinished, and may prune step {step:,}"
+    else:
+        return f"{run}/checkpoints/{step}"
+    console.print(f"The base {run} {reason}. So this run's checkpoints hold the frozen weights too.")
+    return None

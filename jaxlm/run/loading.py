@@ -1,16 +1,19 @@
 """From what a user calls MODEL to weights that are ready for use."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxlm.config import Trust, require_trust
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, ModelConfig, Params, init_params
 from jaxlm.model.sharding import MeshConfig, make_mesh, parameter_shardings
 from jaxlm.progress import console
+from jaxlm.run.borrowing import find_base
 from jaxlm.run.card import run_card
 from jaxlm.run.code import code_fingerprints, edited_modules
 from jaxlm.run.folder import RunFolder
@@ -18,6 +21,9 @@ from jaxlm.storage.places import is_url
 from jaxlm.tokenizers.chat_setup import with_template
 from jaxlm.tokenizers.chat_template import PLAIN_TEMPLATE
 from jaxlm.train.adapt import add_adapters, merge_adapters
+
+if TYPE_CHECKING:
+    from jaxlm.train.checkpoints import Borrowed
 
 
 def load(
@@ -33,7 +39,7 @@ def load(
     code of its own loads only with `trust_code`, which may also list the names that are trusted.
     """
     if found := find_run(model):
-        return _load_run(*found, dtype, mesh, trust_code)
+        return _merged(*found, dtype, mesh, trust_code)
     from jaxlm.hub import load_pretrained
 
     return load_pretrained(str(model), dtype=dtype, place=_placement(mesh))
@@ -71,32 +77,66 @@ def checkpoint_step(folder: RunFolder, checkpoint: str | None) -> int:
     return step
 
 
-def _load_run(
-    folder: RunFolder,
-    checkpoint: str | None,
-    dtype: str | None,
-    mesh: MeshConfig | None,
-    trust_code: Trust,
+def _merged(
+    folder: RunFolder, checkpoint: str | None, dtype: str | None, mesh: MeshConfig | None, trust_code: Trust
 ) -> LanguageModel:
+    model, _ = load_run(folder, checkpoint_step(folder, checkpoint), dtype, mesh, trust_code)
+    params = merge_adapters(model.params, folder.read_record().config.adapt)
+    return replace(model, params=jax.tree.map(lambda leaf: leaf.astype(model.config.compute_dtype), params))
+
+
+def load_run(
+    folder: RunFolder,
+    step: int,
+    dtype: str | None = None,
+    mesh: MeshConfig | None = None,
+    trust_code: Trust = False,
+) -> tuple[LanguageModel, "Borrowed | None"]:
+    """With any adapters still apart from their kernels, and what it took from its base."""
     record = folder.read_record()
     config, adapt = record.config.model, record.config.adapt
     config = ModelConfig.parse(config.model_dump() | {"dtype": dtype or config.dtype, "kernel": "auto"})
     require_trust(config.user_code, trust_code, folder)
     for module in edited_modules(record.code, code_fingerprints(config.user_code)):
         console.print(f"Warning: the code of {module} has been edited since {folder} was trained.")
-    step = checkpoint_step(folder, checkpoint)
 
     shapes = jax.eval_shape(lambda key: add_adapters(init_params(config, key), adapt, key), jax.random.key(0))
     read_as = "float32" if adapt.lora_rank else config.compute_dtype  # adapters are merged before rounding
     like = jax.tree.map(
         lambda leaf, at: leaf.update(sharding=at, dtype=read_as), shapes, _placement(mesh, config)(shapes)
     )
-    params = merge_adapters(folder.checkpoints().restore_params(step, like), adapt)
-    params = jax.tree.map(lambda leaf: leaf.astype(config.compute_dtype), params)
+    checkpoints = folder.checkpoints()
+    params, borrowed = checkpoints.restore_params(step, like), checkpoints.borrowed_by(step)
+    params, borrowed = with_borrowed(params, like, folder, borrowed, mesh, trust_code)
     tokenizer, card = folder.read_tokenizer(), run_card(folder, record, step)
     if record.records in ("chats", "pairs") and not tokenizer.chat_template:
         tokenizer = with_template(tokenizer, PLAIN_TEMPLATE)  # which training used, so an export needs it
-    return LanguageModel(config, params, tokenizer, record.end_ids, record.adds_start, record.sampling, card)
+    model = LanguageModel(config, params, tokenizer, record.end_ids, record.adds_start, record.sampling, card)
+    return model, borrowed
+
+
+def with_borrowed(
+    params: Params,
+    like: Params,
+    folder: RunFolder,
+    borrowed: "Borrowed | None",
+    mesh: MeshConfig | None,
+    trust_code: Trust,
+) -> tuple[Params, "Borrowed | None"]:
+    """A checkpoint's parameters with those that it leaves to its base, and where that base is now."""
+    if borrowed is None:
+        return params, None
+
+    def read(name: str) -> Params:
+        if (found := find_run(name)) and found[0].read_record().config.adapt.lora_rank:
+            raise UserError("a LoRA run stands in its place")  # perhaps this very one
+        return load(name, dtype="float32", mesh=mesh, trust_code=trust_code).params
+
+    address, base = find_base(folder, borrowed, read)
+    flat, wanted, held = (flatten_dict(tree, sep="/") for tree in (params, like, base))
+    for name in borrowed.names:
+        flat[name] = jax.device_put(held[name].astype(wanted[name].dtype), wanted[name].sharding)
+    return unflatten_dict(flat, sep="/"), borrowed._replace(addresses=(address,))
 
 
 def _placement(mesh: MeshConfig | None, config: ModelConfig | None = None) -> Callable[[Params], Any]:

@@ -16,15 +16,17 @@ from jaxlm.progress import console
 from jaxlm.run.base import (
     describe_base,
     first_weights,
+    lasting_address,
     load_base,
     trunk_with_state,
     trusted_code,
-    weights_fingerprint,
 )
+from jaxlm.run.borrowing import addresses, shared_names, weights_fingerprint
 from jaxlm.run.code import code_fingerprints
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import read_config
 from jaxlm.run.folder import Base, RunFolder
+from jaxlm.run.loading import with_borrowed
 from jaxlm.run.measure import Measurer, in_float32
 from jaxlm.run.plan import Plan, new_plan, resumed_plan, sibling_plan
 from jaxlm.run.preferences import preference_batches, preference_objective
@@ -37,8 +39,8 @@ from jaxlm.run.trackers import Tracker, import_tracker
 from jaxlm.run.verdict import reply_scores, seconds_per_token, verdict
 from jaxlm.storage import fingerprint
 from jaxlm.train import Trainer
-from jaxlm.train.adapt import merge_adapters
-from jaxlm.train.checkpoints import Checkpoints
+from jaxlm.train.adapt import attach_adapters, merge_adapters
+from jaxlm.train.checkpoints import Borrowed, Checkpoints
 from jaxlm.train.hosts import first_host_first, from_first_host, is_first_host
 from jaxlm.train.loop import train
 from jaxlm.train.step import TrainState
@@ -94,12 +96,16 @@ class Run:
         self.trackers = [*trackers, *map(import_tracker, config.train.trackers if is_first_host() else ())]
         self.text = Text(config, str(prepared or folder.prepared))
         self.contents = like.record.contents if like else from_first_host(lambda: self.text.contents)
+        self.trusted = trusted_code(config, trust_code)
         self.base = functools.cache(lambda: load_base(config, trust_code))
         self.needs_base = bool(config.base) and not self._has_left_its_base()
+        borrows = self.needs_base and config.adapt.lora_rank and not config.optimizer.from_base
+        # Settled before the base is read, since its run may go on meanwhile.
+        self.lender = lasting_address(str(config.base)) if borrows else None
         # Described here, since all hosts must compute together and `start` takes them in turn.
         self.origin = self._describe_base()
         if self.origin:
-            require_trust(self.origin.model.user_code, trusted_code(config, trust_code), config.base)
+            require_trust(self.origin.model.user_code, self.trusted, config.base)
 
     def complete(self, on_plan: Callable[[Result], None] = lambda summary: None) -> Result:
         with self.folder.claimed():
@@ -186,12 +192,18 @@ class Run:
         config = self.plan.config
         if latest == config.train.steps:
             self.base.cache_clear()
-            params = checkpoints.restore_params(latest, self.trainer.abstract_state.params)
-            return merge_adapters(params, config.adapt)
+            return self.weights_at(checkpoints, latest)
         earlier = None if latest is None else from_first_host(self.folder.logs.last_computed_on)
-        self.trainer = tune(self.trainer, config.row_length, self.plan.mixture.part, earlier)
+        pairs = self.plan.record.records == "pairs"
+        self.trainer = tune(self.trainer, config.row_length, self.plan.mixture.part, earlier, pairs)
         with explaining_memory(self.trainer):
             return merge_adapters(self._take_steps(checkpoints, latest).params, config.adapt)
+
+    def weights_at(self, checkpoints: Checkpoints, step: int) -> Params:
+        """Plain ones, from a checkpoint of this run."""
+        params = checkpoints.restore_params(step, self.trainer.abstract_state.params)
+        params, _ = self._with_borrowed(params, self.folder, checkpoints.borrowed_by(step))
+        return merge_adapters(params, self.plan.config.adapt)
 
     def measure(self, model: LanguageModel) -> Result:
         replies = reply_scores(in_float32(model), self.plan) if self.origin else []
@@ -251,7 +263,9 @@ class Run:
         read_part: Callable[[int, int, int], Any] = plan.mixture.part
         validation: Callable[[], Any] = functools.partial(plan.validation, trainer.micro_batch_size)
         if plan.record.records == "pairs":
-            first_params = state.params if latest is None else None
+            first_params = (
+                attach_adapters(state.params, config.adapt, config.model) if latest is None else None
+            )
             read_part, validation = preference_batches(plan, trainer, folder, first_params)
         if config.optimizer.learning_rate == "auto":
             if (search := self.rate_search) is None:
@@ -287,8 +301,30 @@ class Run:
             console.print(f"Resuming {self.folder} at step {latest:,}.")
             if all(line["step"] < latest for line in self.folder.read_metrics()):
                 console.print(f"Warning: {self.folder.logs} has lost lines, which its sums will lack.")
-            return checkpoints.restore(latest, trainer.abstract_state)
+            return self._restore(self.folder, checkpoints, latest, checkpoints)
         if step := plan.record.first_step:
-            self.base.cache_clear()
-            return trunk_with_state(plan.config, step).checkpoints().restore(step, trainer.abstract_state)
-        return trainer.init(first_weights(plan, self.base(), self.origin) if self.origin else None)
+            trunk = trunk_with_state(plan.config, step)
+            return self._restore(trunk, trunk.checkpoints(), step, checkpoints)
+        if not self.origin:
+            return trainer.init()
+        params = first_weights(plan, self.base(), self.origin)
+        if self.lender:
+            names = shared_names(params, self.base().params, trainer.frozen)
+            checkpoints.borrowed = Borrowed(addresses(self.lender, self.folder), self.origin.weights, names)
+        return trainer.init(params)
+
+    def _restore(self, folder: RunFolder, source: Checkpoints, step: int, later: Checkpoints) -> TrainState:
+        """The `later` checkpoints leave out what this one does."""
+        self.base.cache_clear()
+        state = source.restore(step, self.trainer.abstract_state)
+        params, borrowed = self._with_borrowed(state.params, folder, source.borrowed_by(step))
+        later.borrowed = borrowed and borrowed._replace(
+            addresses=addresses(borrowed.addresses[0], self.folder)
+        )
+        return state._replace(params=params)
+
+    def _with_borrowed(
+        self, params: Params, folder: RunFolder, borrowed: Borrowed | None
+    ) -> tuple[Params, Borrowed | None]:
+        like = self.trainer.abstract_state.params
+        return with_borrowed(params, like, folder, borrowed, self.config.mesh, self.trusted)

@@ -26,6 +26,11 @@ def _checkpoint_1(record: Record) -> Record:
     return record | {"checksums": {}}
 
 
+def _checkpoint_2(record: Record) -> Record:
+    """It holds every weight."""
+    return record | {"base": None}
+
+
 def _store_1(record: Record) -> Record:
     """Its fingerprint still checks its tokens. It held back no test text."""
     added: Record = {"validation_checksum": None, "has_chats": False, "test_texts": None, "stock_phrases": []}
@@ -35,6 +40,7 @@ def _store_1(record: Record) -> Record:
 MIGRATIONS: dict[tuple[str, int], Callable[[Record], Record]] = {
     ("run", 1): _run_1,
     ("checkpoint", 1): _checkpoint_1,
+    ("checkpoint", 2): _checkpoint_2,
     ("store", 1): _store_1,
 }
 """By kind and the version that a step reads. It returns the next version."""

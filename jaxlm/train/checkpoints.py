@@ -15,10 +15,11 @@ from jaxlm.model import Params
 from jaxlm.progress import console
 from jaxlm.storage import Damaged, as_damage, fingerprint_file, read_record, write_record
 from jaxlm.storage.places import Bucket, Place, place_at
+from jaxlm.train.adapt import without
 from jaxlm.train.hosts import from_first_host, gatherer, is_first_host
 from jaxlm.train.step import TrainState
 
-FOLDER, RECORD, VERSION = "checkpoints", "checkpoint.json", 2
+FOLDER, RECORD, VERSION = "checkpoints", "checkpoint.json", 3
 ITEMS = ("params", "training")
 """The weights are an item of their own, so that generation reads nothing else."""
 
@@ -29,9 +30,19 @@ class Saved(NamedTuple):
     permanent: bool
 
 
+class Borrowed(NamedTuple):
+    """The frozen parameters that a checkpoint leaves out, and the base that holds them."""
+
+    addresses: tuple[str, ...]
+    """As a MODEL. One that opens with a dot is a path from the run's folder."""
+    weights: str
+    """The fingerprint of all the base's weights."""
+    names: tuple[str, ...]
+
+
 Checksums = dict[str, list[str]]
 """By file. In a bucket every host writes its own copy of some, and any one of those may be what stays."""
-_RECORD_TYPE = TypeAdapter(tuple[Saved, Checksums])
+_RECORD_TYPE = TypeAdapter(tuple[Saved, Checksums, Borrowed | None])
 
 
 class Checkpoints:
@@ -39,6 +50,9 @@ class Checkpoints:
 
     `before_commit` runs on the first host, when a step's arrays are stored and its record is not yet.
     """
+
+    borrowed: Borrowed | None = None
+    """What `save` leaves out."""
 
     def __init__(
         self, place: Place | Path | str, keep_last: int = 2, before_commit: Callable[[], None] = lambda: None
@@ -92,7 +106,9 @@ class Checkpoints:
         """Returns once the state is in the host's memory, so that the next step may overwrite it."""
         self.wait()
         with self._explained("write", step):
-            for item, tree in zip(ITEMS, (state.params, state._replace(params={})), strict=True):
+            for item, tree in zip(
+                ITEMS, (_held(state.params, self.borrowed), state._replace(params={})), strict=True
+            ):
                 self._orbax[item].save(self.place.path / FOLDER / str(step) / item, ocp.args.PyTreeSave(tree))
         self._saved[step] = Saved(step, val_loss, permanent)
         kept = {*self.steps[-self.keep_last :], self.best and self.best.step}
@@ -117,7 +133,17 @@ class Checkpoints:
         return training._replace(params=self.restore_params(step, like.params))
 
     def restore_params(self, step: int, like: Params) -> Params:
-        return self._read(step, "params", like)
+        """Those that the step holds. `run.loading.with_borrowed` adds the others."""
+        return self._read(step, "params", _held(like, self.borrowed_by(step)))
+
+    def borrowed_by(self, step: int) -> Borrowed | None:
+        if damage := self._damage(step, ()):
+            raise Damaged(f"{damage}. Restore it, or name an earlier one.")
+        found = from_first_host(lambda: self._read_record(step)[2])
+        return found and Borrowed(tuple(found[0]), found[1], tuple(found[2]))
+
+    def is_permanent(self, step: int) -> bool:
+        return self._saved[step].permanent
 
     def _commit(self, saved: Saved, spare: list[Saved], gather: Callable[[Any], list[Any]]) -> None:
         """Older steps go only when the new one is whole, and each loses its record before its arrays."""
@@ -136,6 +162,7 @@ class Checkpoints:
                 files = sorted(set().union(*by_host))
                 checksums = {file: sorted({host[file] for host in by_host if file in host}) for file in files}
                 record = saved._asdict() | {"checksums": checksums}
+                record["base"] = self.borrowed and self.borrowed._asdict()
                 write_record(self.place.path / name / RECORD, "checkpoint", VERSION, record, checked=True)
                 self.place.publish(f"{name}/{RECORD}")
                 for old in spare:
@@ -158,7 +185,7 @@ class Checkpoints:
 
         def find() -> str | None:
             try:
-                _, checksums = self._read_record(step)
+                _, checksums, _ = self._read_record(step)
             except Damaged:
                 return f"its {RECORD} is unreadable"
             for item in unchecked:
@@ -176,11 +203,11 @@ class Checkpoints:
         self._whole |= {(step, item) for item in items}
         return None
 
-    def _read_record(self, step: int) -> tuple[Saved, Checksums]:
+    def _read_record(self, step: int) -> tuple[Saved, Checksums, Borrowed | None]:
         path = self.place.fetch(f"{FOLDER}/{step}/{RECORD}")
         record = read_record(path, "checkpoint", VERSION)
         with as_damage(path):
-            fields = (step, record["val_loss"], record["permanent"]), record["checksums"]
+            fields = (step, record["val_loss"], record["permanent"]), record["checksums"], record["base"]
             return _RECORD_TYPE.validate_python(fields)
 
     def _read_records(self) -> list[Saved]:
@@ -214,6 +241,10 @@ class Checkpoints:
             raise UserError(
                 f"Cannot {verb} checkpoint {self.place}/{FOLDER}/{step} ({cause}). {remedy}, and run again."
             ) from error
+
+
+def _held(params: Params, borrowed: Borrowed | None) -> Params:
+    return without(params, frozenset(borrowed.names)) if borrowed else params
 
 
 def _fingerprints(folder: Path, prefix: str = "") -> dict[str, str]:

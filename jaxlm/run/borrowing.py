@@ -1,0 +1,78 @@
+"""A LoRA checkpoint leaves out the weights that its base holds. This decides which, and finds them again."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
+from jaxtyping import Array, Float, UInt32
+
+from jaxlm.errors import UserError
+from jaxlm.model import Params
+from jaxlm.run.folder import RunFolder
+from jaxlm.storage import fingerprint
+from jaxlm.storage.places import is_url
+
+if TYPE_CHECKING:
+    from jaxlm.train.checkpoints import Borrowed
+
+
+def weights_fingerprint(params: Params) -> str:
+    """Summed on the devices in integers, so that it is the same on any mesh."""
+
+    def checksum(leaf: Float[Array, "..."]) -> UInt32[Array, ""]:
+        bits = leaf.astype(jnp.float32).view(jnp.uint32)
+        places = sum(
+            jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis) << 12 * axis for axis in range(leaf.ndim)
+        )
+        return jnp.sum((bits ^ bits >> 15) * (2 * places + 1), dtype=jnp.uint32)
+
+    sums = jax.device_get(jax.jit(lambda tree: jax.tree.map(checksum, tree))(params))
+    return fingerprint({name: int(total) for name, total in flatten_dict(sums, sep="/").items()})
+
+
+def shared_names(first: Params, base: Params, frozen: frozenset[str]) -> tuple[str, ...]:
+    """The frozen parameters that start as the base's. A table with new rows is not among them."""
+    ours, theirs = (flatten_dict(tree, sep="/") for tree in (first, base))
+    return tuple(
+        name
+        for name in sorted(frozen & ours.keys() & theirs.keys())
+        if ours[name] is theirs[name] or jnp.array_equal(ours[name], theirs[name])
+    )
+
+
+def addresses(base: str, folder: RunFolder) -> tuple[str, ...]:
+    """A path is kept whole and as seen from the run, so the run may move alone or with its base."""
+    if is_url(base) or not (path := Path(base).expanduser()).is_dir():
+        return (base,)
+    path = path.resolve()
+    if is_url(str(folder)):
+        return (str(path),)
+    return str(path), os.path.join(os.curdir, os.path.relpath(path, folder.path.resolve()))
+
+
+def find_base(folder: RunFolder, borrowed: "Borrowed", read: Callable[[str], Params]) -> tuple[str, Params]:
+    """Where the base is now, and its weights. `read` gives a MODEL's in float32."""
+    names = [
+        os.path.normpath(folder.path.resolve() / name) if name.startswith(os.curdir) else name
+        for name in borrowed.addresses
+    ]
+    if (moved_to := folder.read_latest_config().base) and moved_to != folder.read_record().config.base:
+        names.append(addresses(moved_to, folder)[0])
+    faults = []
+    for name in dict.fromkeys(names):
+        try:
+            params = read(name)
+        except UserError as error:
+            faults.append(f"{name} is gone or unreadable ({str(error).partition('. ')[0].rstrip('.')})")
+            continue
+        if weights_fingerprint(params) == borrowed.weights:
+            return name, params
+        faults.append(f"{name} has changed since")
+    raise UserError(
+        f"{folder} holds only what LoRA trained, and its base {', and '.join(faults)}. "
+        f"Restore the base, or say where it is now under `base` in {folder}/config.toml."
+    )
