@@ -73,7 +73,7 @@ def _compile(config: ModelConfig, place: Sharding, batch_size: int | None, class
     config = for_decoding(config, on_one_device=place.num_devices == 1)
     if not isinstance(place, NamedSharding):
         return Compiled(config, place, place)
-    shapes = jax.eval_shape(functools.partial(KVCache.empty, config, batch_size, 1))
+    shapes = jax.eval_shape(functools.partial(KVCache.empty, config, batch_size or 1, 1))
     return Compiled(config, cache_shardings(place.mesh, shapes), sharding(place.mesh))
 
 

@@ -120,7 +120,8 @@ def _load(role: str, part: PartConfig) -> tuple[Any, Config]:
     kind = _import_class(part.code)
     if not callable(kind):
         raise UserError(f"{part.code} is not a Flax module. Subclass the {role} that jaxlm.model has.")
-    schema = _options_of(kind) if isinstance(kind, type) and issubclass(kind, nn.Module) else _Options
+    is_module = isinstance(kind, type) and issubclass(kind, nn.Module)
+    schema = _options_of(kind) if is_module else _Options
     if part.options and not schema.model_fields:
         raise UserError(f"{part.code} has no options. Give the class annotated fields, or leave them out.")
     try:
