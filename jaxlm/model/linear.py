@@ -43,8 +43,8 @@ class Linear(nn.Module):
     @nn.compact
     def add_rest(self, x: Inputs, y: Outputs) -> Outputs:
         if self.has_adapter:
-            a, b = (self.get_variable("params", name) for name in ("lora_a", "lora_b"))
-            b = b * self.get_variable("params", "lora_scale", 1)
+            a: Array = self.get_variable("params", "lora_a")
+            b: Array = self.get_variable("params", "lora_b") * self.get_variable("params", "lora_scale", 1)
             low_rank = checkpoint_name(project(x, a.astype(self.dtype)), PROJECTION)
             y += project(low_rank, b.astype(self.dtype))
         if self.use_bias:

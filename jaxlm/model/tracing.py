@@ -9,9 +9,11 @@ import jax
 from flax import linen as nn
 
 from jaxlm.errors import UserError
+from jaxlm.kernels.remat import keep_products, rematerialised
 from jaxlm.model.block import Block
 from jaxlm.model.config import LayerConfig, ModelConfig
 from jaxlm.model.layers import Positions
+from jaxlm.model.linear import has_adapters
 from jaxlm.model.parts import LayerIndexNeeded, own_classes, part_class, unbound_part
 
 _rematerialised = functools.cache(nn.remat)
@@ -24,18 +26,35 @@ def apply_block(
     name, (kind, options) = f"layer_{config.index}", part_class(config, "block", Block)
     inputs, remat = (x, positions, mask, cache), config.remat and cache is None
     assert decoder.scope is not None
+    params = decoder.get_variable("params", name, {})
+    is_training = decoder.has_rng("dropout") and cache is None
+    if is_training and has_adapters(params) and not (decoder.scope.mutable or config.user_code):
+        key = decoder.make_rng("dropout")
+        return _train_adapters(config.without_index(), params, x, positions, mask, key), None
     # Random keys and what a part records go by the layer's name, so those traces cannot be shared.
     can_share_trace = not (decoder.scope.rngs or decoder.scope.mutable or remat)
     if can_share_trace:
         own_classes(config)
         with contextlib.suppress(LayerIndexNeeded):
-            return _apply(config.without_index(), decoder.get_variable("params", name, {}), *inputs)
+            return _apply(config.without_index(), params, *inputs)
     return (_rematerialised(kind) if remat else kind)(config, **options, name=name)(*inputs)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _apply(config: LayerConfig, params: Any, *inputs: Any) -> Any:
     return unbound_part(config, "block", Block).apply({"params": params}, *inputs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _train_adapters(config: LayerConfig, params: Any, x: Any, *others: Any) -> Any:
+    """With LoRA, activations would take most of a step's memory, so those that are cheap are not kept."""
+
+    def block(floats: Any, others: Any) -> Any:
+        (params, x), (positions, mask, key) = floats, others
+        part = unbound_part(config, "block", Block)
+        return part.apply({"params": params}, x, positions, mask, None, rngs={"dropout": key})[0]
+
+    return rematerialised(block, None if config.remat else keep_products, (params, x), others)
 
 
 @contextlib.contextmanager
