@@ -34,7 +34,7 @@ CONNECTIVES = {
 }
 # The others mark some items wrongly as asking for a cause or an effect: Thai, half of them.
 SOUND_QUESTIONS = ("et", "ht", "qu", "ta", "vi", "zh")
-# "science" stands for "science/technology", whose length would win it too many questions per byte.
+# "science" stands for "science/technology", so that every label is one word.
 TOPICS = ("science", "travel", "politics", "sports", "health", "entertainment", "geography")
 
 
@@ -91,6 +91,7 @@ def sib200(folder: str | None, config: EvaluationConfig) -> list[ChoiceTask]:
             language,
             questions(language, "test")[: config.limit],
             _first(_answers_in_turn(questions(language, "train")), config.shots) if config.shots else (),
+            has_labels=True,
         )
         for language in languages
     ]

@@ -52,13 +52,15 @@ class ChoiceTask:
     """The same before every question, so that they are computed once."""
     neutral_context: str | None = None
     """If set, a choice scores what the question's context gains over this one. Then fluency cannot win."""
+    has_labels: bool = False
+    """The choices are one-word labels, compared whole: per byte, the longest would win most questions."""
     is_pairs: bool = False
     """Scored as documents are: after the start token, and summed."""
 
     @cached_property
     def fingerprint(self) -> str:
         questions = [list(map(astuple, each)) for each in (self.questions, self.shots)]
-        return fingerprint([questions, self.neutral_context, self.is_pairs])
+        return fingerprint([questions, self.neutral_context, self.has_labels, self.is_pairs])
 
     def texts(self) -> Iterator[str]:
         for question in self.questions:
@@ -74,7 +76,7 @@ class ChoiceTask:
                 [a - b for a, b in zip(*both, strict=True)] for both in zip(scores, priors, strict=True)
             ]
         credits = summed = [self._credit(*each) for each in zip(self.questions, scores, strict=True)]
-        if not self.is_pairs:
+        if not (self.is_pairs or self.has_labels):
             credits = [
                 self._credit(q, _per_byte(q, each)) for q, each in zip(self.questions, scores, strict=True)
             ]

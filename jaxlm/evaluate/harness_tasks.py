@@ -89,7 +89,10 @@ def _manager(names: Sequence[str], folders: Sequence[str]) -> TaskManager:
     for include_defaults in (False, True):
         manager = TaskManager(include_path=list(folders) or None, include_defaults=include_defaults)
         unknown = [name for name in names if name not in manager.all_tasks and not Path(name).is_file()]
-        if not unknown and (include_defaults or not set(names) & set(manager.all_groups)):
+        groups = [manager.task_index[name].cfg or {} for name in manager.all_groups]
+        members = [member for group in groups for member in group.get("task", ())]
+        is_whole = all(isinstance(member, str) and member in manager.task_index for member in members)
+        if not unknown and (include_defaults or is_whole):
             return manager
     similar = difflib.get_close_matches(unknown[0], manager.all_tasks, n=3)
     remedy = f"Did you mean {' or '.join(similar)}?" if similar else "See `lm-eval ls tasks`."

@@ -133,6 +133,7 @@ def test_sib200_asks_the_same_in_every_language_and_shows_each_topic(shared_data
     english, chinese = tasks(
         tasks=f"sib200:{shared_data('sib200')}", languages=["en", "zh-TW"], shots=7, limit=50
     )
+    assert english.has_labels
     assert [each.answer for each in english.questions] == [each.answer for each in chinese.questions]
     assert (
         {each.answer for each in english.questions}
