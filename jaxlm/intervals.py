@@ -41,6 +41,8 @@ class Items:
     higher_is_better: bool = True
     is_share: bool = False
     """Whether the figure is a proportion, whose interval stays within 0 and 1."""
+    exact: float | None = None
+    """The figure, where the totals are pseudo-values, whose sum may lose it to rounding."""
 
     @classmethod
     def of_statistic(
@@ -55,14 +57,15 @@ class Items:
         count, value = min(len(numbers), MOST_GROUPS), statistic(list(range(len(groups))))
         kept = [np.flatnonzero(groups != group).tolist() for group in range(count)]
         left_out = np.array([statistic(indices) if indices else value for indices in kept])
-        return cls((value + (count - 1) * (left_out.mean() - left_out)).tolist(), [1] * count, "groups", data)
+        totals = value + (count - 1) * (left_out.mean() - left_out)
+        return cls(totals.tolist(), [1] * count, "groups", data, exact=float(value))
 
     def __len__(self) -> int:
         return len(self.totals)
 
     @property
     def value(self) -> float:
-        return float(np.sum(self.totals) / np.sum(self.weights))
+        return float(np.sum(self.totals) / np.sum(self.weights)) if self.exact is None else self.exact
 
     @property
     def interval(self) -> Interval | None:

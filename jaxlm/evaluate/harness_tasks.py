@@ -158,7 +158,11 @@ def _pool(name: str, parts: Sequence[Row], by_size: bool) -> Row:
         for key in ("totals", "weights")
     )
     items = replace(
-        members[0], totals=totals, weights=weights, data=fingerprint([each.data for each in members])
+        members[0],
+        exact=None,
+        totals=totals,
+        weights=weights,
+        data=fingerprint([each.data for each in members]),
     )
     chances = [part["chance"] for part in parts]
     chance = None if None in chances else float(np.average(chances, weights=sizes))

@@ -1,6 +1,5 @@
 """Work in progress, kept on disk line by line, so that an evaluation that is killed goes on where it was."""
 
-import inspect
 import json
 import zlib
 from collections.abc import Callable, Mapping
@@ -12,9 +11,8 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jaxlm.config import import_object
 from jaxlm.model import LanguageModel
-from jaxlm.storage import cache_folder, fingerprint, fingerprint_file
+from jaxlm.storage import cache_folder, fingerprint
 from jaxlm.tokenizers import start_id
 
 VERSION = 1
@@ -35,7 +33,8 @@ class Journal:
     @classmethod
     def of(cls, model: LanguageModel, job: Any) -> Self:
         """In the cache folder, for these weights and this `job`, which is anything that JSON can hold."""
-        if jax.process_count() > 1:  # hosts must compute alike, and their disks may differ
+        # Hosts must compute alike though their disks differ, and a user's own code may have changed.
+        if jax.process_count() > 1 or model.config.user_code:
             return cls()
         name = fingerprint([metadata.version("jaxlm"), _identity(model), job])
         with suppress(OSError):  # a home folder that cannot be written costs only the resuming
@@ -64,7 +63,5 @@ class Journal:
 def _identity(model: LanguageModel) -> list[Any]:
     config, tokenizer = model.config, model.tokenizer
     weights = [zlib.crc32(np.asarray(leaf).tobytes()) for leaf in jax.tree.leaves(model.params)]
-    custom = [inspect.getfile(import_object(name)) for name in (config.attention, config.block) if name]
-    code = [fingerprint_file(Path(file)) for file in custom]
     framing = [tokenizer.fingerprint, tokenizer.chat_template, start_id(tokenizer), model.adds_start]
-    return [config.model_dump(mode="json"), weights, code, framing, model.end_ids]
+    return [config.model_dump(mode="json"), weights, framing, model.end_ids]

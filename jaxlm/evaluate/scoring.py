@@ -6,7 +6,7 @@ from jaxlm.errors import UserError
 from jaxlm.evaluate.journal import Journal
 from jaxlm.evaluate.packed import Score, for_scoring, score_tokens, window_of
 from jaxlm.evaluate.shared import Request, families, schedule, score_shared, shared_length
-from jaxlm.model import LanguageModel
+from jaxlm.model import LanguageModel, can_rewind
 from jaxlm.progress import progress_bar
 from jaxlm.storage import fingerprint
 from jaxlm.tokenizers import Tokenizer, start_id
@@ -82,9 +82,12 @@ def _score_requests(
 ) -> Iterator[dict[Request, Score]]:
     """Through the cache where that saves work, and otherwise packed."""
     packed = [request for request in requests if len(request.ids) > context + 1]
+    rewinds = bool(requests) and can_rewind(model.config)  # a recurrent state cannot
     for family in families([request for request in requests if len(request.ids) <= context + 1]):
         plan = schedule(model.config, family)
-        if CACHE_OVERHEAD * plan.tokens_computed < sum(len(request.ids) - 1 for request in family):
+        if rewinds and CACHE_OVERHEAD * plan.tokens_computed < sum(
+            len(request.ids) - 1 for request in family
+        ):
             yield from score_shared(model, plan)
         else:
             packed += family

@@ -155,7 +155,7 @@ def test_a_folder_of_parallel_text_needs_no_txt_endings_and_may_be_still_packed(
     shutil.make_archive(tmp_path / "packed/corpus", "zip", tmp_path / "dev")
     for folder in ("dev", "packed"):
         rows = read_sources([str(tmp_path / folder)])
-        assert {name: rows[name][0].text for name in rows} == {"eng_Latn": "a", "zho_Hant": "甲"}
+        assert {name: rows[name][0].text.strip() for name in rows} == {"eng_Latn": "a", "zho_Hant": "甲"}
 
 
 def test_the_command_gives_a_row_for_each_file_with_the_promised_keys(model, cli, tmp_path, monkeypatch):

@@ -77,6 +77,10 @@ def test_pseudo_values_of_a_mean_are_the_scores_themselves():
     assert Items.of_statistic(lambda kept: scores[kept].mean(), range(20), "").totals == pytest.approx(scores)
 
 
+def test_a_statistic_of_wild_scale_keeps_its_value():
+    assert Items.of_statistic(lambda kept: 10.0 ** (100 / len(kept)), range(2), "").value == 1e50
+
+
 def test_intervals_need_no_jax():
     code = "import sys, jaxlm.intervals, jaxlm.report.card_tables; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
