@@ -47,7 +47,9 @@ class RunConfig(Config):
         if (self.corpus is None) == (self.store is None):
             raise ValueError("give either corpus.files or a store")
         if self.tokenizer is None and self.base is None:
-            raise ValueError("give a tokenizer.name to load, or a tokenizer.kind and vocab_size to train")
+            raise ValueError(
+                "give a base, a tokenizer.name to load, or a tokenizer.kind and vocab_size to train"
+            )
         if self.optimizer.from_base and self.base is None:
             raise ValueError("optimizer.from_base needs a base, such as RUN/checkpoints/STEP")
         if self.optimizer.from_base and self.optimizer.learning_rate == "auto":

@@ -15,7 +15,8 @@
 #SBATCH --open-mode=append
 set -u
 
-srun jaxlm run "$@" --cluster slurm
+# Some releases of Slurm do not hand --cpus-per-task on from sbatch to srun.
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" jaxlm run "$@" --cluster slurm
 status=$?
 if [ "$status" -eq 143 ]; then
     scontrol requeue "$SLURM_JOB_ID"

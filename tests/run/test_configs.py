@@ -10,7 +10,8 @@ from jaxlm.studies.sweep import sweep_cells
 @pytest.mark.parametrize("path", sorted(SHIPPED.glob("*.toml")), ids=lambda path: path.stem)
 def test_every_shipped_config_loads_by_name_and_opens_with_a_summary(path):
     read = read_study if "study" in read_settings(path) else sweep_cells
-    assert read(path.stem) == read(path)
+    given = ["base=model", "corpus.files=text"] if path.stem == "adapt" else []
+    assert read(path.stem, given) == read(path, given)
     assert path.read_text().startswith("# ")
 
 

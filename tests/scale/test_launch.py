@@ -19,6 +19,7 @@ def launch(folder, script, arguments, **commands):
         (folder / name).write_text(f'#!/bin/bash\nprintf "%s\\0" "$@" >{folder}/{name}.called\n{body}\n')
         (folder / name).chmod(0o755)
     variables = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    variables["SLURM_CPUS_PER_TASK"] = "8"
     status = subprocess.run([LAUNCH / script, *arguments], env=variables).returncode
     return status, {path.stem: path.read_text().split("\0")[:-1] for path in folder.glob("*.called")}
 
@@ -26,7 +27,15 @@ def launch(folder, script, arguments, **commands):
 @pytest.mark.parametrize(("status", "requeued"), [(0, None), (1, None), (143, ["requeue", "7"])])
 def test_slurm_requeues_only_a_run_that_was_told_to_stop(tmp_path, status, requeued):
     code, calls = launch(tmp_path, "slurm.sh", ["mine.toml", "note=a b"], srun=f"exit {status}", scontrol="")
-    assert calls["srun"] == ["jaxlm", "run", "mine.toml", "note=a b", "--cluster", "slurm"]
+    assert calls["srun"] == [
+        "--cpus-per-task=8",
+        "jaxlm",
+        "run",
+        "mine.toml",
+        "note=a b",
+        "--cluster",
+        "slurm",
+    ]
     assert (code, calls.get("scontrol")) == (status, requeued)
 
 
