@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
+from typing import Any
 
 from jaxlm.errors import UserError
 from jaxlm.tokenizers.chat_template import MARK, Context, Message, Template
@@ -85,7 +86,7 @@ def reply_span(
 ) -> tuple[int, int]:
     """Where the whole conversation's text has this reply: found by what changes when it is swapped out."""
     text, turn = template.render(turns, context, add_generation_prompt), turns[index]
-    other = {"role": "assistant", "content": GUARD}
+    other: dict[str, Any] = {"role": "assistant", "content": GUARD}
     if calls := turn.get("tool_calls"):
         other["tool_calls"] = [{**call, "function": {**call["function"], "name": GUARD}} for call in calls]
     swapped = template.render([*turns[:index], other, *turns[index + 1 :]], context, add_generation_prompt)
