@@ -74,4 +74,6 @@ def _row(scored: str, measure: str, after: Row, before: Row | None) -> dict[str,
 
 
 def _name(path: str) -> str:
-    return PurePosixPath(path.partition("?")[0]).name
+    """The last step of a path or a URL. A pattern such as `*.jsonl` says little without its folder."""
+    parts = PurePosixPath(path.partition("?")[0]).parts
+    return "/".join(parts[-2:] if "*" in path.rpartition("/")[2] else parts[-1:])
