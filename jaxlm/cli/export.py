@@ -25,6 +25,9 @@ def command(
         StoredDtype,
         Option(case_sensitive=False, help="The others round. float16 and q8_0 are for GGUF only."),
     ] = StoredDtype.float32,
+    adapter: Annotated[
+        bool, Option("--adapter", help="Write only what a LoRA run adds to its base, in PEFT's format.")
+    ] = False,
     json: JsonFlag = False,
 ) -> None:
     """Write a model, with its tokenizer and chat template, as a Hugging Face folder or a GGUF file."""
@@ -33,6 +36,10 @@ def command(
     from jaxlm.run.loading import find_run, load
 
     out, is_gguf = out.expanduser(), out.suffix.lower() == ".gguf"
+    if adapter and is_gguf:
+        raise UserError("An adapter is written as a folder. Name one, or leave out --adapter.")
+    if adapter:
+        return _export_adapter(model, out, dtype.value, json)
     if not is_gguf and dtype.value not in save.DTYPES:
         raise UserError(f"{dtype.value} is for GGUF. Name the output NAME.gguf, or choose another dtype.")
     (gguf.require_new if is_gguf else save.require_empty)(out)
@@ -51,3 +58,16 @@ def command(
     else:
         summary = f"Wrote a {architecture} of {loaded.parameter_count:,} parameters in {dtype.value} to {out}"
         stdout.print(printable(summary), soft_wrap=True)
+
+
+def _export_adapter(model: str, out: Path, dtype: str, json: bool) -> None:
+    from jaxlm.run.adapter import export_adapter
+
+    base = export_adapter(model, out, dtype)["base_model_name_or_path"]
+    if json:
+        print_json({"folder": str(out), "base": base, "dtype": dtype})
+    else:
+        onto = base or "the run's base, once you have exported that too"
+        stdout.print(
+            printable(f"Wrote an adapter in {dtype} to {out}. PEFT loads it onto {onto}."), soft_wrap=True
+        )

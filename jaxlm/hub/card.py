@@ -35,12 +35,18 @@ def _front_matter(path: Path) -> Mapping[str, Any]:
     return stated if isinstance(stated, dict) else {}
 
 
-def card_text(model: LanguageModel, name: str, architecture: str) -> str:
+def card_text(
+    model: LanguageModel,
+    name: str,
+    architecture: str,
+    library: str = "transformers",
+    usage: str | None = None,
+) -> str:
     """Markdown under the metadata that the Hugging Face hub reads."""
     card, is_chat = model.card, bool(model.tokenizer.chat_template)
     base, languages = card.get("base"), card.get("languages", {})
     metadata = {
-        "library_name": "transformers",
+        "library_name": library,
         "pipeline_tag": "text-generation",
         "base_model": base if base and "/" in base else None,
         "language": sorted({tag for code in languages if (tag := _language_tag(code))}),
@@ -64,8 +70,9 @@ def card_text(model: LanguageModel, name: str, architecture: str) -> str:
     if results := card.get("results"):
         parts += ["## Measured", _table(results), card.get("results_note", "")]
     given = '[{"role": "user", "content": "Hello"}]' if is_chat else '"Once upon a time"'
-    usage = f'generate = pipeline("text-generation", "path/to/this/folder")\nprint(generate({given}))'
-    parts += ["## Use", f"```python\nfrom transformers import pipeline\n\n{usage}\n```"]
+    call = f'generate = pipeline("text-generation", "path/to/this/folder")\nprint(generate({given}))'
+    usage = usage or f"from transformers import pipeline\n\n{call}"
+    parts += ["## Use", f"```python\n{usage}\n```"]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

@@ -44,19 +44,13 @@ def export(
     if dtype not in DTYPES:
         raise UserError(f"Cannot export as {dtype}. Choose {' or '.join(DTYPES)}.")
     require_empty(folder)
-    ends = list(dict.fromkeys([*model.end_ids, *all_end_ids(model)]))
-    token_ids = {
-        "bos_token_id": start_id(model.tokenizer),
-        "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
-        "pad_token_id": model.tokenizer.pad_id,
-    }
-    settings = _architecture(model) | token_ids | {"torch_dtype": dtype}
+    settings = architecture(model) | token_ids(model) | {"torch_dtype": dtype}
     with atomic(folder) as scratch:
-        _write_json(scratch / GENERATION_CONFIG, token_ids | dict(model.sampling))
-        _write_tokenizer(model, scratch)
+        write_json(scratch / GENERATION_CONFIG, token_ids(model) | dict(model.sampling))
+        write_tokenizer(model, scratch)
         _write_weights(model.params, settings, jnp.dtype(dtype), scratch, shard_bytes)
         write_text(scratch / CARD, card_text(model, folder.name, settings["architectures"][0]))
-        _write_json(scratch / CONFIG, settings)  # last, so that what a kill leaves behind is no model
+        write_json(scratch / CONFIG, settings)  # last, so that what a kill leaves behind is no model
     return settings
 
 
@@ -65,7 +59,16 @@ def require_empty(folder: Path) -> None:
         raise UserError(f"{folder} already exists. Export to a new or empty folder.")
 
 
-def _architecture(model: LanguageModel) -> Settings:
+def token_ids(model: LanguageModel) -> Settings:
+    ends = list(dict.fromkeys([*model.end_ids, *all_end_ids(model)]))
+    return {
+        "bos_token_id": start_id(model.tokenizer),
+        "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
+        "pad_token_id": model.tokenizer.pad_id,
+    }
+
+
+def architecture(model: LanguageModel) -> Settings:
     """For a qwen2 model, AutoTokenizer cuts text by Qwen's rules, whatever tokenizer.json says."""
     cuts = model.tokenizer.to_hugging_face().description()["pre_tokenizer"]
     cuts_like_qwen = json.dumps(QWEN2_PATTERN) in json.dumps(cuts)
@@ -79,7 +82,7 @@ def _architecture(model: LanguageModel) -> Settings:
     return settings
 
 
-def _write_tokenizer(model: LanguageModel, folder: Path) -> None:
+def write_tokenizer(model: LanguageModel, folder: Path) -> None:
     """Transformers must frame a prompt as the model does, whatever the tokenizer did in its first home."""
     save_for_transformers(model.tokenizer, folder)
     converted, start = model.tokenizer.to_hugging_face(), start_id(model.tokenizer)
@@ -123,8 +126,8 @@ def _write_weights(
         places |= dict.fromkeys(keys, file)
     if len(shards) > 1:
         total = sum(tensor.size for tensor in tensors.values()) * dtype.itemsize
-        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
 
-def _write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")

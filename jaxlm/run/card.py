@@ -22,7 +22,7 @@ def run_card(folder: RunFolder, record: RunRecord, step: int) -> dict[str, Any]:
         f"{step:,} steps of {method} on batches of {config.train.batch_size} × {config.row_length:,} tokens"
     )
     if rank := config.adapt.lora_rank:
-        training += f", with LoRA of rank {rank} (merged)"
+        training += f", with LoRA of rank {rank}"
     if config.base and _name(config.base) != _name(record.card.get("base", "")):
         training += f", going on from the run {_name(config.base.partition('/checkpoints/')[0])}"
 
