@@ -11,7 +11,7 @@ from jaxlm.cli.text_options import Unit
 from jaxlm.errors import UserError
 from jaxlm.progress import console
 
-EXAMPLES_SHOWN, LANGUAGES_SHOWN, SKIPPED_SHOWN = 12, 40, 10
+EXAMPLES_SHOWN, LANGUAGES_SHOWN = 12, 40
 
 
 def command(
@@ -80,12 +80,9 @@ def command(
 
 def print_remarks(report: dict[str, Any]) -> None:
     """What was passed over or removed, and what looks wrong. A store of version 1 has only the last."""
-    skipped = [f"Skipped {name}: {reason}" for name, reason in report.get("skipped", {}).items()]
-    remarks = [*skipped, *report.get("notes", ())]
-    for remark in remarks[:SKIPPED_SHOWN]:
-        console.print(printable(remark))
-    if len(remarks) > SKIPPED_SHOWN:
-        console.print(f"--json lists {len(remarks) - SKIPPED_SHOWN:,} more.")
+    from jaxlm.prepare.report import print_skipped
+
+    print_skipped(report)
     if (removed := report.get("test_text")) and removed["bytes"]:
         console.print(
             f"Test text: left out {removed['documents']:,} document(s), and lines of "

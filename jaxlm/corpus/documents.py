@@ -9,8 +9,9 @@ import regex
 
 from jaxlm.corpus.chats import read_content
 from jaxlm.corpus.config import CorpusConfig
-from jaxlm.corpus.fields import Fields, look_up
+from jaxlm.corpus.fields import Fields, look_up, well_formed
 from jaxlm.corpus.files import find_files
+from jaxlm.corpus.headers import role_of
 from jaxlm.corpus.languages import UNKNOWN_LANGUAGE, find_language, language_label, leaves_script_open
 from jaxlm.corpus.records import Record, read_records
 from jaxlm.corpus.streams import too_long
@@ -73,7 +74,7 @@ def parse_record(record: Record, config: CorpusConfig) -> Document:
         language=language or UNKNOWN_LANGUAGE,
         source=record.source,
         line=record.line,
-        article=record.article,
+        article=record.article or _shared_id(fields, record),
         group=group,
         **content,
     )
@@ -103,6 +104,17 @@ def _group(record: Record, fields: dict[str, Any], group_by: str) -> str | None:
     if not isinstance(value := look_up(fields, group_by), str | int):
         raise ValueError(f"no name in the field {group_by!r} to group by. Check group_by")
     return str(value).encode(errors="replace").decode()
+
+
+def _shared_id(fields: Fields, record: Record) -> str | None:
+    """Translations in other files, or far away in this one, have the same id. Their addresses differ."""
+    ids = {
+        role_of(name): value
+        for name, value in fields.items()
+        if isinstance(value, str | int) and value != "" and name != "url"
+    }
+    shared = ids.get("document", ids.get("key")) if record.has_siblings or "language" in ids else None
+    return None if shared is None else well_formed(f"id {shared}")
 
 
 def _language(fields: Fields, record: Record, text: str) -> str | None:

@@ -164,7 +164,9 @@ def _by_language(
     for cells in table:
         languages_of.setdefault(cells.get(key, ""), set()).add(cells.get(language, ""))
     is_shared = any(len(each) > 1 for name, each in languages_of.items() if name)
-    is_keyed = bool(language and key) and (is_shared or (not is_all and file.format in SHEETS))
+    is_keyed = bool(language and key) and (
+        is_shared or (not is_all and (file.format in SHEETS or not content))
+    )
     if not is_keyed and (content or not language):
         return None
 

@@ -36,7 +36,7 @@ REFUSED = {
     **_endings("mo", "a compiled catalogue. Name its .po file"),
     **_endings(
         "html htm xhtml sgm sgml svg ttml dfxp smi sbv tbx resx plist strings xcstrings properties ftl "
-        "yaml yml toml ini ipynb conll conllu warc eaf",
+        "yaml yml toml ini ipynb conll conllu warc eaf js php json5 jsonc stringsdict resw tei lrc",
         UNREADABLE_MARKUP,
     ),
 }

@@ -47,6 +47,11 @@ def _key(pair: Pair, uses: Counter[Labelled]) -> str:
     return f"{name}.{uses[name, _language(pair.target)]}"
 
 
+def source_of(key: str) -> str:
+    """What all the translations of one text share."""
+    return key.partition(".")[0]
+
+
 def _language(segment: Segment) -> str | None:
     return segment.label and language_label(segment.label)
 

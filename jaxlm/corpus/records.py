@@ -12,7 +12,7 @@ from jaxlm.corpus.formats.text import count_lines, document_ids, read_text
 from jaxlm.corpus.languages import SCRIPT_SAMPLE, language_label, leaves_script_open
 from jaxlm.corpus.layouts import SHEETS, as_fields, lay_out
 from jaxlm.corpus.names import UNREADABLE_MARKUP
-from jaxlm.corpus.pairs import unpair
+from jaxlm.corpus.pairs import EVERY_PART, source_of, unpair
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
 from jaxlm.progress import console
@@ -38,6 +38,8 @@ class Record(NamedTuple):
     counted_in: str = "line"
     script_sample: str = ""
     """Text from the start of its file, for a record too short to show its own script."""
+    has_siblings: bool = False
+    """Whether other languages have a file like its own."""
 
     @property
     def place(self) -> str:
@@ -94,7 +96,8 @@ def _records(file: CorpusFile, reading: Reading) -> Iterator[Record]:
             continue
         text, label, key, document, fields = item
         group = file.group if fields is None else _group(fields, file, group_by)
-        article = None if key is None else f"{part}/{document or key}"
+        name = document or (source_of(str(key)) if part == EVERY_PART else key)
+        article = None if key is None else f"{part}/{name}"
         shared = None if key is None else (part, key)
         yield Record(
             text, "text", file.name, line, language_of(label), group, article, shared, document, counted_in
@@ -118,7 +121,15 @@ def as_record(
     kind = "fault" if isinstance(item, Fault) else "json" if isinstance(item, str) else "row"
     value, counted_in = item.cause if isinstance(item, Fault) else item, _COUNTED_IN.get(file.format, "line")
     return Record(
-        value, kind, file.name, line, language, file.group, counted_in=counted_in, script_sample=sample
+        value,
+        kind,
+        file.name,
+        line,
+        language,
+        file.group,
+        counted_in=counted_in,
+        script_sample=sample,
+        has_siblings=file.siblings is not None,
     )
 
 

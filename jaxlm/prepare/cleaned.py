@@ -14,7 +14,7 @@ from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.index import Index
 from jaxlm.prepare.overlap import Passages, texts_fingerprint
 from jaxlm.prepare.parts import ROW, Fate
-from jaxlm.prepare.report import find_examples, make_report, require_documents
+from jaxlm.prepare.report import find_examples, make_report, print_skipped, require_documents
 from jaxlm.prepare.scan import Scanner
 from jaxlm.prepare.sections import read_sections, write_sections
 from jaxlm.prepare.selection import select
@@ -91,7 +91,9 @@ def clean_corpus(
     workers: Workers = None,
 ) -> CleanedCorpus:
     """Clean a corpus, or finish or open that work. One `folder` serves any corpora and settings."""
-    return clean(Recipe(corpus, config, test_texts), Path(folder).expanduser().absolute(), workers)
+    cleaned = clean(Recipe(corpus, config, test_texts), Path(folder).expanduser().absolute(), workers)
+    print_skipped(cleaned.remarks)
+    return cleaned
 
 
 def clean(recipe: Recipe, root: Path, workers: Workers) -> CleanedCorpus:

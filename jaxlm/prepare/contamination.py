@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxlm.errors import UserError
-from jaxlm.prepare.letters import letters_of
+from jaxlm.prepare.letters import TERMINATORS, letters_of
 from jaxlm.prepare.overlap import SHORT, WHOLE, Hits, Passages, is_worth_trimming, texts_fingerprint
 from jaxlm.prepare.store import (
     MANIFEST,
@@ -103,6 +103,7 @@ class _Found:
     """Documents are numbered through the whole training split."""
     wholes: set[bytes]
     is_stock: Bool[np.ndarray, "passages"]
+    doubtful: Int[np.ndarray, "documents"]
 
     @cached_property
     def holders(self) -> Int[np.ndarray, "documents"]:
@@ -118,10 +119,12 @@ def _search(store: TokenStore, tokenizer: Tokenizer, texts: Sequence[str], worke
     hits = np.concatenate([own for own, _ in results])
     if not len(hits):
         return None
-    is_stock = searcher.passages.stock_phrases(hits, sum(len(each.lengths) for each in store.train.values()))
+    documents = sum(len(each.lengths) for each in store.train.values())
+    is_stock = searcher.passages.stock_phrases(hits, documents)
     # What cleaning judged over the whole corpus stands, though the training split alone may hold fewer.
     is_stock |= np.isin(searcher.passages.checksums(), manifest["stock_phrases"])
-    return _Found(searcher, hits, {line for _, own in results for line in own}, is_stock)
+    wholes = {line for _, own in results for line in own}
+    return _Found(searcher, hits, wholes, is_stock, searcher.passages.doubtful(hits, is_stock, documents))
 
 
 def _as_stored(texts: Sequence[str], tokenizer: Tokenizer) -> Sequence[str]:
@@ -159,7 +162,10 @@ class _Removal:
     counts: dict[str, int]
 
 
-def _plan_removal(documents: TokenizedDocuments, holders: Int[np.ndarray, "some"], found: _Found) -> _Removal:
+def _plan_removal(documents: TokenizedDocuments, before: int, found: _Found) -> _Removal:
+    """`before` counts the documents of the languages before it."""
+    holders = found.holders[slice(*found.holders.searchsorted([before, before + len(documents.lengths)]))]
+    holders = holders - before
     if documents.paired:
         holders = np.union1d(holders, holders ^ 1)
     spans, lengths, counts = [], documents.lengths, {"documents": 0, "trimmed": 0, "bytes": 0}
@@ -168,8 +174,10 @@ def _plan_removal(documents: TokenizedDocuments, holders: Int[np.ndarray, "some"
         spelt = found.searcher.spell(documents.tokens[start:end])
         is_prose = documents.scored is None or documents.scored[start:end].all()
         own = [(0, len(spelt))]
-        if is_prose and is_worth_trimming(np.array(sum(map(len, spelt))), documents.text_bytes):
-            own = _test_lines(spelt, found) or own
+        if is_prose and before + number in found.doubtful:
+            own = _test_lines(spelt, found, f"\n{TERMINATORS}") or own
+        elif is_prose and is_worth_trimming(np.array(sum(map(len, spelt))), documents.text_bytes):
+            own = _test_lines(spelt, found, "\n") or own
         lengths[number] -= sum(stop - first for first, stop in own)
         counts["trimmed" if lengths[number] else "documents"] += 1
         counts["bytes"] += sum(len(each) for first, stop in own for each in spelt[first:stop])
@@ -178,15 +186,16 @@ def _plan_removal(documents: TokenizedDocuments, holders: Int[np.ndarray, "some"
     return _Removal(spans, lengths, counts)
 
 
-def _test_lines(spelt: list[bytes], found: _Found) -> list[Span]:
+def _test_lines(spelt: list[bytes], found: _Found, ends: str) -> list[Span]:
     """The spans of a document's tokens that hold test text, or none if nothing would be left."""
     spoken = [number for number, each in enumerate(spelt) if each]  # start and end tokens stay
-    bounds = spoken[:1]
+    texts, bounds = list(map(codecs.getincrementaldecoder("utf-8")("replace").decode, spelt)), spoken[:1]
     for number in spoken:
-        if b"\n" in spelt[number] or number + 1 - bounds[-1] >= LONGEST_LINE_TOKENS or number == spoken[-1]:
+        is_full = number + 1 - bounds[-1] >= LONGEST_LINE_TOKENS
+        if is_full or number == spoken[-1] or any(map(ends.__contains__, texts[number])):
             bounds.append(number + 1)
-    decode, spans = codecs.getincrementaldecoder("utf-8")("replace").decode, list(pairwise(bounds))
-    lines = [decode(b"".join(spelt[first:stop])) for first, stop in spans]
+    spans = list(pairwise(bounds))
+    lines = ["".join(texts[first:stop]) for first, stop in spans]
     covered = found.searcher.passages.covers(lines, found.is_stock)
     is_anything_left = any(line.strip() for line, goes in zip(lines, covered, strict=True) if not goes)
     return [span for span, goes in zip(spans, covered, strict=True) if goes and is_anything_left]
@@ -194,10 +203,9 @@ def _test_lines(spelt: list[bytes], found: _Found) -> list[Span]:
 
 def _write_copy(store: TokenStore, found: _Found, folder: Path, origin: list[str]) -> None:
     firsts = np.cumsum([0, *(len(each.lengths) for each in store.train.values())])
-    holders = np.split(found.holders, found.holders.searchsorted(firsts[1:-1]))
     removals = {
-        name: _plan_removal(documents, own - first, found)
-        for (name, documents), own, first in zip(store.train.items(), holders, firsts, strict=False)
+        name: _plan_removal(documents, first, found)
+        for (name, documents), first in zip(store.train.items(), firsts.tolist(), strict=False)
     }
     if not any(removal.lengths.any() for removal in removals.values()):
         raise UserError(

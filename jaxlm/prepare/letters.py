@@ -14,7 +14,7 @@ from jaxlm.prepare.duplicates import code_points
 
 LETTER_VALUES = 250
 SENTENCE_END, LINE_END, TEXT_END = b"\xfd", b"\xfe", b"\xff"
-TERMINATORS = ".!?。।॥؟۔።։។။།"
+TERMINATORS = ".!?．！？。।॥؟۔።։។။།"
 SEPARATOR = "\uffff"  # a noncharacter
 UNSEEN = 0xFFFFFFFF
 

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int, UInt64
 
 from jaxlm.corpus import CorpusConfig, Document, read_documents
 from jaxlm.prepare.duplicates import MULTIPLIER, hash64
-from jaxlm.prepare.letters import LINE_END, SENTENCE_END, letters_of
+from jaxlm.prepare.letters import LINE_END, SENTENCE_END, TERMINATORS, letters_of
 from jaxlm.storage import fingerprint
 from jaxlm.tokenizers import well_formed
 
@@ -24,6 +24,7 @@ WHOLE = -1
 """In place of a passage's number: the document is nothing but a short test text, or one of its lines."""
 # A line, or up to 1,000 characters of a longer one.
 LINE = re.compile(r"[^\n]{0,1000}\n|[^\n]{1,1000}(?:\Z|[ 。])|[^\n]{1,1000}")
+SENTENCE = re.compile(rf"[^\n{TERMINATORS}]*[\n{TERMINATORS}]+|.+")
 
 Hits = Int[np.ndarray, "hits 2"]
 """Each row is a document's number and that of a passage which it holds."""
@@ -105,7 +106,7 @@ class Passages:
         """Which passages so many of these documents hold that they are idiom or boilerplate."""
         allowed = np.select(
             [self.lengths < SHORT, self.lengths < LONG, self._is_template],
-            [int(documents >= LARGE_CORPUS), FEW_DOCUMENTS, max(FEW_DOCUMENTS, documents // 1000)],
+            [1, FEW_DOCUMENTS, max(FEW_DOCUMENTS, documents // 1000)],
             max(MANY_DOCUMENTS, documents // 10),
         )
         return np.bincount(hits[hits[:, 1] != WHOLE, 1], minlength=len(allowed)) > allowed
@@ -113,6 +114,15 @@ class Passages:
     def holders(self, hits: Hits, is_stock: Bool[np.ndarray, "passages"]) -> Int[np.ndarray, "documents"]:
         """The documents that hold more than stock phrases."""
         return np.unique(hits[~np.append(is_stock, False)[hits[:, 1]], 0])
+
+    def doubtful(
+        self, hits: Hits, is_stock: Bool[np.ndarray, "passages"], documents: int
+    ) -> Int[np.ndarray, "documents"]:
+        """Holders of a few words alone, in a corpus too small to show whether those are a stock phrase."""
+        if documents >= LARGE_CORPUS:
+            return hits[:0, 0]
+        sure = self.holders(hits, is_stock | (self.lengths < SHORT))
+        return np.setdiff1d(self.holders(hits, is_stock), sure)
 
     def covers(self, lines: Sequence[str], is_stock: Bool[np.ndarray, "passages"]) -> list[bool]:
         """Whether each line of a document is test text. A short one is, if it stands beside some."""
@@ -218,13 +228,19 @@ def _sentences(marked: bytes) -> list[bytes]:
     return list(filter(None, marked.replace(LINE_END, SENTENCE_END).split(SENTENCE_END)))
 
 
+def _whole_sentences(marked: bytes) -> list[bytes]:
+    """A line's end is not one's, since text may be wrapped."""
+    return marked.replace(LINE_END, b"").split(SENTENCE_END)
+
+
 def _short_lines(marked: bytes) -> set[bytes]:
     return {line for line in map(_unmarked, [marked, *marked.split(LINE_END)]) if 0 < len(line) < LONG}
 
 
 def _passages(marked: bytes) -> set[bytes]:
-    """Each short line, and from the start of each sentence or line, as few as make a long passage."""
+    """Each short line or sentence, and from the start of each, as few as make a long passage."""
     passages = {line for line in _short_lines(marked) if len(line) >= SHORTEST}
+    passages.update(each for each in _whole_sentences(marked) if SHORT <= len(each) < LONG)
     sentences = _sentences(marked)
     letters, bounds, last = b"".join(sentences), [0, *accumulate(map(len, sentences))], 0
     for start in bounds:

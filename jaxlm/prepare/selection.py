@@ -10,7 +10,7 @@ from jaxtyping import Bool, Int, UInt8
 from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.duplicates import PERMUTATIONS, Pairs, equal_pairs, similar_pairs
 from jaxlm.prepare.index import Index, Piece
-from jaxlm.prepare.overlap import LINE, Hits, Passages, is_worth_trimming
+from jaxlm.prepare.overlap import LINE, SENTENCE, Hits, Passages, is_worth_trimming
 from jaxlm.prepare.parts import NAMED_COLUMNS, ROW, Fate, Indices, Kind, Rows, load_index, load_rows
 from jaxlm.prepare.split import hold_out
 
@@ -77,12 +77,14 @@ def _remove_test_text(
     hits = hits[rows["fate"][hits[:, 0]] == Fate.TRAIN]
     is_stock = passages.stock_phrases(hits, len(kept))
     holders = passages.holders(hits, is_stock)
-    long = holders[_is_long_prose(rows, holders, kept)]
+    doubtful = passages.doubtful(hits, is_stock, len(kept))
+    cut = np.union1d(holders[_is_long(rows, holders, kept)], doubtful)
+    cut = cut[rows["kind"][cut] == Kind.PROSE]
     rows["fate"][holders], rows["test_bytes"][holders] = Fate.TEST_TEXT, rows["bytes"][holders]
 
     def trimmed() -> Iterator[tuple[int, list[Piece]]]:
-        for document, text in zip(long.tolist(), index.texts(long), strict=True):
-            lines = LINE.findall(text)
+        for document, text in zip(cut.tolist(), index.texts(cut), strict=True):
+            lines = (SENTENCE if document in doubtful else LINE).findall(text)
             covered = passages.covers(lines, is_stock)
             rest = "".join(line for line, goes in zip(lines, covered, strict=True) if not goes)
             if rest.strip():
@@ -97,6 +99,6 @@ def _remove_test_text(
     )
 
 
-def _is_long_prose(rows: Rows, documents: Indices, kept: Indices) -> Bool[np.ndarray, "some"]:
+def _is_long(rows: Rows, documents: Indices, kept: Indices) -> Bool[np.ndarray, "some"]:
     group_bytes = np.bincount(rows["group"][kept], rows["bytes"][kept])[rows["group"][documents]]
-    return is_worth_trimming(rows["bytes"][documents], group_bytes) & (rows["kind"][documents] == Kind.PROSE)
+    return is_worth_trimming(rows["bytes"][documents], group_bytes)

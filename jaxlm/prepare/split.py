@@ -1,6 +1,7 @@
 """The validation split. Intervals resample held-out documents, so it aims at enough independent ones."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from math import ceil
@@ -29,7 +30,8 @@ def hold_out(index: Index, copies: Pairs, config: PrepareConfig, folder: Path) -
     """`copies` share a side, like translations and records with one prompt. Pieces go to `folder`."""
     rows, kept = index.rows, index.having(Fate.TRAIN)
     linked = equal_pairs(rows["link"], np.flatnonzero(rows["link"]))
-    families = _components(len(rows), np.concatenate([copies, linked]))
+    ties = np.concatenate([copies, linked])
+    families = _components(len(rows), np.concatenate([ties, _same_places(rows, ties)]))
     draws = np.full(len(rows), np.iinfo(np.uint64).max)
     np.minimum.at(draws, families[kept], _draws(rows[kept], config))
     shortest = rows["bytes"].copy()
@@ -49,6 +51,25 @@ def hold_out(index: Index, copies: Pairs, config: PrepareConfig, folder: Path) -
     rows["fate"][kept[is_held[families[kept]]]] = Fate.VALIDATION
     cut = kept[is_cut[families[kept]] & (rows["kind"][kept] == Kind.PROSE)]
     return index.with_pieces(_heads_and_tails(index, cut, config), folder)
+
+
+def _same_places(rows: Rows, ties: Pairs) -> Pairs:
+    """Files with as many records in different languages may translate each other, record by record."""
+    whole = np.flatnonzero(~rows["is_piece"])
+    columns = rows["source"][whole].astype(np.int64) << 32 | rows["language"][whole]
+    whole = whole[np.argsort(columns, kind="stable")]
+    ends = np.cumsum(np.unique(columns, return_counts=True)[1])
+    twins, seen = defaultdict(list), Counter[tuple[int, int]]()
+    for column in np.split(whole, ends)[:-1]:
+        seen[kind := (len(column), int(rows["language"][column[0]]))] += 1
+        twins[len(column), seen[kind]].append(column)  # a language's second such file goes with the others'
+    is_tied, pairs = np.zeros(len(rows), bool), [ties[:0]]
+    is_tied[ties] = True
+    for table in (np.stack(own) for (length, _), own in twins.items() if length > 1 and len(own) > 1):
+        # Records with ties of their own are not joined, or files in another order would become one family.
+        anchors = table[is_tied[table].argmax(axis=0), np.arange(table.shape[1])]
+        pairs.append(np.stack(np.broadcast_arrays(table, anchors), axis=-1)[~is_tied[table]])
+    return np.concatenate(pairs)
 
 
 def _components(count: int, pairs: Pairs) -> Families:

@@ -168,6 +168,16 @@ def test_locales_line_up_by_key_and_not_by_order(save):
     assert "plural" in corpus.notes[0] and "1 of 3" in corpus.notes[1]
 
 
+def test_a_locale_with_one_list_keeps_its_other_messages_and_loses_its_own_tags(save):
+    messages = {
+        "a": "Press <Enter>",
+        "b": "<kbd>Tab</kbd> <Link to='/'>home</Link>",
+        "faq": [{"text": "Why?"}],
+    }
+    documents = read(save({"en.json": json.dumps(messages)}))
+    assert [each.text for each in documents] == ["Press <Enter>", "Tab home", "Why?"]
+
+
 def test_subtitles_are_running_text_unless_cut_into_lines(save):
     cues = (
         "1\n00:00:01,000 --> 00:00:02,000\nThe cat\nsleeps.\n\n2\n00:00:03,000 --> 00:00:04,000\n小貓\n睡覺\n"
@@ -191,6 +201,11 @@ ENTITIES = '<!DOCTYPE tmx [<!ENTITY a "ha">]><tmx><tu><tuv xml:lang="en"><seg>&a
         ("en.yaml", "cat: A cat", "markup"),
         ("strings.xml", "<resources><string>A cat</string></resources>", "markup"),
         ("page.txt", "<!DOCTYPE html><p>A cat</p>", "markup"),
+        ("wiki_00", '<doc id="1" title="Cat">\nA cat\n</doc>', "markup"),
+        ("strings.txt", "<resources>\n  <string>A cat</string>\n</resources>", "markup"),
+        ("en.js", "export default {cat: 'A cat'}", "markup"),
+        ("cmn.txt", "A cat.\t貓。\tCC-BY 2.0\n" * 5, "no header"),
+        ("eng-sentences.txt", "".join(f"{n}\tA cat sat.\n" for n in range(9)), "no header"),
         ("settings.json", '{"theme": "dark"}', "no field 'text'"),
         ("a.json", '[{"text": "a"}, {"text": "b"', "not JSON"),
         ("a.csv", "en,th,A cat,แมว\nen,th,A dog,หมา\n", "no header"),

@@ -4,19 +4,16 @@ import io
 import os
 import random
 import re
-import resource
-import signal
 import zipfile
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
 from jaxlm.corpus import CorpusConfig, load_corpus, read_documents, read_rows
 from jaxlm.errors import UserError
+from tests.caps import capped
 
 ROUNDS = int(os.environ.get("JAXLM_FUZZ_ROUNDS", 12))
-SECONDS, SPARE_BYTES = 10, 2 << 30
 SPLICES = [
     *(
         b"\0",
@@ -44,20 +41,6 @@ CHAT = (
 )
 
 
-@pytest.fixture
-def caps():
-    """Processor time and not the clock's, so that a busy machine fails nothing."""
-    before = resource.getrlimit(resource.RLIMIT_DATA)
-    if (status := Path("/proc/self/status")).exists():
-        used = int(re.search(r"VmData:\s*(\d+)", status.read_text())[1]) << 10
-        resource.setrlimit(resource.RLIMIT_DATA, (used + SPARE_BYTES, before[1]))
-    handler = signal.signal(signal.SIGPROF, lambda *_: pytest.fail("a reader hangs"))
-    yield lambda: signal.setitimer(signal.ITIMER_PROF, SECONDS)
-    signal.setitimer(signal.ITIMER_PROF, 0)
-    signal.signal(signal.SIGPROF, handler)
-    resource.setrlimit(resource.RLIMIT_DATA, before)
-
-
 def damage(data, rng):
     if data.startswith(b"PK") and rng.random() < 0.7:
         with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(buffer := io.BytesIO(), "w") as new:
@@ -80,27 +63,26 @@ def damage(data, rng):
     )
 
 
-def fuzz(files, save, restart_clock, rounds):
+def fuzz(files, save, rounds):
     files = {name: each.encode() if isinstance(each, str) else each for name, each in files.items()}
     for seed in range(rounds):
         rng = random.Random(seed)
         name = rng.choice(list(files))
         path = save(files | {name: damage(files[name], rng)})
-        restart_clock()
-        with suppress(UserError):
+        with capped(), suppress(UserError):
             for document in read_documents(CorpusConfig(files=path)):
                 (document.text + document.language + (document.article or "")).encode()
-        with suppress(UserError):
+        with capped(), suppress(UserError):
             load_corpus(path)
-        with suppress(UserError):
+        with capped(), suppress(UserError):
             list(read_rows(path, ["en"]))
 
 
 @pytest.mark.slow
-def test_damage_to_any_format_is_the_users_error(save, caps, layout):
-    fuzz(layout, save, caps, ROUNDS)
+def test_damage_to_any_format_is_the_users_error(save, layout):
+    fuzz(layout, save, ROUNDS)
 
 
 @pytest.mark.slow
-def test_damage_to_a_chat_is_the_users_error(save, caps):
-    fuzz({"a.jsonl": CHAT}, save, caps, 20 * ROUNDS)
+def test_damage_to_a_chat_is_the_users_error(save):
+    fuzz({"a.jsonl": CHAT}, save, 20 * ROUNDS)

@@ -79,13 +79,24 @@ def test_the_index_finds_what_a_plain_search_finds():
     }
 
 
-def test_a_few_words_count_where_they_end_a_sentence_once_in_a_large_corpus():
+def test_a_few_words_count_where_they_end_a_sentence_once():
     passages = Passages(["They bullied me!", "It is very bad."])
     hits = passages.find(
         ["So they BULLIED me. Then", "they bullied men", "Oh it is very bad", "No, it is very bad!"]
     )
-    for documents, holders in (1000, [0]), (999, []):
-        assert passages.holders(hits, passages.stock_phrases(hits, documents)).tolist() == holders
+    assert passages.holders(hits, passages.stock_phrases(hits, 1000)).tolist() == [0]
+
+
+def test_in_a_small_corpus_a_few_words_go_and_their_document_stays(store_without, prose, texts_of):
+    store = store_without([f"{prose[0]}。他們欺負我！{prose[1]}", *prose[2:]], ["他們欺負我。"])
+    assert sorted(texts_of(store.train["und"])) == sorted([f"{prose[0]}。{prose[1]}", *prose[2:]])
+    assert store.report["test_text"] == {"documents": 0, "trimmed": 1, "bytes": 18}
+
+
+def test_a_short_sentence_of_a_test_paragraph_is_found_alone(prose):
+    page = "漁船全部平安歸來。港口今天重新開放，市場也恢復營業。The harbour is open once again."
+    for sentence in "漁船全部平安歸來。", "The harbour is open once again.":
+        assert holds_test_text([page])(bury(sentence, prose[0]))
 
 
 def test_a_sentence_is_found_wherever_it_stood_in_the_test_text(prose):

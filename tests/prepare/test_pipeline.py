@@ -12,7 +12,16 @@ import pytest
 
 from jaxlm.corpus import CorpusConfig
 from jaxlm.errors import UserError
-from jaxlm.prepare import PrepareConfig, open_store, parts, pipeline, prepare, prepare_share, shards
+from jaxlm.prepare import (
+    PrepareConfig,
+    clean_corpus,
+    open_store,
+    parts,
+    pipeline,
+    prepare,
+    prepare_share,
+    shards,
+)
 from jaxlm.prepare.encoding import Encoder
 from jaxlm.prepare.scan import Scanner
 from jaxlm.storage import digests
@@ -267,3 +276,11 @@ def test_a_cluster_that_loses_a_worker_makes_the_same_store(store_of, prose, sca
         shared = store_of(records, workers=cluster.scheduler_address, **settings)
     assert len(lost) > 1 and not scanned
     assert contents(shared.folder) == contents(alone.folder)
+
+
+def test_a_run_is_told_of_the_files_that_its_corpus_leaves_out(tmp_path, prose, capsys):
+    (tmp_path / "text").mkdir()
+    for name in "a.txt", "b.docx":
+        (tmp_path / "text" / name).write_text(prose[0])
+    clean_corpus(CorpusConfig(files=tmp_path / "text"), PrepareConfig(), tmp_path / "cleaned", workers=1)
+    assert "b.docx" in capsys.readouterr().err.replace("\n", "")

@@ -1,6 +1,9 @@
+import json
+
 import pytest
 
-from jaxlm.corpus import CorpusConfig, load_parallel
+from jaxlm.corpus import CorpusConfig, layouts, load_parallel
+from jaxlm.errors import UserError
 from jaxlm.prepare import PrepareConfig, training_texts
 
 
@@ -107,6 +110,37 @@ def test_aligned_files_hold_out_the_same_lines(store_of, prose, tmp_path, unit):
         for name, lines in zip(store.validation, translations.values(), strict=True)
     )
     assert english == thai and len(thai) == 10
+
+
+@pytest.mark.parametrize("layout", ["files in order", "files with ids", "one table", "pairs"])
+def test_records_that_translate_each_other_share_a_split(store_of, prose, tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(layouts, "HEAD_CHARACTERS", 1000)
+    texts = {"en": prose[:100], "th": prose[100:]}
+    rows = {name: [{"id": n, "text": text} for n, text in enumerate(own)] for name, own in texts.items()}
+    pairs = [
+        {"source": prose[n % 100], "target": prose[100 + n % 100][:: n // 100 or -1]} for n in range(200)
+    ]
+    files = {
+        "files in order": {name: [{"text": text} for text in own] for name, own in texts.items()},
+        "files with ids": {"en": rows["en"], "th": [*rows["th"][::-1], {"id": "x", "text": "แมว"}]},
+        "one table": {"all": [row | {"lang": name} for name in rows for row in rows[name]][:-1]},
+        "pairs": {"en-th": pairs},
+    }[layout]
+    for name, records in files.items():
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+    store = store_of(CorpusConfig(files=f"{tmp_path}/*.jsonl"), validation_fraction=0.1)
+    english, thai = (
+        {n for n, text in enumerate(own[:99]) if text in store.validation_texts(name)}
+        for name, own in zip(store.validation, texts.values(), strict=True)
+    )
+    assert english == thai and 8 <= len(thai) <= 11
+
+
+def test_a_table_of_blanks_has_nothing_to_split(store_of, corpus_of):
+    with pytest.raises(UserError):
+        store_of(
+            corpus_of([{"id": 1, "lang": name, "text": ""} for name in ("en", "th")]), validation_fraction=0.1
+        )
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -11,9 +11,10 @@ import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.run.folder import RunFolder
 from jaxlm.storage import migrations, read_record, write_record
+from tests.caps import capped
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "b4469f6"
-ODD_VALUES = [None, "x", "", -1, 0, 1.5, 10**30, True, [], {}, [None], {"x": 1}]
+ODD_VALUES = [None, "x", "", -1, 0, 1.5, 2**24, 10**30, True, [], {}, [None], {"x": 1}]
 
 
 def flip_a_bit(folder):
@@ -125,6 +126,11 @@ def open_stored_store():
     ("name", "read"),
     [
         ("lora/run.json", lambda: compare("lora")),
+        pytest.param("lora/run.json", lambda: jaxlm.load("lora"), marks=pytest.mark.slow),
+        pytest.param("finished/run.json", lambda: jaxlm.load("finished"), marks=pytest.mark.slow),
+        pytest.param(
+            "lora/checkpoints/4/checkpoint.json", lambda: jaxlm.load("lora"), marks=pytest.mark.slow
+        ),
         ("lora/result.json", lambda: compare("lora")),
         ("lora/metrics.jsonl", lambda: compare("lora")),
         ("lora/checkpoints/4/checkpoint.json", lambda: RunFolder("lora").checkpoints().latest_whole()),
@@ -144,7 +150,8 @@ def test_a_fuzzed_record_is_read_or_refused_in_one_line(tmp_path, monkeypatch, n
         changed = [mutated(piece, rng) if index == chosen else piece for index, piece in enumerate(pieces)]
         path.write_text("\n".join(changed) + "\n")
         try:
-            read()
+            with capped():
+                read()
         except UserError as error:
             refusals.append(str(error))
     assert refusals

@@ -6,6 +6,7 @@ from dataclasses import replace
 from jaxlm.corpus.formats import catalogues, json_files, parquet, sheets, subtitles, xml_files
 from jaxlm.corpus.formats.items import Items, Reading
 from jaxlm.corpus.streams import CorpusFile
+from jaxlm.errors import UserError
 
 READERS = {
     "json": json_files.read_json,
@@ -25,7 +26,8 @@ _PROLOGUE = r"\s*+(<\?xml[^>]*+>\s*+)?(<!--.*?-->\s*+)*+(<!DOCTYPE (?!html)[^>]*
 _OPENINGS = {
     "tmx": _PROLOGUE + r"<tmx\b",
     "xliff": _PROLOGUE + r"<xliff\b",
-    MARKUP: r"\s*+(<\?xml |(?i:<!doctype html|<html[ >])|\{\\rtf|%PDF-|PK\x03\x04)",
+    MARKUP: r"\s*+(<\?xml |(?i:<!doctype |<html[ >])|\{\\rtf|%PDF-|PK\x03\x04"
+    r'|<[\w:]++(\s++[\w:-]++="|>\n\s*+<\w))',
     "subtitles": r"\s*+(WEBVTT\b|\[Script Info\]|\d+\n\d\d:\d\d:\d\d,\d+ --> )",
     "po": r'(#[^\n]*+\n|\n)*+(msgctxt "[^\n]*+\n)?msgid "[^\n]*+\n("[^\n]*+\n)*+msg(str|id_plural) "',
     "json": r'\s*+(\[\s*+)?\{\s*+"[^"\n]*+"\s*+:\s*+["{\[\dtfn-]',
@@ -42,7 +44,14 @@ def by_content(file: CorpusFile, reading: Reading) -> CorpusFile:
         return file
     head = file.head(reading.config.encoding, 4000)
     format = next((name for name, start in _OPENINGS.items() if re.match(start, head, re.DOTALL)), None)
-    return replace(file, format=format or ("tsv" if sheets.has_header(head, reading) else "text"))
+    if not format and sheets.has_header(head, reading):
+        format = "tsv"
+    if not format and sheets.has_columns(head):
+        raise UserError(
+            f"{file.name} has columns between tabs, and no header. Add a first row that names them, as in "
+            "en and zh-TW or id and text, or set format to text to take whole lines."
+        )
+    return replace(file, format=format or "text")
 
 
 def read_items(file: CorpusFile, reading: Reading) -> Items:

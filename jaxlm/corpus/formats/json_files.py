@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from jaxlm.corpus.columns import listed
 from jaxlm.corpus.fields import well_formed
 from jaxlm.corpus.formats.items import Items, NoText, Reading, Segment
 from jaxlm.corpus.formats.markup import is_program, without_markup
@@ -124,9 +125,12 @@ def _object(file: CorpusFile, reading: Reading) -> Items:
     is_one_line = "\n" not in text.strip() and len(top) <= MOST_FIELDS
     is_record = named and (is_one_line or not file.label or isinstance(top.get("messages"), list))
     nested = [each for each in top.values() if isinstance(each, dict | list) and each]
+    has_rows = len(nested) == 1 and isinstance(nested[0], list) and isinstance(nested[0][0], dict)
     if is_record and not isinstance(top.get("messages"), dict):
         yield 1, text
-    elif len(nested) == 1 and isinstance(nested[0], list) and isinstance(nested[0][0], dict):
+    elif has_rows and not (is_locale and len(top) - 1 > len(nested[0])):  # a locale may have one list too
+        if others := [name for name, value in top.items() if value is not nested[0]]:
+            reading.note(f"Passed over the keys {listed(others)} of {file.name}.")
         yield from ((number, json.dumps(row)) for number, row in enumerate(nested[0], 1))
     elif top and len(nested) == len(top) and all(map(is_plainly_language, top)):
         for label, messages in top.items():

@@ -11,13 +11,18 @@ _MARKUP = re.compile(
     r"|%(?:\d\$|\(\w{1,60}\))?(?:[sd@]|l?l[du]|\.\df)(?![a-z])",
     re.IGNORECASE | re.ASCII,
 )
+# Any other name is a tag where the message closes it. Alone, as in `Press <Enter>`, it is a word.
+_TAG = re.compile(r"<(/?)([a-zA-Z][\w:-]{0,60})(?: [^<>]{0,2000})?>")
 _ENTITY = re.compile(r"&#?\w{1,10};")
 _CHOICE = re.compile(r"\{ ?\w{1,60} ?, ?(plural|select|selectordinal) ?,")
 GAP = "\0"
 
 
 def without_markup(message: str) -> str:
-    message = _MARKUP.sub(GAP, _BREAK.sub(f" {GAP}", message))
+    message = _BREAK.sub(lambda tag: f" {tag[0]}", message)
+    if closed := {name for slash, name in _TAG.findall(message) if slash}:
+        message = _TAG.sub(lambda tag: GAP if tag[2] in closed else tag[0], message)
+    message = _MARKUP.sub(GAP, message)
     return close_gaps(_ENTITY.sub(lambda entity: html.unescape(entity[0]), message))
 
 

@@ -16,7 +16,7 @@ from jaxlm.corpus.languages import find_language, folded, is_plainly_language
 from jaxlm.corpus.streams import MAX_BYTES, CorpusFile
 from jaxlm.errors import UserError
 
-HEADER_WITHIN_ROWS = 20
+HEADER_WITHIN_ROWS, FEWEST_ROWS = 20, 5
 SAMPLE_CHARACTERS = 1 << 16
 QUOTING_SAMPLE_CHARACTERS = 1 << 24
 MAX_WORKBOOK_BYTES = 1 << 28
@@ -61,6 +61,12 @@ def has_header(text: str, reading: Reading) -> bool:
     header, *below = [cells for number, cells in rows if number >= start] or [[]]
     is_named = any(is_plainly_language(name) or role_of(name) or name in reading.names for name in header)
     return score > 1 and is_named and bool(below) and 2 * sum(len(row) > 1 for row in below) >= len(below)
+
+
+def has_columns(text: str) -> bool:
+    """Whether every line has the same tabs within it, as in Tatoeba's pairs or the Leipzig corpora."""
+    tabs = [line.strip().count("\t") for line in text.split("\n")[:-1] if line.strip()]
+    return len(tabs) >= FEWEST_ROWS and min(tabs) == max(tabs) > 0
 
 
 def _top(text: str, separator: str, spaced: bool = True) -> list[Row]:
