@@ -44,7 +44,8 @@ class Linear(nn.Module):
     def add_rest(self, x: Inputs, y: Outputs) -> Outputs:
         if self.has_adapter:
             a: Array = self.get_variable("params", "lora_a")
-            b: Array = self.get_variable("params", "lora_b") * self.get_variable("params", "lora_scale", 1)
+            b: Array = self.get_variable("params", "lora_b")
+            b = b * self.get_variable("params", "lora_scale", 1)
             low_rank = checkpoint_name(project(x, a.astype(self.dtype)), PROJECTION)
             y += project(low_rank, b.astype(self.dtype))
         if self.use_bias:

@@ -147,7 +147,7 @@ class Run:
         folder, latest = self.folder, checkpoints.latest_whole()
 
         def check() -> None:
-            if latest == self.config.train.steps:
+            if latest == self.plan.config.train.steps:
                 require_whole_logs(folder.logs, latest, folder.read_measurement("result"))
             elif folder.place.exists("result.json"):
                 if latest is None:
@@ -173,10 +173,11 @@ class Run:
             raise lost
         last = folder.read_latest_config()
         premium_on = {"premium_on": config.evaluate.premium_on or last.evaluate.premium_on}
-        asked = config.evaluate.model_copy(update=premium_on), config.generate, config.train.steps
+        steps = config.train.steps if "steps" in config.train.model_fields_set else last.train.steps
+        asked = config.evaluate.model_copy(update=premium_on), config.generate, steps
         if asked != (last.evaluate, last.generate, folder.checkpoints().latest_whole()):
             raise lost
-        require_whole_logs(folder.logs, config.train.steps, result)
+        require_whole_logs(folder.logs, steps, result)
         console.print(f"The tokens of {folder} are gone, so this is its result as it was last measured.")
         return result
 
