@@ -44,7 +44,7 @@ def command(
         raise UserError(f"{dtype.value} is for GGUF. Name the output NAME.gguf, or choose another dtype.")
     (gguf.require_new if is_gguf else save.require_empty)(out)
     if found := find_run(model):  # or loading would ask for trust, to no purpose
-        (gguf.refuse_own_code if is_gguf else refuse_own_code)(found[0].read_record().config.model)
+        refuse_own_code(found[0].read_record().config.model, "llama.cpp" if is_gguf else "transformers")
     # A GGUF file's norms stay in float32, whatever its matrices are stored in.
     loaded = load(model, dtype="float32" if is_gguf else dtype.value)
     architecture = (

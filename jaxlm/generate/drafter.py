@@ -107,7 +107,7 @@ def start_drafts(
     drafter: Drafter | None, model: LanguageModel, sampler: Sampler, prompts: Texts, prefix: Prefix | None
 ) -> NoDrafts:
     """A rejected draft moves a cache's length back, so a cache that cannot go back gets none."""
-    small = drafter and drafter.model
+    small = drafter.model if drafter else None
     if small and small.tokenizer.fingerprint != model.tokenizer.fingerprint:
         raise UserError("The draft model has another tokenizer. Take one of the same family, or n-grams.")
     models = [model, small] if small else [model]

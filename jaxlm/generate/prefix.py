@@ -103,7 +103,7 @@ def feed(
         cache = compiled.copy(prefix.cache, rows, reused, capacity)
     else:
         cache, reused = compiled.empty(len(prompts), capacity), np.zeros(len(prompts), np.int32)
-    for chunk in _chunks([prompt[done:] for prompt, done in zip(prompts, reused, strict=True)]):
+    for chunk in _chunks([prompt[done:] for prompt, done in zip(prompts, reused.tolist(), strict=True)]):
         logits, cache = compiled.prefill(model.params, cache, chunk, chunk >= 0)
     return logits, cache, reused.tolist()
 

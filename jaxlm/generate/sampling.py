@@ -78,7 +78,7 @@ def probabilities(sampler: Sampler, scores: Scores) -> Scores:
     warm = jax.nn.softmax((scores - scores.max(axis=-1, keepdims=True)) / sampler.temperature)
     top = _if_on(sampler.top_k, 0, lambda k: _keep(warm, cut_off(warm, 1.0, k)), otherwise=lambda: warm)
     nucleus = _if_on(sampler.top_p, 1, lambda p: _keep(top, cut_off(top, top, p)), otherwise=lambda: top)
-    return _keep(nucleus, sampler.min_p * nucleus.max(axis=-1, keepdims=True))
+    return _keep(nucleus, nucleus.max(axis=-1, keepdims=True) * sampler.min_p)
 
 
 def _keep(probabilities: Scores, least: Float[Array, "batch 1"]) -> Scores:

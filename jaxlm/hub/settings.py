@@ -147,9 +147,9 @@ def to_settings(
     return best
 
 
-def refuse_own_code(config: ModelConfig) -> None:
+def refuse_own_code(config: ModelConfig, runtime: str = "transformers") -> None:
     for own in config.user_code:
-        raise UserError(f"{own} is your own code, which transformers lacks. Share the run folder.")
+        raise UserError(f"{own} is your own code, which {runtime} lacks. Share the run folder.")
 
 
 def _describe(config: ModelConfig, biased: frozenset[str], model_type: str, family: Family) -> Settings:

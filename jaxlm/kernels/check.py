@@ -96,7 +96,8 @@ def kernel_error(name: str, shape: AttentionShape, length: int) -> float:
     length = min(length, LONGEST_ROW + (shape.window or 0))
     errors, fused = [], _jitted(name)
     for mask in _cached_masks(shape, length) if name in OVER_CACHE else _masks(shape, length):
-        arrays = _inputs(shape, *mask.segment_ids.shape, length)
+        batch, time = mask.segment_ids.shape
+        arrays = _inputs(shape, batch, time, length)
         found = fused(mask, *arrays)
         expected = _plain(mask, *(array.astype(jnp.float32) for array in arrays))
         errors.append(difference(found, expected, least_scale=1))

@@ -42,7 +42,9 @@ def packed(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
         if jax.__version_info__ < GROUPED_OFFSETS_SINCE:
             keys, values = (each.repeat(queries.shape[1] // each.shape[1], axis=1) for each in (keys, values))
         mixed = _with_lengths(
-            *(array.swapaxes(1, 2) for array in (queries, keys, values)),
+            queries.swapaxes(1, 2),
+            keys.swapaxes(1, 2),
+            values.swapaxes(1, 2),
             "PADDING_CAUSAL",
             q_seqlen=lengths,
             kv_seqlen=lengths,

@@ -5,7 +5,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jaxlm.errors import UserError
 from jaxlm.model.block import Block
@@ -72,7 +72,7 @@ class KVCache:
             )
         return packed
 
-    def rewind(self, lengths: Int[Array, "#batch"] | int) -> "KVCache":
+    def rewind(self, lengths: Int[ArrayLike, "#batch"]) -> "KVCache":
         """Forget all after each row's first tokens. Stale slots are masked until they are overwritten.
 
         Unless it is `rewindable`, a row that is cut counts as overflowed. Outside `jit`, that is an error.

@@ -26,7 +26,7 @@ def apply_block(
     name, (kind, options) = f"layer_{config.index}", part_class(config, "block", Block)
     inputs, remat = (x, positions, mask, cache), config.remat and cache is None
     assert decoder.scope is not None
-    params = decoder.get_variable("params", name, {})
+    params: Any = decoder.get_variable("params", name, {})
     is_training = decoder.has_rng("dropout") and cache is None
     if is_training and has_adapters(params) and not (decoder.scope.mutable or config.user_code):
         key = decoder.make_rng("dropout")

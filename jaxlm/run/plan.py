@@ -101,7 +101,7 @@ def resumed_plan(
     require_same(_inputs(stored.contents, stored.base), _inputs(contents, origin), folder)
     tokenizer = folder.read_tokenizer() if folder.has_tokenizer else text.make_tokenizer(base)
     config = resolve(text.config, tokenizer.vocab_size, origin, _was_extended(stored))
-    require_same(*(_text_settings(each) for each in (stored.config, config)), folder)
+    require_same(_text_settings(stored.config), _text_settings(config), folder)
     require_same_code(stored.code, code_identity(config), folder)
     store = text.reopen_store(folder, stored, tokenizer)
     config, _ = _settle(config, tokenizer, store, origin, stored)
@@ -149,7 +149,7 @@ def _settle(
     )
     if stored and stored.test_texts is None:  # the first format had the same defaults with a base as without
         return with_steps(config, material), ()
-    config, chosen = settle(config, material, stored and values_of(stored.config, stored.chosen))
+    config, chosen = settle(config, material, values_of(stored.config, stored.chosen) if stored else {})
     if config.adapt.fit_tokens and not material.has_new_tokens:
         raise UserError("adapt.fit_tokens is for the rows of an extended tokenizer. Leave it out.")
     if config.replay.share and any(each.paired for each in sources):

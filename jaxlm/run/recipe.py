@@ -58,7 +58,7 @@ def settle(
     budget = train.tokens or (config.train.epochs or 0) * material.tokens
     # The batch that a run can make use of grows with about the root of its tokens.
     step_tokens = min(LARGEST_STEP_TOKENS, max(STEP_TOKENS, 2 * math.sqrt(budget)))
-    length = max(ROW_TOKENS, bucket(step_tokens / 64), bucket(max(1, material.longest_chat - 1)))
+    length = max(ROW_TOKENS, bucket(int(step_tokens / 64)), bucket(max(1, material.longest_chat - 1)))
     choose("data.length", min(length, config.model.context))
     choose("train.batch_size", _rows(config, step_tokens / config.row_length))
     choose("train.micro_batch_size", "auto")

@@ -81,7 +81,8 @@ def _measure(
     ]
     results += [run_task(model, task, config.context, journal) for task in tasks]
 
-    run, shares = find_run(name), [None] * len(results)
+    run = find_run(name)
+    shares: Sequence[float | None] = [None] * len(results)
     store = reachable_store(run[0]) if run else None
     if store:
         shares = trained_on(

@@ -97,7 +97,7 @@ def _products(trainer: Trainer, tokens: int, kept: str | None) -> str:
     if jax.default_backend() == "cpu" or devices_along(trainer.mesh, "heads") > 1:
         return "separate"
     shared = model.num_kv_heads * model.head_dim
-    groups = [(model.heads * model.head_dim, shared, shared)]
+    groups: list[tuple[int, ...]] = [(model.heads * model.head_dim, shared, shared)]
     groups += [(model.mlp_dim, model.mlp_dim)] * model.is_gated
     return fastest_products(tokens, model.width, groups, model.compute_dtype)
 

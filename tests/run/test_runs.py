@@ -148,7 +148,7 @@ def test_an_attention_variant_of_ones_own_trains_resumes_and_generates(project, 
 @pytest.mark.slow
 def test_a_block_loss_optimiser_and_evaluation_of_ones_own_are_used(project, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
-    (project / "own_parts.py").write_text(
+    (project / "my_pieces.py").write_text(
         """
 import optax
 from flax import linen as nn
@@ -171,10 +171,10 @@ def gain(model):
 """
     )
     parts = {"model.block": "ScaledBlock", "train.loss": "shifted_loss", "optimizer.name": "stand_still"}
-    overrides = [f"{key}=own_parts:{name}" for key, name in (parts | {"evaluate.custom": "gain"}).items()]
+    overrides = [f"{key}=my_pieces:{name}" for key, name in (parts | {"evaluate.custom": "gain"}).items()]
     result = jaxlm.run_config("tiny.toml", "run", overrides)
     assert result["val_loss"] == result["first_val_loss"] > 100
-    assert result["custom"] == {"own_parts:gain": 1.0}
+    assert result["custom"] == {"my_pieces:gain": 1.0}
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """A `LanguageModel` to one GGUF file, which llama.cpp runs."""
 
-from jaxlm.hub.gguf.architectures import refuse_own_code
 from jaxlm.hub.gguf.write import DTYPES, export_gguf, require_new
 
-__all__ = ["DTYPES", "export_gguf", "refuse_own_code", "require_new"]
+__all__ = ["DTYPES", "export_gguf", "require_new"]

@@ -6,6 +6,7 @@ from typing import Any
 from gguf import GGUFWriter, RopeScalingType
 
 from jaxlm.errors import UserError
+from jaxlm.hub.settings import refuse_own_code
 from jaxlm.model import ModelConfig
 
 QKV = frozenset({"query", "key", "value"})
@@ -78,7 +79,7 @@ ARCHITECTURES = (
 
 def choose_architecture(config: ModelConfig, biased: frozenset[str]) -> Architecture:
     """`biased` names the modules whose biases are not all zero."""
-    refuse_own_code(config)
+    refuse_own_code(config, "llama.cpp")
     nearest = min(ARCHITECTURES, key=lambda each: len(_misfits(config, biased, each)))
     if misfits := _misfits(config, biased, nearest):
         raise UserError(
@@ -86,11 +87,6 @@ def choose_architecture(config: ModelConfig, biased: frozenset[str]) -> Architec
             f"{' and '.join(misfits)}. Train without that, or export a folder."
         )
     return nearest
-
-
-def refuse_own_code(config: ModelConfig) -> None:
-    for own in config.user_code:
-        raise UserError(f"{own} is your own code, which llama.cpp lacks. Share the run folder.")
 
 
 def _misfits(config: ModelConfig, biased: frozenset[str], architecture: Architecture) -> list[str]:
