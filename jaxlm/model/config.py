@@ -144,7 +144,7 @@ class ModelConfig(Config):
     """The layers that rotate, as in SmolLM3. The others have no positions. All if unset."""
     local_rope_theta: PositiveFloat | None = None
     """If set, layers with a window take this base and no scaling, as in Gemma 3."""
-    window: PositiveInt | None = None
+    window: Size | None = None
     """A token reads only this many tokens, itself included."""
     window_layers: Layers | None = None
     """The layers with that window. All if unset."""
