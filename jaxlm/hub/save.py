@@ -44,7 +44,7 @@ def export(
     if dtype not in DTYPES:
         raise UserError(f"Cannot export as {dtype}. Choose {' or '.join(DTYPES)}.")
     require_empty(folder)
-    settings = architecture(model) | token_ids(model) | {"torch_dtype": dtype}
+    settings: Settings = architecture(model) | token_ids(model) | {"torch_dtype": dtype}
     with atomic(folder) as scratch:
         write_json(scratch / GENERATION_CONFIG, token_ids(model) | dict(model.sampling))
         write_tokenizer(model, scratch)

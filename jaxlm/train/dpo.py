@@ -7,6 +7,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from jaxlm.config import Config
 from jaxlm.data import Batch
+from jaxlm.data.batch import Array as AnyArray
 from jaxlm.data.pairs import PreferenceBatch, most_documents
 from jaxlm.model import ModelConfig, Params
 from jaxlm.model.loss import token_losses
@@ -51,7 +52,7 @@ def reply_log_probs(
 
 
 def _document_sums(
-    values: Float[Array, "batch time"], segment_ids: Int[Array, "batch time"]
+    values: Float[AnyArray, "batch time"], segment_ids: Int[AnyArray, "batch time"]
 ) -> Float[Array, "batch documents"]:
     # A masked sum, since a scatter adds in no fixed order on a GPU.
     documents = jnp.arange(1, most_documents(segment_ids.shape[1]) + 1)
