@@ -69,9 +69,10 @@ class Items:
 
     @property
     def interval(self) -> Interval | None:
-        """None with too few items."""
-        if self.is_share and set(self.weights) == {1} and set(self.totals) <= {0, 1}:
-            return _wilson_interval(self.value, len(self))
+        """None with too few items, but for a share."""
+        is_binomial = set(self.weights) == {1} and set(self.totals) <= {0, 1}
+        if self.is_share and (is_binomial or len(self) < FEWEST_ITEMS):
+            return _wilson_interval(self.value, self.effective_count)
         if len(self) < FEWEST_ITEMS:
             return None
         low, high = _jackknife_interval(self.value, self.left_out())
@@ -79,8 +80,13 @@ class Items:
             return [low, high]
         # As many independent answers would give the same margin (Korn and Graubard, 1998).
         variance = ((high - low) / 2 / Z) ** 2
-        count = self.value * (1 - self.value) / variance if variance > 1e-20 else len(self)
+        count = self.value * (1 - self.value) / variance if variance > 1e-20 else self.effective_count
         return _wilson_interval(self.value, count)
+
+    @property
+    def effective_count(self) -> float:
+        """As many items of equal weight would be as certain (Kish, 1965)."""
+        return float(np.sum(self.weights) ** 2 / np.square(self.weights).sum())
 
     def left_out(self) -> Float[np.ndarray, " item"]:
         """The figure without each item."""
@@ -112,6 +118,10 @@ def paired_difference(items: Items, other: Items) -> Difference:
     if len(items) < FEWEST_ITEMS:
         return Difference(value, None, "too few")
     low, high = _jackknife_interval(value, items.left_out() - other.left_out())
+    if items.is_share:
+        if value and high - low < 1e-9:  # a few items that all move alike do not show that every one would
+            low, high = (2 * end - 1 for end in _wilson_interval((1 + value) / 2, items.effective_count))
+        low, high = max(low, -1.0), min(high, 1.0)
     if low <= 0 <= high:
         return Difference(value, [low, high], "not shown")
     return Difference(value, [low, high], "better" if (value > 0) == items.higher_is_better else "worse")

@@ -75,18 +75,17 @@ class ChoiceTask:
             scores = [
                 [a - b for a, b in zip(*both, strict=True)] for both in zip(scores, priors, strict=True)
             ]
-        credits = summed = [self._credit(*each) for each in zip(self.questions, scores, strict=True)]
-        if not (self.is_pairs or self.has_labels):
-            credits = [
-                self._credit(q, _per_byte(q, each)) for q, each in zip(self.questions, scores, strict=True)
-            ]
+        scored = list(zip(self.questions, scores, strict=True))
+        summed = [self._credit(question, each) for question, each in scored]
+        per_byte = [self._credit(question, _per_byte(question, each)) for question, each in scored]
+        credits = summed if self.is_pairs or self.has_labels else per_byte
 
-        everything = self._row(credits, None) | {"log_probs": log_probs}
-        everything["lossy_documents"] = sum(_loses_text(model, question) for question in self.questions)
+        everything = self._row(model, credits, None) | {"log_probs": log_probs}
         if not self.is_pairs:
             everything["unnormalised"] = math.fsum(summed) / len(summed)
+            everything["per_byte"] = math.fsum(per_byte) / len(per_byte)
         groups = list(dict.fromkeys(question.group for question in self.questions))
-        return [everything, *(self._row(credits, group) for group in groups if group and len(groups) > 1)]
+        return [everything, *(self._row(model, credits, each) for each in groups if each and len(groups) > 1)]
 
     def _log_probs(
         self, model: LanguageModel, window: int, journal: Journal, context: str | None
@@ -105,7 +104,7 @@ class ChoiceTask:
         best = [index for index, each in enumerate(scores) if each == max(scores)]
         return float(best == [question.answer]) if self.is_pairs else (question.answer in best) / len(best)
 
-    def _row(self, credits: Sequence[float], group: str | None) -> Row:
+    def _row(self, model: LanguageModel, credits: Sequence[float], group: str | None) -> Row:
         kept = [index for index, each in enumerate(self.questions) if group in (None, each.group)]
         questions = [self.questions[index] for index in kept]
         unit = "pairs" if self.is_pairs else "questions"
@@ -125,6 +124,7 @@ class ChoiceTask:
             majority=majority,
             group=group,
             shots=len(self.shots),
+            lossy_documents=sum(_loses_text(model, question) for question in questions),
         )
 
 

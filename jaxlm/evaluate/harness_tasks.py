@@ -1,7 +1,7 @@
 """Any task of lm-evaluation-harness, with jaxlm's intervals round the harness's own figures."""
 
 import difflib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -113,13 +113,23 @@ def _task_rows(name: str, task: Any, samples: Sequence[dict[str, Any]], shots: i
             metric, [sample[metric] for sample in each], task.aggregation().get(metric, mean), data
         )
         items = replace(items, higher_is_better=task.higher_is_better().get(metric) is not False)
-        chance = None
-        if task.OUTPUT_TYPE == "multiple_choice" and metric.startswith("acc"):
-            chance = float(np.mean([1 / len(task.doc_to_choice(sample["doc"])) for sample in each]))
+        baselines = _baselines(task, each) if metric.startswith("acc") else {}
         label = metric if answer_filter == "none" else f"{metric},{answer_filter}"
         language = find_language(subset) if is_code else None
-        rows.append(result_row(name, language, label, items, count=len(each), chance=chance, shots=shots))
+        rows.append(result_row(name, language, label, items, count=len(each), shots=shots, **baselines))
     return rows
+
+
+def _baselines(task: Any, samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """What guessing scores. That is unknown where a task has its own scoring or several right answers."""
+    if task.OUTPUT_TYPE != "multiple_choice" or task.config.process_results or task.multiple_target:
+        return {}
+    choices = [tuple(task.doc_to_choice(sample["doc"])) for sample in samples]
+    commonest = max(Counter(str(sample["target"]) for sample in samples).values())
+    return {
+        "chance": float(np.mean([1 / len(each) for each in choices])),
+        "majority": commonest / len(samples) if len(set(choices)) == 1 else None,
+    }
 
 
 def _items(metric: str, values: Sequence[Any], aggregate: Callable[[list[Any]], float], data: str) -> Items:

@@ -58,7 +58,7 @@ def score_tokens(
     for batch, destinations in _batches(windows, offsets, context):
         places = np.flatnonzero(batch.weights)
         hidden, to = _hidden(model.config, model.params, batch), destinations.flat[places]
-        log_probs[to], is_greedy[to] = score_labels(model, hidden, places, batch.labels.flat[places])
+        log_probs[to], is_greedy[to] = score_labels(model, hidden, places, np.ravel(batch.labels)[places])
         advance(len(places))
     cuts = offsets[np.searchsorted([window.sequence for window in windows], range(len(sequences) + 1))]
     return [TokenScores(log_probs[start:stop], is_greedy[start:stop]) for start, stop in pairwise(cuts)]

@@ -116,6 +116,10 @@ def _choice_task(
     return ChoiceTask(name, language, questions, shots, neutral_context)
 
 
+def _original(line: Line) -> str:
+    return line.context.partition(": ")[2].rpartition("\n")[0]
+
+
 @dataclass(frozen=True)
 class TranslationTask:
     """Greedy translation up to the end of the line, scored by sacrebleu's chrF over the whole corpus."""
@@ -131,7 +135,7 @@ class TranslationTask:
 
     def texts(self) -> Iterator[str]:
         for line in self.lines:
-            yield from (line.context.partition(": ")[2].rpartition("\n")[0], line.text)
+            yield from (_original(line), line.text)
 
     def run(self, model: LanguageModel, window: int, journal: Journal) -> list[Row]:
         from sacrebleu.metrics import CHRF  # slow to import
@@ -144,10 +148,11 @@ class TranslationTask:
 
         articles = [line.article for line in self.lines]
         items = Items.of_statistic(lambda indices: chrf(outputs, indices), articles, self.fingerprint)
-        # Any fluent sentence shares characters with the reference, so chance is the score of the wrong one.
+        # A wrong sentence shares characters with the reference, and so does a copy of the original.
         half = len(references) // 2
-        chance = chrf(references[half:] + references[:half], range(len(references))) if half else None
-        details = {"shots": len(self.shots), "cut_prompts": cut, "outputs": outputs}
+        guesses = references[half:] + references[:half], list(map(_original, self.lines))
+        chance = max(chrf(texts, range(len(texts))) for texts in guesses) if half else None
+        details: Row = {"shots": len(self.shots), "cut_prompts": cut, "outputs": outputs}
         return [
             result_row(self.name, self.language, "chrF", items, count=len(outputs), chance=chance, **details)
         ]

@@ -17,7 +17,10 @@ GOOD = ("good", "sentence_good", "sen")
 BAD = ("bad", "sentence_bad", "wrong_sen")
 GROUP = ("group", "UID", "phenomenon", "subject", "category")
 LANGUAGE = ("language", "lang")
-ANSWER = ("answer", "label")
+PASSAGE = ("context", "passage")
+LISTED = ("choices", "options")
+QUESTION = ("question", "題目", "問題")
+ANSWER = ("answer", "answerKey", "correct_answer", "答案", "label")
 LETTERS = tuple(string.ascii_uppercase[:10])
 NUMBERED = tuple(f"{word}{number}" for word in ("choice", "option") for number in range(11))
 LETTERED = tuple(f"{word}_{letter}" for word in ("choice", "option") for letter in LETTERS)
@@ -32,7 +35,7 @@ def read_pairs(path: str, limit: int | None = None, encoding: str = "utf-8") -> 
         question = Question(context, texts, 0, _optional(row, GROUP), context.strip() or None)
         found.append((_optional(row, LANGUAGE), question))
     return [
-        ChoiceTask(path, language, spread(questions, limit), is_pairs=True)
+        ChoiceTask(path, language, list(map(_tied_by_text, spread(questions, limit))), is_pairs=True)
         for language, questions in _by_language(found).items()
     ]
 
@@ -41,16 +44,17 @@ def read_questions(
     path: str, shots: int = 0, limit: int | None = None, encoding: str = "utf-8"
 ) -> list[ChoiceTask]:
     """A task for each language. Its first `shots` questions are shown solved, and not asked."""
-    columns = ("question", "context", "choices", *LETTERS, *NUMBERED, *LETTERED, *ANSWER, *GROUP, *LANGUAGE)
+    columns = (*QUESTION, *PASSAGE, *LISTED, *LETTERS, *NUMBERED, *LETTERED, *ANSWER, *GROUP, *LANGUAGE)
     rows = list(read_rows(path, columns, encoding))
     if "premise" in rows[0].cells:
         raise UserError(f"{path} is laid out as XCOPA is. Give the folder of the whole set, as xcopa:FOLDER.")
     found = []
     choices = [_choices(row) for row in rows]
     for row, options, answer in zip(rows, choices, _answers(rows, choices), strict=True):
-        passage = _optional(row, ["context"])
-        context = "\n".join(filter(None, [passage, _required(row, ["question"])]))
-        texts = tuple(after(context, text) for text in options.values())
+        passage = _optional(row, PASSAGE)
+        context = "\n".join(filter(None, [passage, _required(row, QUESTION)]))
+        texts = tuple(after(context, text) for text in options.values() if text)
+        answer -= list(options.values())[:answer].count("")
         found.append(
             (_optional(row, LANGUAGE), Question(context, texts, answer, _optional(row, GROUP), passage))
         )
@@ -62,6 +66,11 @@ def read_questions(
             )
         tasks.append(ChoiceTask(path, language, spread(questions[shots:], limit), questions[:shots]))
     return tasks
+
+
+def _tied_by_text(pair: Question) -> Question:
+    """Pairs that spoil one good text in several ways are not independent."""
+    return replace(pair, article=pair.article or pair.choices[0])
 
 
 def _text(value: Any) -> str:
@@ -83,13 +92,15 @@ def _required(row: Row, names: Sequence[str]) -> str:
 
 
 def _choices(row: Row) -> dict[str, str]:
-    """By the letter or the number in their column's name."""
-    if isinstance(listed := row.cells.get("choices"), list):
+    """By the letter or the number in their column's name. An empty one keeps its place."""
+    listed = next((row.cells[name] for name in LISTED if name in row.cells), None)
+    if isinstance(listed := listed.get("text") if isinstance(listed, dict) else listed, list):  # as in ARC
         cells = dict(zip(string.ascii_uppercase, listed, strict=False))
     else:
         names = next((each for each in (NUMBERED, LETTERED) if row.cells.keys() & each), LETTERS)
         cells = {name[6:].lstrip("_") or name: row.cells.get(name) for name in names if name in row.cells}
-    if len(choices := {name: _text(cell) for name, cell in cells.items() if _text(cell)}) < 2:
+    choices = {name: _text(cell) for name, cell in cells.items()}
+    if sum(map(bool, choices.values())) < 2:
         raise UserError(f"{row.place} has fewer than two choices. Put them in columns A, B, C and so on.")
     return choices
 
@@ -109,7 +120,9 @@ def _answers(rows: Sequence[Row], choices: Sequence[dict[str, str]]) -> list[int
             "numbers from 0": number,
             "numbers from 1": number - 1,
         }.items():
-            readings.setdefault(reading, []).append(index if 0 <= index < len(options) else None)
+            readings.setdefault(reading, []).append(
+                index if 0 <= index < len(texts) and texts[index] else None
+            )
     fitting = {tuple(answers): name for name, answers in readings.items() if None not in answers}
     if len(fitting) > 1:
         ways = " or as ".join(fitting.values())

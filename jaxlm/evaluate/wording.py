@@ -15,7 +15,7 @@ from jaxlm.evaluate.journal import Journal
 from jaxlm.evaluate.scoring import document_start, score
 from jaxlm.evaluate.sentences import Frame, Frames, definition_frames, find_frames
 from jaxlm.evaluate.task import Row, result_row
-from jaxlm.evaluate.terms import Term, TermList, opencc_terms, read_terms
+from jaxlm.evaluate.terms import TRADITIONAL, Term, TermList, opencc_terms, read_terms
 from jaxlm.intervals import FEWEST_ITEMS, Items
 from jaxlm.model import LanguageModel
 from jaxlm.storage import fingerprint
@@ -33,9 +33,10 @@ def read_wording(config: EvaluationConfig, encoding: str = "utf-8") -> "WordingT
         corpora = {name: _documents(name, wanted, encoding) for name in config.wording}
         frames, reasons = find_frames(terms, corpora, config.sentences_per_term)
         left_out |= reasons
-    for term in [term for term in frames if term.words[0] == terms.in_script(term.words[1], 1, 0)]:
-        left_out[term] = "the words differ in script at most"
-        del frames[term]
+    for term in list(frames):
+        if any(term.words[side] == terms.in_script(term.words[1 - side], 1 - side, side) for side in (0, 1)):
+            left_out[term] = "the words differ in script at most"
+            del frames[term]
     if not frames:
         raise UserError(
             f"No term has sentences from both {' and '.join(terms.names)}. Give text of both varieties, in "
@@ -89,9 +90,8 @@ class WordingTest:
         ids = [tokenizer.encode(text) for text in texts]
         found = score(model, [(start, each) for each in ids], window, journal)
         log_probs = np.reshape([each.log_prob for each in found], (-1, len(self.scripts), 2))
-        rows = self._rows(log_probs)
-        rows[0]["lossy_documents"] = sum(one == other for one, other in zip(ids[::2], ids[1::2], strict=True))
-        return rows
+        lossy = sum(one == other for one, other in zip(ids[::2], ids[1::2], strict=True))
+        return [row | {"lossy_documents": lossy} for row in self._rows(log_probs)]
 
     def _rows(self, log_probs: Float[np.ndarray, "sentence script wording"]) -> list[Row]:
         margins = log_probs[..., 0] - log_probs[..., 1]
@@ -131,7 +131,8 @@ class WordingTest:
         if self.terms.has_two_scripts:
             rows.append(row(prefers, languages[1], self._by_term(_wins(margins[:, 1])).mean(axis=1), main))
             script = _wins(log_probs[:, 0] - log_probs[:, 1]).mean(axis=1)
-            rows.append(row(f"prefers {first} script", None, self._by_term(script).mean(axis=1), main))
+            name = "Traditional" if languages[0] == TRADITIONAL else "Simplified"
+            rows.append(row(f"prefers {name} script", None, self._by_term(script).mean(axis=1), main))
         rows[0]["terms"] = self._terms(preference, self._by_term(margins[:, 0]).mean(axis=1), main)
         rows[0]["left_out"] = {
             " / ".join(t.words): why for t, why in self.left_out.items() if why != "no sentence"

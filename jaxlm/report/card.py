@@ -37,6 +37,7 @@ FILES = (
     "card-terms.csv",
 )
 MOST_PLOTTED = 40  # rows of a panel
+HEADINGS = {"not shown": "No difference shown", "too few": "Too few items"}
 
 
 def claim_folder(folder: Path) -> None:
@@ -78,7 +79,7 @@ def write_card(card: Mapping[str, Any], folder: Path) -> None:
         models=models,
         settings=card["settings"],
         method=rows[0],
-        findings=_findings(rows),
+        findings=_findings(rows, names),
         notes=notes(rows, models),
         figure=inline_png(folder / "card.png"),
         wording=wording,
@@ -87,18 +88,16 @@ def write_card(card: Mapping[str, Any], folder: Path) -> None:
     )
 
 
-def _findings(rows: Sequence[Row]) -> dict[str, list[str]]:
+def _findings(rows: Sequence[Row], names: Sequence[str]) -> dict[str, list[str]]:
     found = defaultdict(list)
     for row in (row for row in rows if not row.get("group")):
         label = f"{label_of(row)} ({row.get('metric', 'bits per byte')})"
         if "verdict" in row:
-            found[
-                {"not shown": "No difference shown", "too few": "Too few items"}.get(
-                    row["verdict"], row["verdict"].capitalize()
-                )
-            ].append(label)
-        elif row.get("above_chance") is not None:
-            found["Above chance" if row["above_chance"] else "Not shown to be above chance"].append(label)
+            found[HEADINGS.get(row["verdict"], row["verdict"].capitalize())].append(label)
+        for name, prefix in zip(names, ("", "against_"), strict=False):
+            if (is_above := row.get(prefix + "above_chance")) is not None and (is_above or len(names) == 1):
+                heading = "Above chance" if is_above else "Not shown to be above chance"
+                found[heading + f", {name}" * (len(names) > 1)].append(label)
     return dict(sorted(found.items()))
 
 
@@ -108,7 +107,10 @@ def _save_figure(rows: Sequence[Row], names: Sequence[str], stem: Path) -> None:
         direction = "higher" if row["items"]["higher_is_better"] else "lower"
         title = f"{row.get('metric', 'bits per byte')} ({direction} is better)"
         panels["Preference" if row.get("task") == "wording" else title].append(row)
-    panels = {title: each[:MOST_PLOTTED] for title, each in panels.items()}
+    panels = {
+        title + f", first {MOST_PLOTTED} of {len(each)}" * (len(each) > MOST_PLOTTED): each[:MOST_PLOTTED]
+        for title, each in panels.items()
+    }
     heights = [0.3 * len(each) + 0.25 for each in panels.values()]
     with paper_figure(7, sum(heights) + 0.6 * len(panels) + 0.4) as figure:
         grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
@@ -125,8 +127,9 @@ def _save_figure(rows: Sequence[Row], names: Sequence[str], stem: Path) -> None:
 
 def _draw(axes: Axes, title: str, rows: Sequence[Row], models: int) -> None:
     for place, row in enumerate(rows):
-        points = [(value_of(row), row["interval"]), (row.get("against"), row.get("against_interval"))]
-        for index, (value, interval) in enumerate(points[:models]):
+        points = [(value_of(row), row["interval"])]
+        points += [(row["against"], row.get("against_interval"))] if models > 1 else []
+        for index, (value, interval) in enumerate(points):
             height = place + 0.3 * (index - (models - 1) / 2)
             axes.plot(interval or [value] * 2, [height] * 2, color=COLORS[index], linewidth=1.3)
             axes.plot(value, height, "o", color=COLORS[index], markersize=4)

@@ -12,8 +12,8 @@ LEANING_TERMS = 8
 LOSSY_NOTE = "* The tokenizer loses some of this text, so the figure cannot be compared with other models'."
 TRAINED_NOTE = "† The run trained on some of this text, so the figure flatters it."
 FEW_NOTE = (
-    f"An interval or a verdict needs {FEWEST_ITEMS} independent items, and some rows have too few. "
-    "Score more, or set the unit to lines if each line is a document."
+    f"Some rows have too few independent items: a verdict needs {FEWEST_ITEMS}, as does any interval but a "
+    "share's. Score more, or set the unit to lines if each line is a document."
 )
 LENGTH_NOTE = "Too few terms have words of equal length, so length has a part in the preference for wording."
 _BULKY = ("items", "log_probs", "outputs")
@@ -90,9 +90,7 @@ def notes(rows: Sequence[Row], models: Sequence[Row] = ()) -> list[str]:
     def any_has(key: str) -> bool:
         return any(row.get(key) or row.get(f"against_{key}") for row in rows)
 
-    too_few = any(
-        row["interval"] is None or row.get("verdict") == "too few" for row in rows if not row.get("group")
-    )
+    too_few = any(len(row["items"]["totals"]) < FEWEST_ITEMS for row in rows if not row.get("group"))
     remarks = {
         "↑ The whole 95% interval is above chance.": any_has("above_chance"),
         LOSSY_NOTE: any_has("lossy_documents"),
@@ -105,9 +103,7 @@ def notes(rows: Sequence[Row], models: Sequence[Row] = ()) -> list[str]:
     }
     for row in rows:
         if (row.get("majority") or 0) > (row.get("chance") or 0) + 1e-9 and not row["group"]:
-            remarks[f"In {row['task']}, ↑ also means above the commonest answer's {row['majority']:.1%}."] = (
-                True
-            )
+            remarks[f"In {row['task']}, ↑ must beat the commonest answer's {row['majority']:.1%}."] = True
     for model in models:
         remarks[
             f"The token store of {model['name']} is out of reach, so text that it trained on is not marked."

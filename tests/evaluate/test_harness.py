@@ -70,6 +70,8 @@ def task_folder(tmp_path_factory):
     group = "group: both\ntask: [choose, again]\naggregate_metric_list: [{metric: acc, weight_by_size: true}]"
     (folder / "both.yaml").write_text(group)
     (folder / "again.yaml").write_text("include: choose.yaml\ntask: again\ndoc_to_target: 1")
+    (folder / "several.yaml").write_text("include: choose.yaml\ntask: several\ndoc_to_target: '{{[0, 1]}}'")
+    (folder / "yes.yaml").write_text("include: choose.yaml\ntask: 'yes'\ndoc_to_choice: ['yes', 'no']")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
         yield folder
@@ -108,6 +110,7 @@ def requests(*arguments):
     return [Instance("loglikelihood", {}, each, 0) for each in arguments]
 
 
+@pytest.mark.slow
 def test_choices_score_as_in_transformers_even_when_cut_to_the_context(responses, peer):
     for document, found in zip(DOCUMENTS, responses["choose"], strict=True):
         for choice, (value, _) in zip(document["choices"], found, strict=True):
@@ -115,12 +118,14 @@ def test_choices_score_as_in_transformers_even_when_cut_to_the_context(responses
             assert value == log_prob(peer, ids, len(choice.encode()) + 1)
 
 
+@pytest.mark.slow
 def test_rolling_scores_each_token_once_in_the_harness_windows(responses, peer):
     short, long = ([START, *document["text"].encode()] for document in DOCUMENTS)
     windows = [log_prob(peer, long[:end], count).expected for end, count in [(33, 32), (65, 32), (76, 11)]]
     assert responses["read"] == [[log_prob(peer, short, 6)], [pytest.approx(sum(windows), abs=1e-3)]]
 
 
+@pytest.mark.slow
 def test_generation_is_transformers_greedy_text_in_the_order_asked(responses, peer):
     import torch
 
@@ -159,6 +164,7 @@ def test_repeats_of_a_prompt_draw_different_samples(model):
     assert texts == HarnessModel(model, batch_size=2).generate_until(asked)
 
 
+@pytest.mark.slow
 def test_a_chat_gets_the_templates_control_tokens(evaluate, model, peer):
     found = evaluate(["choose"], apply_chat_template=True)["choose"][0][0][0]
     messages = [{"role": "user", "content": DOCUMENTS[0]["question"]}]
@@ -166,6 +172,7 @@ def test_a_chat_gets_the_templates_control_tokens(evaluate, model, peer):
     assert found == log_prob(peer, [*chat, *b"four"], 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adds_start", [True, False])
 def test_an_empty_or_blank_context_loses_no_token(adds_start, model, peer):
     harness = HarnessModel(dataclasses.replace(model, adds_start=adds_start))
@@ -210,7 +217,7 @@ def test_generation_settings_that_cannot_be_followed_are_refused(settings, named
 def test_tasks_and_groups_give_the_harness_figures(model, task_folder):
     from lm_eval.tasks import TaskManager
 
-    names = ["both", "read", "write"]
+    names = ["both", "read", "write", "several", "yes"]
     (tasks,) = read_tasks(EvaluationConfig(tasks=names, include_path=str(task_folder)))
     rows = run_task(model, tasks)
     manager = TaskManager(include_path=str(task_folder), include_defaults=False)
@@ -224,6 +231,8 @@ def test_tasks_and_groups_give_the_harness_figures(model, task_folder):
         )
     assert (rows[0]["task"], rows[0]["count"], rows[0]["value"], rows[0]["chance"]) == ("both", 4, 0.5, 0.5)
     assert rows[0]["items"]["is_share"]
+    assert {row["task"]: row["chance"] for row in rows}["several"] is None
+    assert {row["task"]: row["majority"] for row in rows}["yes"] == 1
     assert {"Two and two", "五", "Short."} <= set(tasks.texts())
 
 

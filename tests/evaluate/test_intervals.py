@@ -47,6 +47,17 @@ def test_a_few_more_right_answers_are_judged_as_mcnemars_exact_test_would(gained
     assert verdict == ("better" if stats.binomtest(0, gained).pvalue < 0.05 else "not shown")
 
 
+def test_a_share_of_a_few_passages_is_as_uncertain_as_one_question_on_each():
+    passages = answers(20, 40).grouped([index // 10 for index in range(40)], "articles")
+    assert passages.interval == pytest.approx(answers(2, 4).interval)
+
+
+@pytest.mark.parametrize("right", [11, 12])
+def test_a_difference_of_shares_is_never_certain_nor_above_one(right):
+    low, high = paired_difference(answers(right, 12), answers(0, 12)).interval
+    assert 0 < low < 0.8 and high == 1
+
+
 def test_pairing_shows_a_gain_that_the_spread_of_documents_hides():
     random = np.random.default_rng(0)
     before = Items(random.uniform(100, 300, 20).tolist(), [100] * 20, higher_is_better=False)

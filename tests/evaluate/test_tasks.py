@@ -75,6 +75,12 @@ def test_a_context_is_read_and_not_scored_and_groups_get_rows(model, plain_log_p
     assert [(row["group"], row["count"]) for row in groups] == [("en", 1), ("zh", 1)]
 
 
+def test_pairs_that_spoil_one_sentence_count_as_one(uniform, tmp_path):
+    rows = [("good", "bad"), *((good, bad + "!" * extra) for good, bad in PAIRS for extra in (2, 3, 4))]
+    (row,) = run_task(uniform, *tasks(pairs=write(tmp_path / "pairs.csv", rows)))
+    assert (row["count"], len(row["items"]["totals"]), row["above_chance"]) == (24, 8, None)
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [([("good", "worse"), ("a", "b")], "no column 'bad'"), ([("good", "bad"), ("a", "b"), ("c", "")], "3")],
@@ -89,6 +95,19 @@ def test_answers_may_be_letters_numbers_or_text(answers, tmp_path):
     rows = [("Question", "A", "B", "C", "Answer"), ("Blood?", "red", "blue", "", answers[0])]
     (task,) = tasks(tasks=write(tmp_path / "quiz.csv", [*rows, ("Blue?", "mud", "ash", "sky", answers[1])]))
     assert [question.solved for question in task.questions] == ["Blood? red", "Blue? sky"]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"Passage": "Look up.", "題目": "Blue?", "A": "mud", "B": "", "C": "sky", "答案": "3"},
+        {"context": "Look up.", "question": "Blue?", "choices": {"text": ["mud", "sky"]}, "answerKey": "B"},
+        {"context": "Look up.", "question": "Blue?", "options": ["mud", "sky"], "Correct Answer": "sky"},
+    ],
+)
+def test_other_layouts_of_a_question_ask_the_same(row, tmp_path):
+    ((question,),) = (task.questions for task in tasks(tasks=write(tmp_path / "quiz.jsonl", [row])))
+    assert (question.solved, question.choices) == ("Look up.\nBlue? sky", (" mud", " sky"))
 
 
 @pytest.mark.parametrize(
@@ -183,6 +202,8 @@ def test_translation_is_scored_by_sacrebleus_chrf(make_model, monkeypatch):
     truth = [line.text.strip() for line in task.lines]
     assert row["value"] == pytest.approx(corpus_chrf([text[:30] for text in truth], [truth]).score)
     assert row["chance"] < row["interval"][0] < row["value"] < row["interval"][1]
+    originals = {text: original for original, text in references.items()}
+    assert row["chance"] >= corpus_chrf([originals[text] for text in truth], [truth]).score
     assert not {line.article for line in task.lines} & {line.article for line in task.shots}
 
 

@@ -69,7 +69,7 @@ def test_script_and_wording_are_told_apart(chinese, scored_by):
     assert found == {
         ("prefers Taiwan wording", "zho_Hant"): 0,
         ("prefers Taiwan wording", "zho_Hans"): 0,
-        ("prefers Taiwan script", None): 1,
+        ("prefers Traditional script", None): 1,
     }
 
 
@@ -112,6 +112,11 @@ def test_mainland_words_may_be_listed_in_either_script(tmp_path):
         ("影片", "视频"),
         ("軟體", "软件"),
     ]
+
+
+def test_words_that_are_one_in_simplified_script_are_left_out(tmp_path):
+    (tmp_path / "terms.csv").write_text("台灣,大陸\n台灣,台湾\n軟體,软件\n")
+    assert [term.words[0] for term in wording(terms=str(tmp_path / "terms.csv")).frames] == ["軟體"]
 
 
 def test_text_of_one_side_alone_is_refused(tmp_path):
