@@ -29,14 +29,14 @@ Speech = str | list[Turn]
 
 
 def read_content(fields: Fields, config: CorpusConfig) -> dict[str, Any]:
-    """Fields of `Document`. Those that the config names come first; then `messages`, `text` and the rest."""
+    """Fields of `Document`. Those that the config names come first; then a dialogue, then `text`."""
     if (config.prompt_field, config.response_field) != ("prompt", "response"):
         return _dialogue(fields, _prompt(fields, config.prompt_field), config.response_field)
     if config.text_field != "text":
         if isinstance(turns := look_up(fields, config.text_field), list):
             return _chat(fields, read_turns(turns, config.text_field))
         return {"text": text_in(fields, config.text_field)}
-    if not first_filled(fields, "messages") and fields.get("text") is not None:
+    if fields.get("text") is not None and not _is_whole_dialogue(fields):
         return {"text": text_in(fields, "text")}
     if first_filled(fields, "preferred_output") and isinstance(fields.get("input"), dict):  # OpenAI's DPO
         replies = {"chosen": fields["preferred_output"], "rejected": require(fields, "non_preferred_output")}
@@ -55,6 +55,19 @@ def read_content(fields: Fields, config: CorpusConfig) -> dict[str, Any]:
         blank = "prompt" if "prompt" in fields else "instruction"
         return _dialogue(fields, text_in(fields, first_filled(fields, *INPUTS) or blank))
     return {"text": text_in(fields, "text")}
+
+
+def _is_whole_dialogue(fields: Fields) -> bool:
+    """Many sets, Alpaca's among them, add a `text` that holds the same in some other model's template."""
+    lists = [fields[name] for name in CHATS if isinstance(fields.get(name), list)]
+    has_turns = any(isinstance(turn, dict) for turns in lists for turn in turns)
+    has_reply = any(isinstance(fields.get(name), str | list) for name in RESPONSES)
+    return bool(
+        has_turns
+        or first_filled(fields, "messages")
+        or (has_reply and first_filled(fields, "prompt", "instruction"))
+        or all(isinstance(fields.get(name), str | list) and fields[name] for name in ("chosen", "rejected"))
+    )
 
 
 def _is_preference(fields: Fields) -> bool:
@@ -141,6 +154,8 @@ def _transcript(text: str) -> list[Turn]:
 def _chat(fields: Fields, turns: list[Turn]) -> dict[str, Any]:
     """The turns, with all that the record says around them."""
     refuse_fields(fields, (*MEDIA, "rejected_response"), "the record")
+    if first_filled(fields, "reasoning_content") and not any("reasoning_content" in turn for turn in turns):
+        raise ValueError('"reasoning_content" stands beside the messages. Move it into the reply it is for')
     if any(str(fields.get(name)).lower() == "false" for name in ("label", "kto_tag")):
         raise ValueError('the reply is labelled as bad. Remove it, or pair it as "chosen" and "rejected"')
     opening = 1 if turns and turns[0]["role"] in ("system", "developer") else 0

@@ -57,9 +57,8 @@ def _turn(given: Fields) -> Turn:
     speaker = speaker.strip().lower() if isinstance(speaker, str) else repr(speaker)
     if (role := OTHER_ROLES.get(speaker, speaker)) not in ROLES:
         raise ValueError(f"a message has the role {speaker!r:.40}. Use one of {', '.join(ROLES)}")
-    content = next(
-        (given[key] for key in ("content", "value", "refusal") if given.get(key) is not None), None
-    )
+    stated = [given[key] for key in ("content", "value", "refusal") if given.get(key) is not None]
+    content = next((each for each in stated if each != ""), "" if stated else None)
     calls = [given[name] for name in ("tool_calls", "function_call") if first_filled(given, name)]
     if speaker in ("function_call", "tool_call"):
         content, calls = None, [content]

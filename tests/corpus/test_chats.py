@@ -45,6 +45,9 @@ def sharegpt(*turns):
         {"system": "Be brief.", "prompt": "A river?", "response": "The Tamsui."},
         {"system": "Be brief.", "instruction": "A river?", "input": "", "output": "The Tamsui."},
         {"prompt": [SYSTEM, ASK], "completion": [GOOD]},
+        {"system": "Be brief.", "instruction": "A river?", "output": "The Tamsui.", "text": "### A river?"},
+        {"conversations": [SYSTEM, ASK, GOOD], "text": "### A river?"},
+        {"messages": [SYSTEM, ASK, turn("assistant", "", refusal="The Tamsui.")]},
     ],
 )
 def test_every_layout_gives_the_same_chat(read, record):
@@ -149,3 +152,14 @@ def test_naming_the_chosen_reply_as_the_response_makes_a_plain_pair(read):
 def test_what_cannot_be_used_is_refused_and_never_dropped(read, record, cause):
     with pytest.raises(UserError, match=f"line 1: .*{cause}"):
         read(record)
+
+
+def test_text_gives_way_to_a_whole_dialogue_only(read):
+    assert read({"text": "A river?", "prompt": "A river?", "chosen": "a", "rejected": "b"}).rejected
+    prose = read({"text": "The Tamsui.", "prompt": "A river?", "conversation": "17", "rejected": False})
+    assert (prose.text, prose.prompt, prose.messages) == ("The Tamsui.", None, None)
+
+
+def test_a_thought_beside_the_messages_is_not_dropped(read):
+    with pytest.raises(UserError, match="reasoning_content"):
+        read({"messages": [ASK, GOOD], "reasoning_content": "In Taipei, then."})
