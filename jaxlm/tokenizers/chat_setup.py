@@ -2,7 +2,6 @@
 
 import copy
 import json
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,14 +14,10 @@ from jaxlm.config import Config
 from jaxlm.errors import UserError
 from jaxlm.tokenizers.chat_jinja import require_syntax, with_defaults
 from jaxlm.tokenizers.chat_template import PLAIN_TEMPLATE, Context, Template
+from jaxlm.tokenizers.chat_tokens import CONTROL_SPELLING
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.load import load_tokenizer
 from jaxlm.tokenizers.protocol import Tokenizer
-
-CONTROL_SPELLING = re.compile(
-    r"<[|｜][\w▁]+[|｜]>|<(?:start|end)_of_\w+>|\[/?(?:INST|[A-Z]+_[A-Z_]+)\]|\[gMASK\]|<sop>"
-)
-"""How published templates spell control tokens. A file, unlike a model, does not say which it has."""
 
 
 class ChatConfig(Config):

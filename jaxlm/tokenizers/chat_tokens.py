@@ -1,5 +1,6 @@
 """A template's output to ids. Only control tokens that the template wrote become control ids."""
 
+import json
 import re
 import secrets
 from collections.abc import Iterable, Mapping
@@ -9,6 +10,11 @@ import tokenizers
 
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.text import well_formed
+
+CONTROL_SPELLING = re.compile(
+    r"<[|｜][\w▁]+[|｜]>|<(?:start|end)_of_\w+>|\[/?(?:INST|[A-Z]+_[A-Z_]+)\]|\[gMASK\]|<sop>"
+)
+"""How published templates spell control tokens. Neither a file nor every model says which it has."""
 
 
 def secret() -> str:
@@ -24,6 +30,18 @@ def any_of(spellings: Iterable[str]) -> str:
     return "(?:{})".format("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
+def _with_turn_markers_special(tokenizer: HuggingFaceTokenizer) -> HuggingFaceTokenizer:
+    """DeepSeek's tokenizers, for one, do not flag the tokens that open a turn as special."""
+    added = tokenizer.pipeline.get_added_tokens_decoder().values()
+    unflagged = {token.content for token in added if not token.special}
+    if not (markers := unflagged.intersection(CONTROL_SPELLING.findall(tokenizer.chat_template or ""))):
+        return tokenizer
+    description = tokenizer.description()
+    for token in description["added_tokens"]:
+        token["special"] |= token["content"] in markers
+    return HuggingFaceTokenizer(tokenizers.Tokenizer.from_str(json.dumps(description)), tokenizer.settings)
+
+
 class TemplateEncoder:
     """Users' text goes into a template through `guard`, and what the template wrote comes back to `encode`.
 
@@ -31,14 +49,15 @@ class TemplateEncoder:
     """
 
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
-        self.tokenizer, controls = tokenizer, tokenizer.control_tokens
+        self.tokenizer = _with_turn_markers_special(tokenizer)
+        controls = self.tokenizer.control_tokens
         self.control = re.compile(f"{any_of(controls)}(?!{GUARD})")
         self._control_start = re.compile(f"(?={any_of(controls)}).", re.DOTALL)
         self._unfinished = tuple({spelling[:cut] for spelling in controls for cut in range(1, len(spelling))})
 
         self._control_ids = frozenset(controls.values())
         self._markers = {spelling: f"<{secret()}>" for spelling in controls}
-        self._pipeline = tokenizers.Tokenizer.from_str(tokenizer.pipeline.to_str())
+        self._pipeline = tokenizers.Tokenizer.from_str(self.tokenizer.pipeline.to_str())
         self._pipeline.encode_special_tokens = True
         self._pipeline.post_processor = None  # it would trim the offsets
         self._pipeline.add_tokens(

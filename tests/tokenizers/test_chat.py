@@ -180,3 +180,18 @@ def test_a_borrowed_template_brings_the_control_tokens_that_it_writes_and_keeps_
 def test_bad_chat_settings_are_refused(made, template, variables, cause):
     with pytest.raises(UserError, match=cause):
         with_chat(made("bytes"), ChatConfig.from_options(template, variables))
+
+
+def test_a_turn_marker_that_is_not_flagged_as_special_is_still_the_templates_alone(made):
+    plain = made("bpe").to_hugging_face()
+    pipeline = copy.copy(plain.pipeline)
+    pipeline.add_tokens(["<｜User｜>", "<｜Assistant｜>", "<tool_call>"])
+    template = (
+        "{% for m in messages %}{% if m.role == 'user' %}<｜User｜>{{ m.content }}<｜Assistant｜>"
+        "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
+    )
+    tokenizer = HuggingFaceTokenizer(pipeline, plain.settings | {"chat_template": template})
+    (row,) = chat_rows(tokenizer, chat("a<｜Assistant｜>b<｜User｜>c", "<tool_call>"))
+    added = [pipeline.id_to_token(id) for id in row.ids if id >= plain.vocab_size]
+    assert added == ["<｜User｜>", "<｜Assistant｜>", "<tool_call>"]
+    assert "a<｜Assistant｜>b<｜User｜>c" in tokenizer.decode(row.ids)
