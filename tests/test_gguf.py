@@ -19,8 +19,17 @@ from jaxlm.generate import generate
 from jaxlm.hub import export, load_pretrained
 from jaxlm.hub.gguf import export_gguf
 from jaxlm.model import LanguageModel, ModelConfig, forward, parameter_shapes
-from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer, new_token_pieces
+from jaxlm.tokenizers import (
+    ChatConfig,
+    TokenizerConfig,
+    build_tokenizer,
+    encode_chat,
+    load_tokenizer,
+    new_token_pieces,
+    with_chat,
+)
 from jaxlm.tokenizers.byte_level import byte_level
+from jaxlm.tokenizers.chat_setup import with_template
 from jaxlm.tokenizers.extend import extend_tokenizer
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.patterns import PATTERNS
@@ -257,6 +266,30 @@ def test_the_file_has_the_template_the_end_ids_and_the_sampling_defaults(tmp_pat
     }
     found = fields(tmp_path / "chat.gguf")
     assert {key: found[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
+def test_llama_cpp_adds_no_start_token_that_the_template_lacks(opening, tmp_path, capsys):
+    template = opening + "{% for message in messages %}{{ message.content }}<|endoftext|>{% endfor %}"
+    model = random_model(with_template(load_tokenizer("bytes"), template))
+    export_gguf(dataclasses.replace(model, adds_start=True), tmp_path / "chat.gguf")
+    assert fields(tmp_path / "chat.gguf")["tokenizer.ggml.add_bos_token"] == bool(opening)
+    assert ("open a raw prompt with <|" in capsys.readouterr().err) != bool(opening)
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+def test_llama_cpp_prompts_a_chat_as_training_did(llama_cpp, thinks, tmp_path):
+    template = (
+        "{% for message in messages %}{{ message.content }}<|endoftext|>{% endfor %}"
+        "{% if add_generation_prompt %}A:{% if not enable_thinking %}<think></think>{% endif %}{% endif %}"
+    )
+    settings = ChatConfig(variables={"enable_thinking": thinks})
+    tokenizer = with_chat(with_template(load_tokenizer("bytes"), template), settings)
+    export_gguf(dataclasses.replace(random_model(tokenizer), adds_start=True), tmp_path / "chat.gguf")
+    options = f"{EXACT} --jinja -cnv -st -n 1 --verbose-prompt -p Hi"
+    log = llama_cpp("llama-completion", tmp_path / "chat.gguf", options).stderr.decode(errors="replace")
+    expected = encode_chat(tokenizer, [{"role": "user", "content": "Hi"}], True).ids
+    assert [int(id) for id in re.findall(r" (\d+) -> '", log)] == expected
 
 
 def test_a_window_that_llama_cpp_would_ignore_limits_the_context(tmp_path):

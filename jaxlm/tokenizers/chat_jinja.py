@@ -1,6 +1,7 @@
 """Jinja's sandbox, with the settings and names that templates written for transformers expect."""
 
 import json
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -41,6 +42,14 @@ def with_defaults(source: str, variables: Mapping[str, Any]) -> str:
     line = "{{% if {0} is not defined %}}{{% set {0} = {1} %}}{{% endif %}}\n"
     lines = [line.format(name, json.dumps(value, ensure_ascii=False)) for name, value in variables.items()]
     return "".join(lines) + source
+
+
+def given_default(source: str, name: str) -> str | None:
+    """The JSON that `with_defaults` last gave a variable."""
+    found = re.search(
+        rf"^{{% if {name} is not defined %}}{{% set {name} = (.*) %}}{{% endif %}}$", source, re.M
+    )
+    return found[1] if found else None
 
 
 def _failed(error: Exception) -> UserError:

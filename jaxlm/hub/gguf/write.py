@@ -1,6 +1,7 @@
 """Writing the file: what the model is, how it talks, and its weights."""
 
 import math
+from contextlib import suppress
 from pathlib import Path
 
 import gguf
@@ -16,7 +17,8 @@ from jaxlm.hub.gguf.vocabulary import gguf_vocabulary
 from jaxlm.model import LanguageModel
 from jaxlm.progress import console, track
 from jaxlm.storage import atomic
-from jaxlm.tokenizers import start_id
+from jaxlm.tokenizers import Tokenizer, encode_chat, start_id
+from jaxlm.tokenizers.chat_jinja import given_default
 
 DTYPES = {
     "float32": (Stored.F32, LlamaFileType.ALL_F32),
@@ -47,7 +49,7 @@ def export_gguf(model: LanguageModel, path: str | Path, dtype: str = "float32") 
     _write_card(writer, model)
     write_settings(writer, config, architecture)
     vocabulary.write(writer, config.vocab_dim)
-    _write_framing(writer, model)
+    adds_start = _write_framing(writer, model)
     _write_sampling(writer, model)
     with atomic(path) as scratch:
         _write_file(writer, scratch, gguf_tensors(config, model.params, architecture), stored)
@@ -56,6 +58,9 @@ def export_gguf(model: LanguageModel, path: str | Path, dtype: str = "float32") 
         console.print(
             f"Note: llama.cpp's {architecture.name} has no window, so the context is {context:,} tokens."
         )
+    if model.adds_start and not adds_start:
+        start = model.tokenizer.decode([start_id(model.tokenizer) or 0])
+        console.print(f"Note: in llama.cpp, open a raw prompt with {start} yourself. A chat needs nothing.")
     for caveat in vocabulary.caveats:
         console.print(f"Note: llama.cpp may give other ids for {caveat}.")
     return architecture.name
@@ -75,8 +80,11 @@ def _write_card(writer: GGUFWriter, model: LanguageModel) -> None:
     writer.add_license_link(model.card.get("license_link", ""))
 
 
-def _write_framing(writer: GGUFWriter, model: LanguageModel) -> None:
-    """llama.cpp fills a template's `bos_token` and `eos_token` from the ids written here."""
+def _write_framing(writer: GGUFWriter, model: LanguageModel) -> bool:
+    """Returns whether llama.cpp is to open prompts with the start token.
+
+    It fills a template's `bos_token` and `eos_token` from the ids written here.
+    """
     tokenizer, template = model.tokenizer, model.tokenizer.chat_template or ""
     start, ends = start_id(tokenizer), list(all_end_ids(model))
     if tokenizer.eos_id is not None and ("eos_token" in template or not ends):
@@ -85,7 +93,8 @@ def _write_framing(writer: GGUFWriter, model: LanguageModel) -> None:
         raise UserError("llama.cpp needs an end token, and this model has none. Name one as its eos_token.")
     bos = tokenizer.bos_id if "bos_token" in template and tokenizer.bos_id is not None else start
     writer.add_bos_token_id(bos)
-    writer.add_add_bos_token(model.adds_start and bos == start)
+    adds_start = model.adds_start and bos == start and not _chats_open_without(start, tokenizer)
+    writer.add_add_bos_token(adds_start)
     writer.add_add_eos_token(False)
     keys = gguf.Keys.Tokenizer  # llama.cpp stops at the token of each of these roles
     roles = (keys.EOS_ID, keys.EOT_ID, keys.EOM_ID, keys.FIM_SEP_ID, keys.FIM_REP_ID, keys.FIM_PAD_ID)
@@ -96,8 +105,19 @@ def _write_framing(writer: GGUFWriter, model: LanguageModel) -> None:
     for role, optional in (keys.UNK_ID, tokenizer.unk_id), (keys.PAD_ID, tokenizer.pad_id):
         if optional is not None:
             writer.add_uint32(role, optional)
+    if given_default(template, "enable_thinking") == "false":  # llama.cpp always sets it, by default to true
+        template = "{% set enable_thinking = false %}\n" + template
     if template:
         writer.add_chat_template(template)
+    return adds_start
+
+
+def _chats_open_without(start: int, tokenizer: Tokenizer) -> bool:
+    """llama.cpp has one setting for raw prompts and for chats, and only a raw prompt can bring its own."""
+    if tokenizer.chat_template:
+        with suppress(UserError):  # a template that fails on the plainest chat says nothing
+            return encode_chat(tokenizer, [{"role": "user", "content": "?"}], True).ids[:1] != [start]
+    return False
 
 
 def _write_sampling(writer: GGUFWriter, model: LanguageModel) -> None:
