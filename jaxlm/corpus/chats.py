@@ -156,7 +156,7 @@ def _chat(fields: Fields, turns: list[Turn]) -> dict[str, Any]:
     refuse_fields(fields, (*MEDIA, "rejected_response"), "the record")
     if first_filled(fields, "reasoning_content") and not any("reasoning_content" in turn for turn in turns):
         raise ValueError('"reasoning_content" stands beside the messages. Move it into the reply it is for')
-    if any(str(fields.get(name)).lower() == "false" for name in ("label", "kto_tag")):
+    if any(str(fields.get(name)).lower() in ("false", "0") for name in ("label", "kto_tag")):
         raise ValueError('the reply is labelled as bad. Remove it, or pair it as "chosen" and "rejected"')
     opening = 1 if turns and turns[0]["role"] in ("system", "developer") else 0
     turns = turns[:opening] + _history(fields) + turns[opening:]

@@ -15,12 +15,13 @@ IN_WORDS = {
     "trained on": "No verdict, since the run trained on the text, in",
 }
 REMEDIES = {
-    "worse": "Where it is worse, try a lower optimizer.learning_rate, or a higher replay.share.",
+    "worse": "Where it is worse, try a lower optimizer.learning_rate, or more replay (not with DPO).",
     "too few": "A verdict takes ten documents: hold out more, or name other text in evaluate.files.",
 }
 METHOD = (
     "Before and after are bits per byte on the same text, where lower is better. The interval is paired, "
-    "95%, and covers the choice of text, not of seed. Decode time is that text's tokens at batch 1."
+    "95%, and covers the choice of text, not of seed. Decode time is that text's tokens at batch 1. "
+    "A gain on replies includes learning their layout."
 )
 
 

@@ -33,8 +33,6 @@ class Measurer:
         config, store = self.config, plan.store
         self.held_out = [name for name, documents in store.validation.items() if documents.scored is None]
         self.sources, self.parallel = _read_files(plan.config), _read_parallel(plan.config)
-        if not (config.files or self.held_out):  # a run on chats alone
-            self.sources = {}
         self.custom = {name: import_object(name) for name in config.custom}
         self.prompts = [prompt_ids(plan.with_weights({}), prompt) for prompt in config.prompts]
         self.tasks = _read_tasks(plan.config)

@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from jaxlm.data import Batch
 from jaxlm.data.mixture import Mixture
 from jaxlm.data.sources import single_pass
 from jaxlm.errors import UserError
 from jaxlm.hub.card import LICENSE_KEYS
 from jaxlm.model import LanguageModel, Params
-from jaxlm.prepare import TokenizedDocuments, TokenStore
+from jaxlm.prepare import TokenStore
 from jaxlm.run.chats import controls_must_learn
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base, Contents, RunFolder, RunRecord
@@ -144,7 +146,8 @@ def _settle(
     material = Material(
         tokens=sum(len(each.tokens) for each in sources),
         epoch_steps=epoch_steps,
-        longest_chat=max((_longest_record(each) for each in sources if each.scored is not None), default=0),
+        longest_chat=_longest_chat(store, config.data.drop_long_chats),
+        has_pairs=any(each.paired for each in sources),
         has_new_tokens=bool(base and tokenizer.vocab_size > (base.tokenizer_size or base.model.vocab_dim)),
     )
     if stored and stored.test_texts is None:  # the first format had the same defaults with a base as without
@@ -152,15 +155,19 @@ def _settle(
     config, chosen = settle(config, material, values_of(stored.config, stored.chosen) if stored else {})
     if config.adapt.fit_tokens and not material.has_new_tokens:
         raise UserError("adapt.fit_tokens is for the rows of an extended tokenizer. Leave it out.")
-    if config.replay.share and any(each.paired for each in sources):
+    if config.replay.share and material.has_pairs:
         raise UserError("DPO stays close to its base by itself. Leave [replay] out.")
     return config, chosen
 
 
-def _longest_record(documents: TokenizedDocuments) -> int:
-    """A pair shares a row."""
-    lengths = documents.lengths
-    return int((lengths.reshape(-1, 2).sum(axis=1) if documents.paired else lengths).max(initial=0))
+def _longest_chat(store: TokenStore, may_drop: bool) -> int:
+    """That a row must hold, held out or not. A pair shares a row."""
+    lengths = [
+        each.lengths.reshape(-1, 2).sum(axis=1) if each.paired else each.lengths
+        for each in (*store.train.values(), *store.validation.values())
+        if each.scored is not None
+    ]
+    return int(np.quantile(np.concatenate(lengths), 0.99 if may_drop else 1)) if lengths else 0
 
 
 def _text_settings(config: RunConfig) -> dict[str, Any]:

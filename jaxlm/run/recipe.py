@@ -17,6 +17,8 @@ ROW_TOKENS, STEP_TOKENS, LARGEST_STEP_TOKENS = 256, 1024, 2**19
 RATE_TIMES_WIDTH = 0.024
 """At `STEP_TOKENS` a step: 4e-5 for a model that is 576 wide."""
 LORA_BOOST, NEW_TOKENS_BOOST = 10, 4
+PAIRS_RATE_SHARE, FEWEST_PAIR_ROWS = 0.1, 8
+"""A pair gives one number to learn from, where a reply gives one for each token."""
 REPLAY_SHARE, FIT_SHARE, MOST_FIT_TOKENS = 0.1, 0.15, 1_000_000
 VALIDATIONS = 4
 SHOWN_SETTINGS = (
@@ -35,6 +37,7 @@ class Material:
     longest_chat: int = 0
     """In tokens, or 0 for raw text."""
     has_new_tokens: bool = False
+    has_pairs: bool = False
 
 
 def settle(
@@ -60,7 +63,8 @@ def settle(
     step_tokens = min(LARGEST_STEP_TOKENS, max(STEP_TOKENS, 2 * math.sqrt(budget)))
     length = max(ROW_TOKENS, bucket(int(step_tokens / 64)), bucket(max(1, material.longest_chat - 1)))
     choose("data.length", min(length, config.model.context))
-    choose("train.batch_size", _rows(config, step_tokens / config.row_length))
+    rows = max(step_tokens / config.row_length, FEWEST_PAIR_ROWS * material.has_pairs)
+    choose("train.batch_size", _rows(config, rows))
     choose("train.micro_batch_size", "auto")
 
     is_text = not material.longest_chat
@@ -71,7 +75,8 @@ def settle(
     config = with_steps(_untied(config), material)
 
     steps = config.train.steps
-    choose("optimizer.learning_rate", usual_rate(config, material.has_new_tokens and is_text))
+    rate = usual_rate(config, material.has_new_tokens and is_text)
+    choose("optimizer.learning_rate", float(f"{rate * PAIRS_RATE_SHARE:.1g}") if material.has_pairs else rate)
     choose("optimizer.warmup_steps", min(200, steps // 10))
     choose("optimizer.schedule", "wsd")
     choose("optimizer.decay_fraction", 0.6)

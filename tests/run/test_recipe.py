@@ -66,6 +66,12 @@ def test_what_a_config_says_wins_and_chats_get_rows_that_hold_them():
     assert config.train.batch_size % 3 == 0 and config.replay.share == 0
 
 
+def test_pairs_get_a_lower_rate_and_more_rows_than_chats():
+    chats, pairs = (settled(longest_chat=700, has_pairs=each) for each in (False, True))
+    assert pairs.optimizer.learning_rate < chats.optimizer.learning_rate / 2
+    assert pairs.train.batch_size >= 8 > chats.train.batch_size
+
+
 def test_a_later_budget_replaces_an_earlier_one_but_two_at_once_are_refused():
     assert jaxlm.read_config("quickstart", ["train.epochs=2"]).train.epochs == 2
     with pytest.raises(UserError, match="only one of steps, tokens and epochs"):
