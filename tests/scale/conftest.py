@@ -74,7 +74,6 @@ def start(compilations):
 
     def launch(script, *arguments, devices=1, cwd=None, **variables):
         variables |= {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_COMPILATION_CACHE_DIR": compilations}
-        variables |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # they take far longer than these steps do
         command = [sys.executable, Path(__file__).parent / script, *map(str, arguments)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         started.append(subprocess.Popen(command, env=os.environ | variables, cwd=cwd, **pipes))
