@@ -217,5 +217,5 @@ def test_a_trained_run_exports_with_its_logits_and_framing_unless_it_has_own_cod
     assert gap(ours, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out"), [ids]) < 1e-5
 
     record = tmp_path / "run/run.json"
-    record.write_text(record.read_text().replace('"block": null', '"block": "mine:Block"'))
+    record.write_text(record.read_text().replace('"block": null', '"block": "mine:Block"', 1))
     assert "'mine:Block' is your own code" in cli("export", tmp_path / "run", tmp_path / "refused")[0]
