@@ -13,6 +13,7 @@ from jaxlm.tokenizers import load_tokenizer
 @pytest.mark.parametrize(
     ("name", "least"), [("openai-community/gpt2", 0.98), ("HuggingFaceTB/SmolLM2-135M-Instruct", 0.97)]
 )
+@pytest.mark.slow
 def test_gsm8k_packs_densely_and_its_loss_equals_the_unpacked_loss(name, least, hub, shared_data, tmp_path):
     tokenizer = load_tokenizer(hub(name))
     corpus = CorpusConfig(

@@ -9,6 +9,7 @@ GPT2 = "openai-community/gpt2"
 PROMPTS = ["The history of the written word begins", "從前有一座山，山裡有"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [GPT2, "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_logits_and_64_greedy_tokens_match_transformers(name, hub, transformers):
     """Where each of our tokens is their first choice after the ones before it, their greedy run is ours."""

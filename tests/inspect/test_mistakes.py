@@ -220,6 +220,7 @@ def test_a_correct_pipeline_passes_all_five(way):
     isolate=False,
     seed=77,
 )
+@pytest.mark.slow
 def test_no_layout_raises_a_false_alarm_on_repetitive_text_that_holds_the_pad_id(
     bodies, start, layout, isolate, seed
 ):

@@ -9,6 +9,7 @@ from jaxlm.inspect import trace_prompt
 PROMPT = "小貓跳上沙發，牠"
 
 
+@pytest.mark.slow
 def test_gpt2_shows_what_transformers_computes(hub, transformers):
     import torch
 

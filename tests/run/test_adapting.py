@@ -86,6 +86,7 @@ def test_a_pattern_that_does_nothing_or_too_much_is_refused(published, adapt, me
         trainer_for(published, **adapt)
 
 
+@pytest.mark.slow
 def test_an_extended_run_reports_before_and_after_keeps_frozen_bits_and_outlives_its_base(base, project, cli):
     error, _ = cli("train-tokenizer", "text.jsonl", "--extend", "base", "--vocab-size", 290, "--out", "wider")
     assert error is None
@@ -113,6 +114,7 @@ def test_an_extended_run_reports_before_and_after_keeps_frozen_bits_and_outlives
     assert not changed(jaxlm.load("run"), model)
 
 
+@pytest.mark.slow
 def test_lora_on_chats_lowers_the_reply_loss_and_exports_merged(base, project, transformers):
     import torch
 
@@ -132,6 +134,7 @@ def test_lora_on_chats_lowers_the_reply_loss_and_exports_merged(base, project, t
     np.testing.assert_allclose(jaxlm.forward(model.config, model.params, np.array(ids))[0], theirs, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_with_lora_the_rows_of_new_tokens_still_learn(base):
     result = jaxlm.run_config(
         "tiny.toml", "run", [*EXTENDED, "adapt.lora_rank=1", "adapt.lora_targets=query"]

@@ -71,7 +71,11 @@ def test_peft_loads_a_run_with_new_tokens(project, cli, transformers):
     jaxlm.run_config("tiny.toml", "lora", extended)
     assert cli("export", "lora", "adapter", "--adapter")[0] is None
 
-    ours, text = jaxlm.load("lora"), "小貓跳上沙發。小狗在門口睡覺。"
+    ours, texts = (
+        jaxlm.load("lora"),
+        [json.loads(line)["text"] for line in Path("text.jsonl").read_bytes().splitlines()],
+    )
+    text = max(texts, key=lambda text: max(ours.tokenizer.encode(text)))
     ids = transformers.AutoTokenizer.from_pretrained("adapter")([text]).input_ids
     assert ids == [ours.encode_prompt(text)]
     assert max(ids[0]) >= jaxlm.load_tokenizer("base").vocab_size

@@ -20,26 +20,31 @@ def measured(start, reference):
     return json.loads(output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_of_parallelism_gives_one_devices_loss_and_gradients(measured, kind):
     assert measured[kind]["loss_error"] < 1e-5
     assert measured[kind]["gradient_error"] < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["data", "fsdp", "tensor"])
 def test_a_device_does_little_more_than_its_share_of_the_arithmetic(measured, kind):
     assert measured[kind]["work_share"] < 0.2
 
 
+@pytest.mark.slow
 def test_full_sharding_holds_about_an_eighth_of_the_state_on_each_device(measured):
     assert measured["data"]["state_share"] == 1
     assert measured["planning"]["share"] == pytest.approx(1 / 8, rel=0.03)
 
 
+@pytest.mark.slow
 def test_a_dry_run_foretells_the_bytes_that_a_device_holds(measured):
     assert measured["planning"]["held"].items() <= measured["planning"]["forecast"].items()
 
 
+@pytest.mark.slow
 def test_a_model_loads_sharded_and_decodes_and_scores_as_on_one_device(measured):
     using = measured["using"]
     assert using["weight_share"] == pytest.approx(1 / 4, rel=0.03)
