@@ -37,7 +37,7 @@ def their_requests(language: str, shots: int, limit: int) -> list[Instance]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
-    parser.add_argument("--limit", type=int, default=16, help="questions in each language, up to 500")
+    parser.add_argument("--limit", type=int, default=32, help="questions in each language, up to 500")
     parser.add_argument("--shots", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
