@@ -149,7 +149,7 @@ def to_settings(
 
 def refuse_own_code(config: ModelConfig, runtime: str = "transformers") -> None:
     for own in config.user_code:
-        raise UserError(f"{own} is your own code, which {runtime} lacks. Share the run folder.")
+        raise UserError(f"{own!r} is your own code, which {runtime} lacks. Share the run folder.")
 
 
 def _describe(config: ModelConfig, biased: frozenset[str], model_type: str, family: Family) -> Settings:
