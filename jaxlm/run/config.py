@@ -1,6 +1,6 @@
 """The whole of a run's settings, composed of each package's own."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import model_validator
 
@@ -59,6 +59,11 @@ class RunConfig(Config):
         if self.store and self.tokenizer and self.tokenizer.name is None:
             raise ValueError("a store is tokenized already, so give the tokenizer.name that made it")
         return self
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """How other files are read: as the corpus is, but without what it says of its own content."""
+        return self.corpus.model_dump(exclude={"files", "language", "group_by"}) if self.corpus else {}
 
     @property
     def row_length(self) -> int:

@@ -131,10 +131,8 @@ def _read_files(config: RunConfig) -> dict[str, dict[str, list[Document]]]:
     if config.base and not evaluate.files:  # so that forgetting shows even if no other text is named
         wanted = {"eng_Latn", *map(language_label, evaluate.languages)}
         return {"sample": {name: each for name, each in read_sources(["sample"]).items() if name in wanted}}
-    # How files are read carries over from the corpus, but not what it says of its own content.
-    reading = config.corpus.model_dump(exclude={"files", "language", "group_by"}) if config.corpus else {}
     return {
-        file: read_sources([file], evaluate.languages, **({} if is_named(file) else reading))
+        file: read_sources([file], evaluate.languages, **({} if is_named(file) else config.reading))
         for file in evaluate.files
     }
 

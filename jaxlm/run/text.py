@@ -152,9 +152,7 @@ class Text:
 
     @property
     def _replay_corpus(self) -> CorpusConfig:
-        corpus = self.config.corpus
-        reading = corpus.model_dump(exclude={"files", "language", "group_by"}) if corpus else {}
-        return CorpusConfig.parse(reading | {"files": self.config.replay.files})
+        return CorpusConfig.parse(self.config.reading | {"files": self.config.replay.files})
 
     @property
     def _training_bytes(self) -> float | None:
