@@ -31,16 +31,33 @@ def _checkpoint_2(record: Record) -> Record:
     return record | {"base": None}
 
 
+def _checkpoint_3(record: Record) -> Record:
+    """Its checksums are all fingerprints, which is still one of the kinds."""
+    return record
+
+
 def _store_1(record: Record) -> Record:
     """Its fingerprint still checks its tokens. It held back no test text."""
     added: Record = {"validation_checksum": None, "has_chats": False, "test_texts": None, "stock_phrases": []}
     return record | added
 
 
+def _study_1(record: Record) -> Record:
+    """It has one size and one budget, and no score for each document, so intervals cover seeds alone."""
+    where = {"size": "main", "budget": record["budget"]}
+    scores = [row | where | {"bits": [row["bits_per_byte"] * row["bytes"]]} for row in record["scores"]]
+    arms = [arm | where | {"learning_rates": []} for arm in record["arms"]]
+    sizes = [{"name": "main", **record["model"]}]
+    added = {"sizes": sizes, "tasks": [], "control": None, "base": None, "rate_searched": False}
+    return record | added | {"cells_left": 0, "scores": scores, "arms": arms}
+
+
 MIGRATIONS: dict[tuple[str, int], Callable[[Record], Record]] = {
     ("run", 1): _run_1,
     ("checkpoint", 1): _checkpoint_1,
     ("checkpoint", 2): _checkpoint_2,
+    ("checkpoint", 3): _checkpoint_3,
     ("store", 1): _store_1,
+    ("study", 1): _study_1,
 }
 """By kind and the version that a step reads. It returns the next version."""
