@@ -19,7 +19,7 @@ from jaxlm.run import config_files
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIALS = sorted(ROOT.glob("docs/tutorials/*.md"))
-PAGES = [*MANUAL, *TUTORIALS, *sorted(ROOT.glob("experiments/**/README.md"))]
+PAGES = [*MANUAL, *TUTORIALS, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("experiments/**/README.md"))]
 # What needs a model from the hub, the reader's own files, other devices or minutes is parsed and not run.
 NOT_RUN = re.compile(
     r"HuggingFaceTB|openai-community|FacebookAI|flores200|\$[A-Z]|JAX_NUM|crawl/|train\.jsonl|mine\.toml"
