@@ -108,7 +108,7 @@ def main() -> None:
     if given.tokenizer:
         tokenizer = load_tokenizer(given.tokenizer)
     else:
-        recipe = TokenizerConfig(kind="bpe", vocab_size=VOCAB_SIZE)
+        recipe = TokenizerConfig(kind="bpe", vocab_size=VOCAB_SIZE, pattern="joiners")
         tokenizer = build_tokenizer(recipe, training_texts(corpus, as_given))
     with TemporaryDirectory() as folder:
         store = prepare(corpus, as_given, tokenizer, folder)

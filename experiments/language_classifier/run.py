@@ -55,7 +55,7 @@ def main() -> None:
 
     (texts, labels), (test_texts, truth) = (zip(*split, strict=True) for split in passages(arguments.files))
     tokenizer = jaxlm.build_tokenizer(
-        jaxlm.TokenizerConfig(kind="bpe", vocab_size=4096), {"all": lambda: texts}
+        jaxlm.TokenizerConfig(kind="bpe", vocab_size=4096, pattern="joiners"), {"all": lambda: texts}
     )
     config = jaxlm.ModelConfig(vocab_size=tokenizer.vocab_size, context=TOKENS, layers=1, width=64, heads=2)
     model = jaxlm.LanguageModel(config, jaxlm.init_params(config, jax.random.key(0)), tokenizer)
