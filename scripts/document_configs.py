@@ -16,12 +16,12 @@ INTRODUCTION = """<!-- Written by scripts/document_configs.py. Change the config
 A config is a TOML file. `jaxlm config` lists those that ship, and `jaxlm config starter` prints one
 with comments.
 
-- `extends = "NAME"` takes another config's settings first: a shipped name, or a path beside the file.
-- `section.key=value` on the command line wins over both. An empty value, as in `tokenizer=`,
+- `extends = "NAME"` starts from another config: a shipped one, or a path relative to this file.
+- `section.key=value` on the command line overrides both. An empty value, as in `tokenizer=`,
   unsets a key or a section.
 - Choosing another `tokenizer.name`, `kind` or `extend` drops the settings that belonged to the old one.
 - A run with a `base` has [defaults of its own](adapting.md#defaults-with-a-base). Of `train.steps`, `tokens`
-  and `epochs`, the one given last holds.
+  and `epochs`, the one given last is used.
 - Other paths start from the working directory, and may hold `$VARIABLES`.
 - An unknown key is an error that suggests the right one.
 - [`[sweep]`](studies.md#sweeps) varies any of these keys.
@@ -39,6 +39,13 @@ def choices(annotation: object) -> list[str]:
     return [choice for part in get_args(annotation) for choice in choices(part)]
 
 
+def listed_choices(annotation: object) -> str:
+    """Nothing for a lone word such as `auto`, which stands beside numbers and is in the description."""
+    options = choices(annotation) + ["true", "false"] * (bool in get_args(annotation))
+    words = ", ".join(f"`{option}`" for option in options)
+    return f" One of {words}." if len(choices(annotation)) > 1 else ""
+
+
 def describe(name: str, config: type[Config]) -> str:
     if config is Parts:  # every role has the same keys
         return describe(f"{name}.ROLE", PartConfig) + f"\nROLE is one of {', '.join(Parts.model_fields)}.\n"
@@ -51,8 +58,7 @@ def describe(name: str, config: type[Config]) -> str:
         default = None if field.is_required() else field.get_default(call_default_factory=True)
         shown = "" if default is None else f"`{json.dumps(default, default=str)}`"
         shown = "required" if field.is_required() else shown
-        options = ", ".join(f"`{choice}`" for choice in choices(field.annotation))
-        meaning = " ".join(field.description.split()) + (f" One of {options}." if options else "")
+        meaning = " ".join(field.description.split()) + listed_choices(field.annotation)
         rows.append(f"| `{key}` | {shown} | {meaning} |\n")
     heading = f"`[{name}]`" if name else "At the top"
     about = f"{' '.join(config.__doc__.split())}\n\n" if name and config.__doc__ else ""
