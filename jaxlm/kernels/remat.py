@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 PROJECTION = "projection"
 """The `checkpoint_name` of a linear layer's results."""
@@ -20,33 +19,38 @@ def keep_products(primitive: Any, *inputs: Any, **options: Any) -> bool:
 
 
 def rematerialised(
-    function: Callable[[Any, Any], Array], policy: Callable[..., bool] | None, floats: Any, others: Any
-) -> Array:
+    function: Callable[[Any, Any], Any], policy: Callable[..., bool] | None, floats: Any, others: Any
+) -> Any:
     """`function(floats, others)` under `jax.checkpoint`. Only the `floats` have gradients."""
     function = jax.checkpoint(function, policy=policy)
-    return _fenced(function, floats, others) if jax.default_backend() == "cpu" else function(floats, others)
+    return (
+        _behind_conditional(function, floats, others)
+        if jax.default_backend() == "cpu"
+        else function(floats, others)
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _fenced(function: Callable[[Any, Any], Array], floats: Any, others: Any) -> Array:
+def _behind_conditional(function: Callable[[Any, Any], Any], floats: Any, others: Any) -> Any:
     """XLA on CPU drops the checkpoint's barrier and keeps everything. It cannot see into a conditional."""
     return function(floats, others)
 
 
-def _forward(function: Callable[[Any, Any], Array], floats: Any, others: Any) -> tuple[Array, Any]:
+def _forward(function: Callable[[Any, Any], Any], floats: Any, others: Any) -> tuple[Any, Any]:
     return jax.vjp(lambda floats: function(floats, others), floats)
 
 
-def _backward(_: Any, pull_back: Any, cotangent: Array) -> tuple[Any, None]:
-    traced = jax.jit(pull_back)
+def _backward(_: Any, pullback: Any, cotangent: Any) -> tuple[Any, None]:
+    traced = jax.jit(pullback)
 
-    def not_a_number(cotangent: Array) -> Any:
+    def all_nan(cotangent: Any) -> Any:
         return jax.tree.map(
             lambda leaf: jnp.full(leaf.shape, jnp.nan, leaf.dtype), traced.eval_shape(cotangent)
         )
 
-    (gradients,) = jax.lax.cond(jnp.isnan(cotangent).any(), not_a_number, traced, cotangent)
+    is_nan = jnp.isnan(jax.tree.leaves(cotangent)[0]).any()
+    (gradients,) = jax.lax.cond(is_nan, all_nan, traced, cotangent)
     return gradients, None
 
 
-_fenced.defvjp(_forward, _backward)
+_behind_conditional.defvjp(_forward, _backward)

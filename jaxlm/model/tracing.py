@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from flax import linen as nn
+from flax.core import lift
 
 from jaxlm.errors import UserError
 from jaxlm.kernels.remat import keep_products, rematerialised
@@ -16,15 +17,14 @@ from jaxlm.model.layers import Positions
 from jaxlm.model.linear import has_adapters
 from jaxlm.model.parts import LayerIndexNeeded, own_classes, part_class, unbound_part
 
-_rematerialised = functools.cache(nn.remat)
-
 
 def apply_block(
     decoder: nn.Module, config: LayerConfig, x: Any, positions: Any, mask: Any, cache: Any
 ) -> Any:
     """The layer's block, ours or the user's, as the decoder's child `layer_N`."""
     name, (kind, options) = f"layer_{config.index}", part_class(config, "block", Block)
-    inputs, remat = (x, positions, mask, cache), config.remat and cache is None
+    inputs = x, positions, mask, cache
+    remat = config.remat and cache is None and not decoder.is_initializing()
     assert decoder.scope is not None
     params: Any = decoder.get_variable("params", name, {})
     is_training = decoder.has_rng("dropout") and cache is None
@@ -37,7 +37,25 @@ def apply_block(
         own_classes(config)
         with contextlib.suppress(LayerIndexNeeded):
             return _apply(config.without_index(), params, *inputs)
-    return (_rematerialised(kind) if remat else kind)(config, **options, name=name)(*inputs)
+    return (_with_remat(kind) if remat else kind)(config, **options, name=name)(*inputs)
+
+
+@functools.cache
+def _with_remat(kind: Any) -> Any:
+    """`nn.remat`, by way of `rematerialised`, so that it saves memory on a CPU too."""
+
+    def transform(method: Any) -> Any:
+        def lifted(make_scope: Any, repack: Any, variables: Any, rngs: Any, x: Any, *rest: Any) -> Any:
+            def block(floats: Any, others: Any) -> Any:
+                (variables, x), (rngs, rest) = floats, others
+                scope = make_scope(variables, rngs)
+                return method(scope, x, *rest), repack(scope)
+
+            return rematerialised(block, None, (variables, x), (rngs, rest))
+
+        return lift.pack(lifted, (True,), (True,), (True,), name="remat")
+
+    return nn.transforms.lift_transform(transform, kind)
 
 
 @functools.partial(jax.jit, static_argnums=0)

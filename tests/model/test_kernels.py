@@ -17,6 +17,7 @@ from jaxlm.model import (
     choose_kernel,
     cross_entropy,
     init_params,
+    parameter_shapes,
 )
 from jaxlm.model.kernel_choice import attention_shapes
 from jaxlm.model.sharding import parameter_shardings, sharding
@@ -134,6 +135,18 @@ def test_remat_gives_the_same_gradients_with_dropout_and_keeps_less():
     )
     assert_close(again, plain)
     assert kept_again < kept / 3
+
+
+@pytest.mark.slow
+def test_remat_lowers_the_memory_that_xla_plans():
+    batch = pack([np.arange(129) % 31] * 8, 128)
+
+    def planned(remat):
+        config = ModelConfig(vocab_size=32, layers=4, width=16, heads=2, remat=remat)
+        gradient = jax.jit(jax.grad(lambda params: cross_entropy(config, params, batch)[0]))
+        return gradient.lower(parameter_shapes(config)).compile().memory_analysis().temp_size_in_bytes
+
+    assert planned(True) < planned(False) / 2
 
 
 @pytest.mark.slow
