@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxlm.kernels.arrays import Keys, Queries
-from jaxlm.kernels.fused_attention import FUSED, OVER_CACHE, fused_attention
+from jaxlm.kernels.fused_attention import FOR_PROMPTS, FOR_STEPS, FUSED, fused_attention, prompt_attention
 from jaxlm.kernels.masks import EVERY, Mask
 from jaxlm.kernels.products import product_per_head
 
@@ -22,8 +22,11 @@ STAIRS, SHORTEST_STAIR = 4, 64
 def attend(kernel: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
     if kernel in FUSED and mask.slots is None and mask.bias is None:
         return fused_attention(kernel, queries, keys, values, mask)
-    if kernel in OVER_CACHE and mask.slots is not None and mask.bias is None:
-        return OVER_CACHE[kernel](queries, keys, values, mask)
+    if kernel in FOR_PROMPTS and mask.slots is not None and mask.bias is None:
+        if 2 * queries.shape[2] >= keys.shape[2]:  # the causal triangle is then no more than these rows
+            return prompt_attention(FOR_PROMPTS[kernel], queries, keys, values, mask)
+        if kernel in FOR_STEPS:
+            return FOR_STEPS[kernel](queries, keys, values, mask)
     return plain_attention(queries, keys, values, mask)
 
 

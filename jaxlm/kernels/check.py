@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 
 from jaxlm.errors import UserError
 from jaxlm.kernels.attention import attend
-from jaxlm.kernels.fused_attention import CAN_SOFT_CAP, OVER_CACHE
+from jaxlm.kernels.fused_attention import CAN_SOFT_CAP, FOR_PROMPTS
 from jaxlm.kernels.masks import Mask
 from jaxlm.kernels.products import full_precision
 from jaxlm.kernels.timing import Call, fastest
@@ -25,7 +25,7 @@ CANDIDATES = {
     "gpu": ["cudnn", "cudnn_causal", "cudnn_packed", "tokamax", "plain"],
     "tpu": ["splash", "plain"],
 }
-FOR_CACHE = {"gpu": "cudnn_cached"}
+FOR_CACHE = {"gpu": "cudnn_cached", "tpu": "splash_cached"}
 LONGEST_ROW = 2048
 """Of the check, beyond the window."""
 
@@ -73,8 +73,8 @@ def choose(
             console.print(f"The {name} attention kernel {fault}, so it is passed over.")
     if len(right) == 1:
         return right[0]
-    segment_ids = rows() if rows else np.tile(_awkward_rows(length)[1], (2, 1))
-    return fastest("Attention", {name: _both_ways(name, shapes, segment_ids) for name in right})
+    segment_ids = rows() if rows else np.tile(_edge_case_rows(length)[1], (2, 1))
+    return fastest("Attention", {name: _forward_and_backward(name, shapes, segment_ids) for name in right})
 
 
 @functools.cache
@@ -95,7 +95,7 @@ def kernel_error(name: str, shape: AttentionShape, length: int) -> float:
     """The worst difference from plain float32, in the output or a gradient. Padding need only be finite."""
     length = min(length, LONGEST_ROW + (shape.window or 0))
     errors, fused = [], _jitted(name)
-    for mask in _cached_masks(shape, length) if name in OVER_CACHE else _masks(shape, length):
+    for mask in _cached_masks(shape, length) if name in FOR_PROMPTS else _masks(shape, length):
         batch, time = mask.segment_ids.shape
         arrays = _inputs(shape, batch, time, length)
         found = fused(mask, *arrays)
@@ -141,7 +141,7 @@ def _jitted(name: str) -> Callable[..., list[Array]]:
 _plain = _jitted("plain")
 
 
-def _both_ways(name: str, shapes: Sequence[AttentionShape], segment_ids: Rows) -> Call:
+def _forward_and_backward(name: str, shapes: Sequence[AttentionShape], segment_ids: Rows) -> Call:
     batch, length = segment_ids.shape
     masks = [Mask(jnp.asarray(segment_ids, jnp.int32), None, each.window, each.soft_cap) for each in shapes]
     inputs, run = _inputs(shapes[0], batch, length, length), _jitted(name)
@@ -161,25 +161,24 @@ def _inputs(shape: AttentionShape, batch: int, time: int, keys: int) -> list[Arr
 def _masks(shape: AttentionShape, length: int) -> list[Mask]:
     return [
         Mask(jnp.asarray(rows, jnp.int32), None, shape.window, shape.soft_cap)
-        for rows in _awkward_rows(length)
+        for rows in _edge_case_rows(length)
     ]
 
 
-def _awkward_rows(length: int) -> list[Rows]:
+def _edge_case_rows(length: int) -> list[Rows]:
     """Batches that take each of a kernel's branches: of one document a row, of a few, and of very many."""
     index = np.arange(length)
     whole, is_real = np.ones(length, int), index <= 0.9 * length
-    four = np.searchsorted(
-        [0, 1, length // 7, length * 3 // 5], index, side="right"
-    )  # the first is one token
+    starts = [0, 1, length // 7, length * 3 // 5]  # the first document is one token
+    four = np.searchsorted(starts, index, side="right")
     pairs = (whole, whole * is_real), (whole, four * is_real), (four, 1 + index // 3)
     return [np.array(pair) for pair in pairs]
 
 
 def _cached_masks(shape: AttentionShape, capacity: int) -> list[Mask]:
-    """A token and a chunk, for rows that are empty, partly filled, nearly full, and done."""
+    """A token, some drafts and a prompt, for rows that are empty, partly filled, nearly full, and done."""
     masks = []
-    for time in (1, 8):
+    for time in (1, 8, -(-capacity // 2)):
         real = np.arange(time) >= np.array([0, time // 2, 0, time])[:, None]
         lengths = np.array([0, capacity // 3, capacity - time, 5])[:, None]
         slots = jnp.asarray(np.where(real, lengths + real.cumsum(axis=1) - 1, capacity), jnp.int32)

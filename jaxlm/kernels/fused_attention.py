@@ -13,6 +13,7 @@ from jaxlm.kernels import cudnn, tokamax
 from jaxlm.kernels.arrays import Kernel, Keys, Queries
 from jaxlm.kernels.masks import Mask
 from jaxlm.kernels.mesh import split
+from jaxlm.kernels.slots import write_slots
 
 TILE = 128
 """Rows are padded to a multiple of this."""
@@ -49,9 +50,10 @@ FUSED: dict[str, Kernel] = {
     "tokamax": tokamax.ranged,
     "splash": splash,
 }
-OVER_CACHE: dict[str, Kernel] = {"cudnn_cached": cudnn.cached}
-"""No config names these: the engine takes one after checking it."""
-CAN_SOFT_CAP = {"splash", "tokamax"}
+FOR_PROMPTS = {"cudnn_cached": "cudnn_causal", "splash_cached": "splash"}
+"""The kernels for a cache, each with the one that reads its prompts. The engine chooses, and no config."""
+FOR_STEPS: dict[str, Kernel] = {"cudnn_cached": cudnn.cached}
+CAN_SOFT_CAP = {"splash", "splash_cached", "tokamax"}
 
 
 def fused_attention(name: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
@@ -62,6 +64,16 @@ def fused_attention(name: str, queries: Queries, keys: Keys, values: Keys, mask:
     padded = [jnp.pad(array, ((0, 0), (0, 0), extra, (0, 0))) for array in (queries, keys, values)]
     mask = dataclasses.replace(mask, segment_ids=jnp.pad(mask.segment_ids, ((0, 0), extra)))
     return _on_each_device(FUSED[name], padded[0], padded[1], padded[2], mask)[:, :, :time]
+
+
+def prompt_attention(name: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
+    """With each query at its slot, a cache's row is one causal document, which a training kernel can read."""
+    assert mask.slots is not None
+    (batch, heads, _, head_size), capacity = queries.shape, keys.shape[2]
+    placed = write_slots(jnp.zeros((batch, heads, capacity, head_size), queries.dtype), queries, mask.slots)
+    whole_rows = dataclasses.replace(mask, segment_ids=jnp.ones((batch, capacity), jnp.int32), slots=None)
+    mixed = fused_attention(name, placed, keys, values, whole_rows)
+    return jnp.take_along_axis(mixed, mask.slots[:, None, :, None], axis=2, mode="clip")
 
 
 def _on_each_device(kernel: Kernel, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:

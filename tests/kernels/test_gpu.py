@@ -10,7 +10,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as private
 
 from jaxlm.generate import compiled, generate
-from jaxlm.kernels import check, cudnn, documents
+from jaxlm.kernels import check, cudnn, documents, fused_attention
 from jaxlm.kernels.check import AttentionShape, kernel_error
 from jaxlm.kernels.masks import Mask
 from jaxlm.model import LanguageModel, ModelConfig, init_params
@@ -78,6 +78,15 @@ def test_offsets_lengths_and_starts_equal_a_plain_loop():
 @pytest.mark.parametrize("name", ["cudnn", "cudnn_causal", "cudnn_packed", "cudnn_cached"])
 def test_cudnn_is_handed_arguments_that_mean_the_plain_result(without_a_gpu, name):
     assert kernel_error(name, SHAPE._replace(window=9), 40) < 1e-5
+
+
+@pytest.mark.slow
+def test_splash_reads_a_prompt_from_the_cache_as_plain_attention_does(monkeypatch):
+    rows = []
+    real = fused_attention.FUSED["splash"]
+    monkeypatch.setitem(fused_attention.FUSED, "splash", lambda *given: rows.append(given) or real(*given))
+    assert kernel_error("splash_cached", SHAPE._replace(window=9, soft_cap=2.0), 40) < 1e-5
+    assert len(rows) == 1  # the prompt, and neither the token nor the drafts
 
 
 @pytest.mark.parametrize(
