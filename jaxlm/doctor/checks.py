@@ -13,7 +13,7 @@ import optax
 from jaxlm.data import Batch, shift
 from jaxlm.generate import Drafter, GenerationConfig, Sampler, generate
 from jaxlm.generate.sampling import probabilities
-from jaxlm.kernels import attention, check, loss, products
+from jaxlm.kernels import attention, check, experts, loss, pointwise, products
 from jaxlm.kernels.check import AttentionShape, difference, tolerance
 from jaxlm.kernels.masks import Mask
 from jaxlm.model import LanguageModel, ModelConfig, Params, choose_kernel, forward, init_params
@@ -55,6 +55,8 @@ def comparisons() -> list[Comparison]:
         Comparison("attention: plain", plain_attention_error, exact),
         *(Comparison(f"attention: {name}", partial(kernel_error, name), usual, True) for name in kernels),
         *(Comparison(f"loss: {d.name}", partial(loss_error, d), tolerance(d)) for d in (FLOAT32, BFLOAT16)),
+        Comparison("experts", experts_error, usual),
+        Comparison("layer norm and gelu", pointwise_error, exact),
         # Through a whole model, rounding adds up.
         *(
             Comparison(f"sharded step: {name}", partial(step_error, m), 3 * usual)
@@ -118,6 +120,28 @@ def loss_error(dtype: jnp.dtype) -> float:
     return difference(found, jax.jit(jax.value_and_grad(plain, (0, 1)))(head, hidden.astype(FLOAT32)))
 
 
+def experts_error() -> float:
+    """Tokens routed to their experts against every expert on every token, with the gradients."""
+    chosen = np.argsort(_normal(2, 50, 4))[..., :2]
+    dtype, weights = MODEL.compute_dtype, np.abs(_normal(2, 50, 2))
+    x, matrices = jnp.asarray(_normal(2, 50, 64), dtype), jnp.asarray(_normal(3, 4, 64, 64) / 8, dtype)
+
+    def mix(form: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        return lambda x, weights, matrices: form(jax.nn.silu, x, chosen, weights, *matrices)
+
+    found = _with_gradients(mix(experts.routed_experts), x, weights, matrices)
+    exact = x.astype(FLOAT32), weights, matrices.astype(FLOAT32)
+    return difference(found, _with_gradients(mix(experts.plain_experts), *exact))
+
+
+def pointwise_error() -> float:
+    """The hand-written JVPs against autodiff."""
+    x = 3 * _normal(50, 64)
+    found = _with_gradients(lambda x: pointwise.gelu(pointwise.standardise(x, 1e-5)), x)
+    expected = _with_gradients(lambda x: pointwise.plain_gelu(pointwise.plain_standardise(x, 1e-5)), x)
+    return difference(found, expected)
+
+
 def step_error(mesh: MeshConfig) -> float:
     """A real step, with the kernel that a run would take, fused products and two micro-batches.
 
@@ -179,6 +203,13 @@ def decoding_error(drafts: int | None) -> float:
         found += [np.array(reply.log_probs)] * 2
         expected += [rows[np.arange(len(rows)), reply.ids], rows.max(axis=1)]
     return difference(found, expected)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _with_gradients(function: Callable[..., jax.Array], *inputs: Any) -> list[jax.Array]:
+    with products.full_precision(inputs[0].dtype):
+        output, pullback = jax.vjp(function, *inputs)
+        return [output, *pullback(jnp.asarray(_normal(*output.shape)[::-1], output.dtype))]
 
 
 @jax.jit

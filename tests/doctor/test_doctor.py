@@ -14,7 +14,7 @@ import pytest
 from jaxlm import doctor
 from jaxlm.doctor import checks, report, speed
 from jaxlm.generate import compiled, sampling, speculation
-from jaxlm.kernels import attention, fused_attention, loss, masks, products
+from jaxlm.kernels import attention, experts, fused_attention, loss, masks, pointwise, products
 from jaxlm.model import slots
 from jaxlm.train import step
 
@@ -46,6 +46,8 @@ FAULTS = {
     "attention: plain": wrapped(masks, "causal_mask", lambda real, queries, *rest: real(queries + 1, *rest)),
     "attention: splash": (fused_attention, "FUSED", {"splash": mixes_documents}),
     "loss: float32": wrapped(loss, "_joined", lambda real, chunks, like: real(chunks[::-1], like)),
+    "experts": wrapped(experts, "_arrange", lambda real, chosen, count: real(chosen[::-1], count)),
+    "layer norm and gelu": wrapped(pointwise, "_normal_cdf", lambda real, x: real(1.01 * x)),
     "sharded step: one device": wrapped(
         step,
         "gradients",
@@ -143,3 +145,9 @@ def test_only_an_earlier_report_is_replaced(cli, tmp_path):
 def test_a_report_of_the_first_format_opens():
     found = doctor.read_report(Path(__file__).with_name("report-1.json"))
     assert (found["device"], found["devices"], found["checks"][0]["passed"]) == ("cpu", 8, True)
+
+
+@pytest.mark.slow
+def test_experts_are_within_the_tolerance_of_bfloat16(monkeypatch):
+    monkeypatch.setattr(checks, "MODEL", checks.MODEL.model_copy(update={"dtype": "bfloat16"}))
+    assert 1e-4 < checks.experts_error() < checks.tolerance(checks.BFLOAT16) / 2
