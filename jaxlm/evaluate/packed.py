@@ -15,12 +15,14 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxlm.data import Batch, bucket
 from jaxlm.data.layouts import best_fit, document_spans, gather
 from jaxlm.errors import UserError
+from jaxlm.kernels.memory import out_of_memory_says
 from jaxlm.model import LanguageModel, ModelConfig, Params, hidden_states, logits
 from jaxlm.prepare.store import TokenizedDocuments
 
 SHORTEST_ROW = 256
 TOKENS_PER_BATCH = 1024
 LABELS_PER_CHUNK = 256
+LESS_MEMORY = "Score with a smaller context, or split the model over devices with a mesh."
 
 
 class Score(NamedTuple):
@@ -44,6 +46,7 @@ class Window(NamedTuple):
     scored: Sequence[bool]
 
 
+@out_of_memory_says(LESS_MEMORY)
 def score_tokens(
     model: LanguageModel,
     sequences: Sequence[tuple[Sequence[int], Sequence[bool]]],

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from jaxlm.errors import UserError
 from jaxlm.evaluate.journal import Journal
-from jaxlm.evaluate.packed import Score, for_scoring, score_tokens, window_of
+from jaxlm.evaluate.packed import LESS_MEMORY, Score, for_scoring, score_tokens, window_of
 from jaxlm.evaluate.shared import Request, families, schedule, score_shared, shared_length
+from jaxlm.kernels.memory import out_of_memory_says
 from jaxlm.model import LanguageModel, can_rewind
 from jaxlm.progress import progress_bar
 from jaxlm.storage import fingerprint
@@ -18,6 +19,7 @@ Text = str | Sequence[int]
 Pair = tuple[Sequence[int], Sequence[int]]
 
 
+@out_of_memory_says(LESS_MEMORY)
 def score(
     model: LanguageModel,
     pairs: Sequence[str | tuple[Text, Text]],

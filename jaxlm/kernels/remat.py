@@ -23,11 +23,9 @@ def rematerialised(
 ) -> Any:
     """`function(floats, others)` under `jax.checkpoint`. Only the `floats` have gradients."""
     function = jax.checkpoint(function, policy=policy)
-    return (
-        _behind_conditional(function, floats, others)
-        if jax.default_backend() == "cpu"
-        else function(floats, others)
-    )
+    if jax.default_backend() == "cpu":
+        return _behind_conditional(function, floats, others)
+    return function(floats, others)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

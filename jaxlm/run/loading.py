@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxlm.config import Trust, require_trust
 from jaxlm.errors import UserError
+from jaxlm.kernels.memory import out_of_memory_says
 from jaxlm.model import LanguageModel, ModelConfig, Params, init_params
 from jaxlm.model.sharding import MeshConfig, make_mesh, parameter_shardings
 from jaxlm.progress import console
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from jaxlm.train.checkpoints import Borrowed
 
 
+@out_of_memory_says("Split the model over devices with a mesh, or hold it in bfloat16.")
 def load(
     model: str | Path,
     *,
