@@ -171,7 +171,7 @@ class ModelConfig(Config):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the computation: `auto` is float32 on CPU, bfloat16 elsewhere. Training keeps float32 weights."""
     kernel: Literal["auto", "plain", "cudnn", "cudnn_packed", "cudnn_causal", "tokamax", "splash"] = "auto"
-    """Attention in training. `auto` is `cudnn` on a GPU and `splash` on a TPU, if it matches `plain`."""
+    """For attention. `auto` takes the fastest that matches `plain`. Only `plain` holds after training."""
     products: Literal["auto", "separate", "fused"] = "auto"
     """`fused` makes one product of Q, K and V, and one of the MLP's gate and up."""
     remat: bool = False
@@ -232,6 +232,10 @@ class ModelConfig(Config):
         if isinstance(layers, str):
             return tuple(every[slice(*(int(end) if end else None for end in layers.split(":")))])
         return tuple(n for n in every if layers is None or n in layers or n - self.layers in layers)
+
+    def for_inference(self) -> Self:
+        """A named kernel was checked for one run's hardware and shapes. `plain` is right everywhere."""
+        return self if self.kernel == "plain" else self.model_copy(update={"kernel": "auto"})
 
     def layer(self, index: int) -> "LayerConfig":
         """The settings as one layer sees them: its own window, positions, experts and parts."""

@@ -97,7 +97,7 @@ def load_run(
     """With any adapters still apart from their kernels, and what it took from its base."""
     record = folder.read_record()
     config, adapt = record.config.model, record.config.adapt
-    config = ModelConfig.parse(config.model_dump() | {"dtype": dtype or config.dtype, "kernel": "auto"})
+    config = ModelConfig.parse(config.model_dump() | {"dtype": dtype or config.dtype}).for_inference()
     require_trust(config.user_code, trust_code, folder)
     for module in edited_modules(record.code, code_fingerprints(config.user_code)):
         console.print(f"Warning: the code of {module} has been edited since {folder} was trained.")

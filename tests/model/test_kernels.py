@@ -180,3 +180,8 @@ def compare_on_eight_devices():
 
 if __name__ == "__main__":
     compare_on_eight_devices()
+
+
+def test_only_the_plain_kernel_holds_after_training():
+    kept = [ModelConfig(kernel=name).for_inference().kernel for name in ("plain", "cudnn_packed", "auto")]
+    assert kept == ["plain", "auto", "auto"]
