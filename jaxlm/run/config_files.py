@@ -16,7 +16,10 @@ from jaxlm.run.config import RunConfig
 Settings = dict[str, Any]
 
 BUDGETS = {"study": ("text_bytes", "flops"), "train": ("steps", "tokens", "epochs")}
-PATH_KEYS = ("files", "base", "store", "name", "extend", "balance_on", "premium_on", "parallel")
+PATH_KEYS = (
+    *("files", "base", "store", "name", "extend", "balance_on", "premium_on", "parallel", "template"),
+    *("pairs", "tasks", "wording", "terms", "include_path"),
+)
 
 
 def read_config(

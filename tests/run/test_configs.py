@@ -57,6 +57,11 @@ def test_a_note_is_not_inherited(project):
 def test_paths_may_hold_variables(monkeypatch):
     monkeypatch.setenv("JAXLM_DATA", "/data")
     assert read_config("wikipedia").corpus.files == ("/data/wikipedia",)
+    keys = ("pairs", "tasks", "wording", "terms", "include_path")
+    overrides = ["chat.template=$JAXLM_DATA/a", *(f"evaluate.{key}=$JAXLM_DATA/a" for key in keys)]
+    config = read_config("wikipedia", overrides)
+    assert config.chat.template == config.evaluate.terms == "/data/a"
+    assert {getattr(config.evaluate, key) for key in keys if key != "terms"} == {("/data/a",)}
 
 
 @pytest.mark.parametrize(
