@@ -1,4 +1,4 @@
-"""What a tokenizer costs each language, and a small, exact, fast decoder library for JAX.
+"""Make a published model better at your language, with a small, exact, fast decoder library for JAX.
 
 Names are imported on first use, so that the text tools never load JAX.
 """

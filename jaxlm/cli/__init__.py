@@ -12,7 +12,7 @@ from jaxlm.errors import UserError
 from jaxlm.progress import printable
 
 app = typer.Typer(
-    help="What a tokenizer costs each language: in tokens, cache memory, decode time and model quality.",
+    help="Make a published model better at your language, and measure what tokenizers cost it.",
     epilog="New here? Start with: jaxlm run quickstart",
     context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
