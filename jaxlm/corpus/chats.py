@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from jaxlm.corpus.config import CorpusConfig
-from jaxlm.corpus.fields import Fields, first_filled, look_up, require, text_in, well_formed
+from jaxlm.corpus.fields import Fields, first_filled, look_up, require, text_in, well_formed_json
 from jaxlm.corpus.turns import MEDIA, Turn, parsed, read_tools, read_turns, read_weight, refuse_fields
 
 CHATS = ("messages", "conversations", "conversation")
@@ -189,7 +189,7 @@ def _variables(fields: Fields) -> Fields:
     variables = {name: fields[name] for name in VARIABLES if first_filled(fields, name)} | given
     if isinstance(thinks := variables.get("enable_thinking"), str):  # a spreadsheet's FALSE is text, so true
         variables["enable_thinking"] = parsed(thinks.lower(), "enable_thinking")
-    return well_formed(variables)
+    return well_formed_json(variables)
 
 
 def _text_of(turns: list[Turn]) -> str:

@@ -1,7 +1,8 @@
 """Looking into a record's fields. A ValueError says what is wrong with the record."""
 
-import re
 from typing import Any
+
+from jaxlm.corpus.unicode import well_formed
 
 Fields = dict[str, Any]
 MISSING = object()
@@ -42,15 +43,10 @@ def first_filled(fields: Fields, *names: str) -> str | None:
     return next((name for name in names if fields.get(name) not in (None, "", [], {})), None)
 
 
-def well_formed(value: Any) -> Any:
-    """JSON can spell half of a surrogate pair, which no UTF-8 can hold."""
+def well_formed_json(value: Any) -> Any:
+    """With every string in it, at any depth, `well_formed`."""
     if isinstance(value, dict):
-        return {well_formed(key): well_formed(each) for key, each in value.items()}
+        return {well_formed_json(key): well_formed_json(each) for key, each in value.items()}
     if isinstance(value, list):
-        return list(map(well_formed, value))
-    if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            return re.sub("[\ud800-\udfff]", "\ufffd", value)
-    return value
+        return list(map(well_formed_json, value))
+    return well_formed(value) if isinstance(value, str) else value

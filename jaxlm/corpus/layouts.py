@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from jaxlm.corpus.columns import listed
-from jaxlm.corpus.fields import Fields, first_filled, well_formed
+from jaxlm.corpus.fields import Fields, first_filled
 from jaxlm.corpus.formats.items import Items, NoText, Pair, Reading, Segment
 from jaxlm.corpus.formats.json_files import as_object
 from jaxlm.corpus.formats.sheets import MAX_COLUMNS
@@ -15,6 +15,7 @@ from jaxlm.corpus.headers import content_fields, role_of
 from jaxlm.corpus.languages import find_among, find_language, is_plainly_language, language_label
 from jaxlm.corpus.names import pair_in_name, split_name
 from jaxlm.corpus.streams import MAX_BYTES, CorpusFile, too_large
+from jaxlm.corpus.unicode import well_formed
 from jaxlm.errors import UserError
 
 HEAD_CHARACTERS = 1 << 22

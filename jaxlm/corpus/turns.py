@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from jaxlm.corpus.fields import Fields, first_filled, text_in, well_formed
+from jaxlm.corpus.fields import Fields, first_filled, text_in, well_formed_json
 
 Turn = dict[str, Any]
 
@@ -113,7 +113,10 @@ def _call(given: Any) -> Fields:
     arguments = parsed(function.get("arguments") or function.get("parameters") or {}, "arguments")
     if not isinstance(arguments, dict):
         raise ValueError(f'the "arguments" of {function["name"]!r:.40} are not a JSON object. Mend them')
-    call = {"type": "function", "function": {"name": function["name"], "arguments": well_formed(arguments)}}
+    call = {
+        "type": "function",
+        "function": {"name": function["name"], "arguments": well_formed_json(arguments)},
+    }
     return {"id": text_in(given, "id"), **call} if given.get("id") else call
 
 
@@ -123,5 +126,5 @@ def _function(given: Any, field: str) -> Fields:
         bare = {key: value for key, value in given.items() if key != "type"}
         wrapped = given if "function" in given else {"type": "function", "function": bare}
         if isinstance(wrapped["function"], dict) and isinstance(wrapped["function"].get("name"), str):
-            return well_formed(json.loads(json.dumps(wrapped, default=str)))
+            return well_formed_json(json.loads(json.dumps(wrapped, default=str)))
     raise ValueError(f'"{field}" must hold functions, each with a "name". Mend or remove the record')

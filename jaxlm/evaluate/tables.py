@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxlm.corpus import Row, language_label, read_rows
-from jaxlm.corpus.fields import well_formed
+from jaxlm.corpus.unicode import well_formed
 from jaxlm.errors import UserError
 from jaxlm.evaluate.choices import ChoiceTask, Question, after
 from jaxlm.evaluate.task import spread

@@ -1,9 +1,8 @@
 """Pairs of words that two varieties of a language use for one thing: OpenCC's, or the user's own."""
 
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -14,6 +13,7 @@ import regex
 from jaxlm.corpus import read_rows
 from jaxlm.corpus.languages import find_language
 from jaxlm.errors import UserError
+from jaxlm.fertility.chinese import opencc_converter
 
 TRADITIONAL, SIMPLIFIED = "zho_Hant", "zho_Hans"
 _CHINESE_COLUMNS = {
@@ -49,20 +49,14 @@ class TermList:
         """Text of side `written` in the script of side `script`. Its words stay."""
         if written == script or not self.has_two_scripts:
             return text
-        return _converter("s2tw" if self.languages[script] == TRADITIONAL else "tw2s")(text)
-
-
-@cache
-def _converter(name: str) -> Callable[[str], str]:
-    return opencc.OpenCC(name).convert
+        return opencc_converter("s2tw" if self.languages[script] == TRADITIONAL else "tw2s")(text)
 
 
 def opencc_terms() -> TermList:
     """OpenCC's Taiwan phrases, less those whose mainland word the table itself allows in Taiwan."""
     package = Path(opencc.__file__).parent / "clib"
-    with (
-        TemporaryDirectory() as folder
-    ):  # the tables are binary, and only this program of OpenCC's lists them
+    # The tables are binary, and only this program of OpenCC's lists them.
+    with TemporaryDirectory() as folder:
         source, listing = package / "share/opencc/TWPhrases.ocd2", Path(folder) / "phrases.txt"
         command = [package / "bin/opencc_dict", "-i", source, "-o", listing, "-f", "ocd2", "-t", "text"]
         try:
@@ -73,7 +67,7 @@ def opencc_terms() -> TermList:
     right_in_taiwan = {word for _, *words in entries for word in words}
     terms, left_out = [], {}
     for mainland, taiwan, *_ in entries:
-        term = Term((_converter("t2tw")(taiwan), _converter("t2s")(mainland)))
+        term = Term((opencc_converter("t2tw")(taiwan), opencc_converter("t2s")(mainland)))
         if mainland not in right_in_taiwan:
             terms.append(term)
         elif mainland != taiwan:
@@ -83,8 +77,8 @@ def opencc_terms() -> TermList:
 
 def read_terms(path: str, varieties: Sequence[str] = (), encoding: str = "utf-8") -> TermList:
     """Of alternatives such as `影本/複印品`, the first is taken."""
-    hoped = (*(varieties or _CHINESE_COLUMNS), "definition", *_DEFINITIONS)
-    rows = list(read_rows(path, hoped, encoding))
+    known_columns = (*(varieties or _CHINESE_COLUMNS), "definition", *_DEFINITIONS)
+    rows = list(read_rows(path, known_columns, encoding))
     columns = [name for name in rows[0].cells if name not in ("definition", *_DEFINITIONS)]
     if not varieties:
         named = columns if len(columns) == 2 else [name for name in columns if _language(name)]
@@ -104,7 +98,7 @@ def read_terms(path: str, varieties: Sequence[str] = (), encoding: str = "utf-8"
         one, other = (regex.split("[/／]", cells.get(name, ""))[0].strip() for name in varieties)
         if set(languages) == {TRADITIONAL, SIMPLIFIED}:  # in Taiwan, mainland words are listed as 視頻
             one, other = (
-                _converter("t2s")(word) if each == SIMPLIFIED else word
+                opencc_converter("t2s")(word) if each == SIMPLIFIED else word
                 for word, each in zip((one, other), languages, strict=True)
             )
         own = [

@@ -1,6 +1,6 @@
 """Why Taiwan Chinese costs more or less than mainland Chinese: the script, or the wording."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
@@ -77,13 +77,13 @@ def chinese_gaps(
 
 # The configurations that end in `p` would also swap words, such as 軟體 for 软件.
 def to_simplified(text: str) -> str:
-    return _converter("tw2s").convert(well_formed(text))
+    return opencc_converter("tw2s")(well_formed(text))
 
 
 def to_traditional(text: str) -> str:
-    return _converter("s2tw").convert(well_formed(text))
+    return opencc_converter("s2tw")(well_formed(text))
 
 
 @cache
-def _converter(name: str) -> opencc.OpenCC:
-    return opencc.OpenCC(name)
+def opencc_converter(name: str) -> Callable[[str], str]:
+    return opencc.OpenCC(name).convert

@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxlm.corpus.languages import UNKNOWN_LANGUAGE
-from jaxlm.fertility.words import code_points, word_spans
+from jaxlm.corpus.unicode import code_points
+from jaxlm.fertility.words import word_spans
 from jaxlm.tokenizers import Tokenizer, well_formed
 
 # Tokenizers add and drop blanks freely, so tokens are lined up with words by the other, "solid" bytes.

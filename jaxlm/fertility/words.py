@@ -6,9 +6,10 @@ from operator import itemgetter
 import numpy as np
 import regex
 from icu4py.breakers import WordBreaker
-from jaxtyping import Bool, Int, UInt32
+from jaxtyping import Bool, Int
 
 from jaxlm.corpus.languages import UNKNOWN_LANGUAGE, find_language
+from jaxlm.corpus.unicode import code_points
 
 _FORMOSAN = "ami bnn ckv dru pwn pyu ssf sxr szy tao tay trv tsu xnb xsy"
 HYPHEN_LANGUAGES = (
@@ -21,10 +22,6 @@ APOSTROPHE_LANGUAGES = f"{_FORMOSAN} haw smo ton tah cha grn gaz som hau uzn mlt
 _LETTER = r"[\p{Latin}\p{M}\u02bc]"
 _HYPHENS = regex.compile(rf"(?<={_LETTER}\d?)[-\u2010\u2011]{{1,2}}(?={_LETTER})")
 _APOSTROPHES = regex.compile(rf"['‘’^]{{1,2}}(?={_LETTER})|(?<={_LETTER})['‘’^]{{1,2}}")
-
-
-def code_points(text: str) -> UInt32[np.ndarray, " character"]:
-    return np.frombuffer(text.encode("utf-32-le"), np.uint32)
 
 
 def word_spans(

@@ -7,6 +7,8 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt8, UInt32, UInt64
 from rensa import RMinHash
 
+from jaxlm.corpus.unicode import code_points
+
 NGRAM = 7
 PERMUTATIONS = 128
 MULTIPLIER = 0x9E3779B97F4A7C15
@@ -18,10 +20,6 @@ Pairs = Int[np.ndarray, "pairs 2"]
 
 def hash64(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8])
-
-
-def code_points(text: str) -> UInt32[np.ndarray, "characters"]:
-    return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
 def ngram_hashes(points: UInt32[np.ndarray, "characters"], n: int) -> UInt64[np.ndarray, "ngrams"]:

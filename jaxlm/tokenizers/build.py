@@ -8,6 +8,7 @@ from itertools import chain, repeat, zip_longest
 
 from jaxlm.corpus import load_parallel
 from jaxlm.corpus.languages import find_language
+from jaxlm.corpus.unicode import well_formed
 from jaxlm.errors import UserError
 from jaxlm.tokenizers import train
 from jaxlm.tokenizers.config import TokenizerConfig
@@ -15,7 +16,7 @@ from jaxlm.tokenizers.extend import extend_tokenizer
 from jaxlm.tokenizers.load import load_tokenizer
 from jaxlm.tokenizers.protocol import Tokenizer
 from jaxlm.tokenizers.superbpe import merge_across_words
-from jaxlm.tokenizers.text import Stream, well_formed
+from jaxlm.tokenizers.text import Stream
 
 # Up to 2,000 characters, ending where no word is cut if there is such a place.
 _PASSAGE = re.compile(r".{1,2000}(?:\Z|(?<=\n)(?=\S)|(?<=\S)(?= )|(?=。))|.{2000}", re.DOTALL)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxlm.corpus.columns import listed
-from jaxlm.corpus.fields import well_formed
 from jaxlm.corpus.formats.items import Items, NoText, Reading, Segment
 from jaxlm.corpus.formats.markup import is_program, without_markup
 from jaxlm.corpus.headers import content_fields
 from jaxlm.corpus.languages import is_plainly_language
 from jaxlm.corpus.names import split_name
 from jaxlm.corpus.streams import CorpusFile
+from jaxlm.corpus.unicode import well_formed
 from jaxlm.errors import UserError
 
 MAX_OBJECT_CHARACTERS = 1 << 28
