@@ -115,7 +115,7 @@ class Family:
     """What transformers assumes where config.json is silent."""
     fixed: dict[str, Any] = field(default_factory=dict)
     """The fields of ModelConfig that the type itself decides, where they are not our defaults."""
-    layers: LayerSettings = layer_settings.ALIKE
+    layers: LayerSettings = layer_settings.UNIFORM
     """How config.json says which layers have a window, rotation or experts."""
     biases: frozenset[str] = frozenset()
     """The modules that always have a bias."""

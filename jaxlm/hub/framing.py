@@ -12,6 +12,7 @@ from jaxlm.progress import console
 from jaxlm.tokenizers import Tokenizer, load_tokenizer, start_id
 from jaxlm.tokenizers.chat import terminator_ids
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
+from jaxlm.tokenizers.load import OTHER_HUB_FILES
 from jaxlm.tokenizers.record import RECORD_FILE
 
 PIPELINE = "tokenizer.json"
@@ -21,7 +22,7 @@ SAMPLING_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetit
 def read_tokenizer(name: str | Path, folder: Path) -> tuple[Tokenizer, bool]:
     """The tokenizer, and whether transformers opens a prompt with its start token."""
     if not (folder / PIPELINE).exists() or (folder / RECORD_FILE).exists():
-        fetch(name, ["*.model", "*.tiktoken", "encoding.json"])
+        fetch(name, OTHER_HUB_FILES)
     tokenizer = load_tokenizer(folder)
     if not (folder / PIPELINE).exists():
         stated = read_optional_json(folder / "tokenizer_config.json")

@@ -59,7 +59,7 @@ def _layer_types(config: ModelConfig) -> Settings:
     return {"sliding_window": config.window or config.context, "layer_types": kinds}
 
 
-def _read_alike(settings: Settings, config: ModelConfig) -> dict[str, Any]:
+def _read_uniform(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     """A window that the type would ignore may be what the checkpoint was trained with, so it is refused."""
     if config.window is None:
         if SLIDING in (_listed(settings, "layer_types", config, (SLIDING, FULL)) or ()):
@@ -135,7 +135,7 @@ def _write_smollm3(config: ModelConfig) -> Settings:
 
 
 def _read_cohere(settings: Settings, config: ModelConfig) -> dict[str, Any]:
-    return _read_alike(settings, config) | {"qk_norm": "layer" if settings.get("use_qk_norm") else False}
+    return _read_uniform(settings, config) | {"qk_norm": "layer" if settings.get("use_qk_norm") else False}
 
 
 def _read_cohere2(settings: Settings, config: ModelConfig) -> dict[str, Any]:
@@ -145,8 +145,8 @@ def _read_cohere2(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     return windows | {"rope_layers": windows.get("window_layers", ())}
 
 
-ALIKE = LayerSettings(_read_alike, lambda config: {})
-MISTRAL = LayerSettings(lambda settings, config: _windows(settings, config, lambda n: True), ALIKE.write)
+UNIFORM = LayerSettings(_read_uniform, lambda config: {})
+MISTRAL = LayerSettings(lambda settings, config: _windows(settings, config, lambda n: True), UNIFORM.write)
 QWEN = LayerSettings(_read_qwen, _write_qwen)
 QWEN_MOE = LayerSettings(_read_qwen_moe, _write_qwen_moe)
 GEMMA2 = LayerSettings(

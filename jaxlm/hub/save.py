@@ -15,7 +15,7 @@ from jaxlm.errors import UserError
 from jaxlm.hub.card import CARD, card_text
 from jaxlm.hub.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS
 from jaxlm.hub.framing import all_end_ids
-from jaxlm.hub.settings import Settings, to_model_config, to_settings
+from jaxlm.hub.settings import Settings, modules_using_bias, modules_with_bias, to_model_config, to_settings
 from jaxlm.hub.tensors import checkpoint_tensors
 from jaxlm.model import LanguageModel, Params
 from jaxlm.progress import console, track
@@ -23,13 +23,10 @@ from jaxlm.storage import atomic, write_text
 from jaxlm.tokenizers import save_for_transformers, start_id
 from jaxlm.tokenizers.byte_level import start_each_text
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
+from jaxlm.tokenizers.patterns import PATTERNS
 
 DTYPES = ("float32", "bfloat16")
 SHARD_BYTES = 4 * 10**9
-QWEN2_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 
 
 def export(
@@ -71,9 +68,8 @@ def token_ids(model: LanguageModel) -> Settings:
 def architecture(model: LanguageModel) -> Settings:
     """For a qwen2 model, AutoTokenizer cuts text by Qwen's rules, whatever tokenizer.json says."""
     cuts = model.tokenizer.to_hugging_face().description()["pre_tokenizer"]
-    cuts_like_qwen = json.dumps(QWEN2_PATTERN) in json.dumps(cuts)
-    biases = [(path[-2], leaf) for path, leaf in flatten_dict(model.params).items() if path[-1] == "bias"]
-    zero = frozenset(name for name, _ in biases) - {name for name, leaf in biases if np.asarray(leaf).any()}
+    cuts_like_qwen = json.dumps(PATTERNS["qwen2"]) in json.dumps(cuts)
+    zero = modules_with_bias(model.params) - modules_using_bias(model.params)
     settings = to_settings(model.config, zero, last_resort=None if cuts_like_qwen else "qwen2")
     if settings["model_type"] == "qwen2" and not cuts_like_qwen:
         console.print(

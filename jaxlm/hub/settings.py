@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import numpy as np
 from flax.traverse_util import flatten_dict
 
 from jaxlm.errors import UserError
 from jaxlm.hub.families import FAMILIES, QKV, Family
 from jaxlm.hub.layer_settings import FULL, SLIDING, unsupported
 from jaxlm.hub.layer_settings import Settings as Settings
-from jaxlm.model import ModelConfig, parameter_shapes
+from jaxlm.model import ModelConfig, Params, parameter_shapes
 from jaxlm.model.config import HOW_COMPUTED
 
 # Settings that change what a model computes, each with the one value that our decoder follows.
@@ -117,7 +118,7 @@ def to_settings(
     If need be, the modules in `zero_biases` lose their bias, as those that gained one in loading must.
     """
     refuse_own_code(config)
-    biased = _biased(config)
+    biased = frozenset() if config.bias == "none" else modules_with_bias(parameter_shapes(config))
     candidates = [
         _describe(config, biased, model_type, family)
         for model_type, family in FAMILIES.items()
@@ -210,7 +211,11 @@ def _behaviour(config: ModelConfig) -> dict[str, Any]:
     return {field: [layer[field] for layer in layers] for field in layers[0]}
 
 
-def _biased(config: ModelConfig) -> frozenset[str]:
-    """The names of the modules that have a bias."""
-    paths = flatten_dict(parameter_shapes(config)) if config.bias != "none" else ()
-    return frozenset(path[-2] for path in paths if path[-1] == "bias")
+def modules_with_bias(params: Params) -> frozenset[str]:
+    return frozenset(path[-2] for path in flatten_dict(params) if path[-1] == "bias")
+
+
+def modules_using_bias(params: Params) -> frozenset[str]:
+    """Those whose biases are not all zero."""
+    flat = flatten_dict(params)
+    return frozenset(path[-2] for path, leaf in flat.items() if path[-1] == "bias" and np.asarray(leaf).any())

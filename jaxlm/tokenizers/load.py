@@ -19,6 +19,8 @@ from jaxlm.tokenizers.record import FORMAT_VERSION, RECORD_FILE
 from jaxlm.tokenizers.sentence_piece import MODEL_FILE, SentencePieceTokenizer
 
 HUB_FILES = ("tokenizer*.json", "special_tokens_map.json", "config.json", "chat_template.jinja", RECORD_FILE)
+OTHER_HUB_FILES = ("*.model", "*.tiktoken", "encoding.json")
+"""Fetched only where no tokenizer.json stands for them."""
 _BACK_END_FILES = {"tokenizers": "tokenizer.json", "tiktoken": RANK_FILE, "sentencepiece": MODEL_FILE}
 _USUAL_SPELLINGS = {
     "bos_token": ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "[CLS]"),
@@ -53,7 +55,7 @@ def load_tokenizer(spec: str | Path) -> Tokenizer:
             raise
         raise UserError(f"{error} Built-in tokenizers: bytes, {', '.join(ENCODING_NAMES)}.") from error
     if (folder / RECORD_FILE).exists() or not (folder / "tokenizer.json").exists():
-        folder = download(spec, ["*.model", "*.tiktoken", "encoding.json"], show_progress=False)
+        folder = download(spec, OTHER_HUB_FILES, show_progress=False)
     return _read_folder(folder, spec)
 
 

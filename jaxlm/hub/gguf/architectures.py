@@ -6,12 +6,11 @@ from typing import Any
 from gguf import GGUFWriter, RopeScalingType
 
 from jaxlm.errors import UserError
+from jaxlm.hub.families import ATTENTION, MLP, NORMS, QKV
 from jaxlm.hub.settings import refuse_own_code
 from jaxlm.model import ModelConfig
 
-QKV = frozenset({"query", "key", "value"})
-NORMS = frozenset({"attention_norm", "mlp_norm", "final_norm"})
-PROJECTIONS = QKV | {"output", "gate", "up", "down"}
+PROJECTIONS = ATTENTION | MLP
 
 
 @dataclass(frozen=True)

@@ -47,11 +47,6 @@ class Tensor(NamedTuple):
     """In float32, and only when asked, so that the host holds one tensor at a time."""
 
 
-def biased_modules(params: Params) -> frozenset[str]:
-    flat = flatten_dict(params)
-    return frozenset(path[-2] for path, leaf in flat.items() if path[-1] == "bias" and np.asarray(leaf).any())
-
-
 def gguf_tensors(config: ModelConfig, params: Params, architecture: Architecture) -> dict[str, Tensor]:
     if odd := sorted(flatten_dict(params).keys() ^ flatten_dict(parameter_shapes(config)).keys()):
         raise UserError(

@@ -12,8 +12,9 @@ from gguf import GGUFWriter, LlamaFileType
 from jaxlm.errors import UserError
 from jaxlm.hub.framing import all_end_ids
 from jaxlm.hub.gguf.architectures import choose_architecture, exact_context, write_settings
-from jaxlm.hub.gguf.tensors import Tensor, biased_modules, gguf_tensors
+from jaxlm.hub.gguf.tensors import Tensor, gguf_tensors
 from jaxlm.hub.gguf.vocabulary import gguf_vocabulary
+from jaxlm.hub.settings import modules_using_bias
 from jaxlm.model import LanguageModel
 from jaxlm.progress import console, track
 from jaxlm.storage import atomic
@@ -36,7 +37,7 @@ def export_gguf(model: LanguageModel, path: str | Path, dtype: str = "float32") 
         raise UserError(f"Cannot write GGUF as {dtype}. Choose from {', '.join(DTYPES)}.")
     stored, file_type = DTYPES[dtype.lower()]
     require_new(path)
-    architecture = choose_architecture(config, biased_modules(model.params))
+    architecture = choose_architecture(config, modules_using_bias(model.params))
     vocabulary = gguf_vocabulary(model.tokenizer)
     if model.tokenizer.vocab_size > config.vocab_dim:
         raise UserError("The tokenizer has more entries than the model has rows. Give the model its own.")
