@@ -15,6 +15,7 @@ import loky
 from loky.process_executor import TerminatedWorkerError
 
 from jaxlm.errors import UserError
+from jaxlm.progress import console
 
 Input = TypeVar("Input")
 Result = TypeVar("Result")
@@ -51,15 +52,22 @@ def parallel_map(
     return _on_threads(function, inputs, count) if threads else _on_cores(function, iter(inputs), count - 1)
 
 
+def in_order(futures: Iterable[Future[Result]], ahead: Callable[[], int]) -> Iterator[Result]:
+    """Their results. Lazy `futures` are submitted only so far ahead of the result that is waited for."""
+    waiting: deque[Future[Result]] = deque()
+    for future in futures:
+        waiting.append(future)
+        while len(waiting) > ahead():
+            yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()
+
+
 def _on_threads(function: Callable[[Input], Result], inputs: Iterable[Input], count: int) -> Iterator[Result]:
-    pool, results = ThreadPoolExecutor(count), deque[Future[Result]]()
+    pool = ThreadPoolExecutor(count)
     try:
-        for item in inputs:
-            results.append(pool.submit(function, item))
-            if len(results) > WAITING_PER_WORKER * count:
-                yield results.popleft().result()
-        while results:
-            yield results.popleft().result()
+        futures = (pool.submit(function, item) for item in inputs)
+        yield from in_order(futures, ahead=lambda: WAITING_PER_WORKER * count)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -140,14 +148,13 @@ def _on_cluster(
         ) from error
     with client:
         shared = client.submit(pickle.loads, cloudpickle.dumps(function), pure=False)
-        results: deque[Any] = deque()
+        if not client.nthreads():
+            console.print(f"The scheduler at {address} has no workers yet. Waiting for one to join.")
+        futures: Iterator[Any] = (
+            client.submit(_call_pickled, shared, cloudpickle.dumps(item), pure=False) for item in inputs
+        )
         try:
-            for item in inputs:
-                results.append(client.submit(_call_pickled, shared, cloudpickle.dumps(item), pure=False))
-                while len(results) > WAITING_PER_WORKER * max(1, sum(client.nthreads().values())):
-                    yield results.popleft().result()
-            while results:
-                yield results.popleft().result()
+            yield from in_order(futures, lambda: WAITING_PER_WORKER * max(1, sum(client.nthreads().values())))
         except KilledWorker as error:
             raise UserError(
                 "One piece of work stopped every worker that took it, most likely for lack of memory. "

@@ -2,9 +2,8 @@
 
 import functools
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, cast
@@ -19,6 +18,7 @@ from jaxlm.train.meter import Log, Meter, not_finite
 from jaxlm.train.step import TrainState
 from jaxlm.train.stopping import StopRequest
 from jaxlm.train.trainer import Trainer
+from jaxlm.workers import in_order
 
 BATCHES_AHEAD = 2
 PROFILED_STEPS = range(3, 6)
@@ -95,12 +95,7 @@ def train(
 
 def _prefetched(read: Callable[[int], Batch], indices: Iterable[int]) -> Iterator[Batch]:
     with ThreadPoolExecutor(1) as reader:
-        ahead: deque[Future[Batch]] = deque()
-        for index in indices:
-            ahead.append(reader.submit(read, index))
-            if len(ahead) > BATCHES_AHEAD:
-                yield ahead.popleft().result()
-        yield from (future.result() for future in ahead)
+        yield from in_order((reader.submit(read, index) for index in indices), lambda: BATCHES_AHEAD)
 
 
 def _note(**losses: float | None) -> str:
