@@ -53,13 +53,19 @@ def is_named(pattern: str) -> bool:
     return pattern.partition(":")[0] in NAMED_CORPORA
 
 
+def local_copy(name: str) -> Path | None:
+    """`$JAXLM_DATA/<name>`, if that is a folder."""
+    root = os.environ.get("JAXLM_DATA")
+    return folder if root and (folder := Path(root).expanduser() / name).is_dir() else None
+
+
 def fetch_corpus(name: str) -> Path:
     """The corpus's file or folder: under `$JAXLM_DATA/<name>/` if that exists, or else downloaded once."""
     if (corpus := NAMED_CORPORA.get(name)) is None:
         raise UserError(f"There is no corpus called {name}. Use one of {', '.join(NAMED_CORPORA)}.")
     if corpus.url is None:
         return Path(__file__).parent / corpus.file
-    if (root := os.environ.get("JAXLM_DATA")) and (folder := Path(root).expanduser() / name).is_dir():
+    if folder := local_copy(name):
         return folder / corpus.file if (folder / corpus.file).exists() else folder
     path = _download(name, corpus.url, corpus.file, corpus.sha256)
     if corpus.content_sha256:

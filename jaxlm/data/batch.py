@@ -62,6 +62,11 @@ def _opens_run(values: Int[Array, "*batch time"]) -> Bool[Array, "*batch time"]:
     return xp.diff(values, axis=-1, prepend=values[..., :1] - 1) != 0
 
 
+def batch_part(batch: Batch, part: int, parts: int) -> Batch:
+    """One of so many equal runs of its rows."""
+    return jax.tree.map(lambda rows: np.split(np.asarray(rows), parts)[part], batch)
+
+
 def bucket(length: int, smallest: int = 16) -> int:
     """The power of two that holds `length`. Each distinct shape costs a compilation."""
     return max(smallest, 1 << (int(length) - 1).bit_length())

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from jaxlm.data import Batch, shift
+from jaxlm.data.batch import batch_part
 from jaxlm.generate import Drafter, GenerationConfig, Sampler, generate
 from jaxlm.generate.sampling import probabilities
 from jaxlm.kernels import attention, check, experts, loss, pointwise, products
@@ -153,7 +154,7 @@ def step_error(mesh: MeshConfig) -> float:
     optimizer = OptimizerConfig(name=f"{__name__}:subtract_gradient", clip=0, warmup_steps=0)
     trainer = Trainer(model, optimizer, config, make_mesh(mesh))
     params, batch = _params(), _batch(rows)
-    placed = trainer.place(lambda part, parts: Batch(*(np.split(np.asarray(x), parts)[part] for x in batch)))
+    placed = trainer.place(functools.partial(batch_part, batch))
     state, metrics = jax.device_get(trainer.step(trainer.init(params), placed))
     found = (
         metrics.loss_sum / metrics.targets,

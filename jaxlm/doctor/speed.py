@@ -1,5 +1,6 @@
 """Training as a share of the device's arithmetic, and decoding as a share of its memory's bandwidth."""
 
+import functools
 import statistics
 from typing import Any
 
@@ -7,15 +8,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlm.data import Batch, shift
+from jaxlm.data import shift
+from jaxlm.data.batch import batch_part
 from jaxlm.generate import generate
 from jaxlm.kernels.products import full_precision
 from jaxlm.kernels.timing import median_seconds
-from jaxlm.model import LanguageModel, ModelConfig, init_params
+from jaxlm.model import LanguageModel, ModelConfig, flops_per_token, init_params
 from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.tokenizers import load_tokenizer
 from jaxlm.train import OptimizerConfig, TrainConfig, Trainer
-from jaxlm.train.throughput import flops_per_token, peak_bandwidth
+from jaxlm.train.throughput import peak_bandwidth
 from jaxlm.train.tuning import tune
 
 GPT2 = {"positions": "learned", "norm": "layer", "mlp": "gelu_tanh", "bias": "all"}
@@ -45,10 +47,7 @@ def training_speed() -> dict[str, Any]:
     random = np.random.default_rng(0)
     ids = random.integers(model.vocab_dim, size=(rows, model.context + 1))
     batch = shift(ids, 1 + np.cumsum(random.random(ids.shape) < 1 / MEAN_DOCUMENT, axis=1))
-
-    def read_part(part: int, parts: int) -> Batch:
-        return Batch(*(np.split(np.asarray(array), parts)[part] for array in batch))
-
+    read_part = functools.partial(batch_part, batch)
     config = TrainConfig(batch_size=rows, micro_batch_size="auto")
     trainer = Trainer(model, OptimizerConfig(), config, make_mesh(MeshConfig(), devices))
     trainer = tune(trainer, model.context, lambda _, part, parts: read_part(part, parts))

@@ -1,6 +1,5 @@
 """XCOPA (Ponti et al., 2020) and SIB-200 (Adelani et al., 2023), read in their authors' own layouts."""
 
-import os
 import random
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from itertools import chain, zip_longest
 from pathlib import Path
 
 from jaxlm.corpus import Row, language_code, read_rows
+from jaxlm.corpus.named import local_copy
 from jaxlm.errors import UserError
 from jaxlm.evaluate.choices import ChoiceTask, Question
 from jaxlm.evaluate.config import EvaluationConfig
@@ -120,9 +120,7 @@ def _local(name: str, folder: str | None) -> Path | None:
     """A copy of the authors' repository: the folder given, or else `$JAXLM_DATA/<name>` if that exists."""
     if folder and not (Path(folder).expanduser() / "data").is_dir():
         raise UserError(f"{folder} is not a copy of {name}. Give the folder that holds its `data` folder.")
-    data = os.environ.get("JAXLM_DATA")
-    path = Path(folder or f"{data}/{name}").expanduser()
-    return path if (folder or data) and path.is_dir() else None
+    return Path(folder).expanduser() if folder else local_copy(name)
 
 
 def _file(name: str, root: Path | None, file: str) -> str:

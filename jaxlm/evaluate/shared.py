@@ -1,4 +1,4 @@
-"""Log-probabilities of sequences that begin alike. What they share goes through the KV cache once.
+"""Log-probabilities of sequences that begin group. What they share goes through the KV cache once.
 
 Sorted, a sequence shares most with the one before it. So each row of the cache takes a run of them, rewinds
 to what the next one shares, and feeds only the rest. What all share (the shots) is fed once and forked.
@@ -6,10 +6,9 @@ to what the next one shares, and feeds only the rest. What all share (the shots)
 
 import functools
 import math
-import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby, takewhile, zip_longest
+from itertools import groupby, zip_longest
 from typing import NamedTuple
 
 import jax
@@ -17,7 +16,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxlm.evaluate.packed import Score, score_labels
+from jaxlm.generate.prefix import shared_length
 from jaxlm.model import KVCache, LanguageModel, ModelConfig, Params, hidden_states
+from jaxlm.model.cache import cache_bytes
 
 TOKENS_PER_STEP = 256
 MOST_ROWS = 16
@@ -50,16 +51,11 @@ class Schedule(NamedTuple):
         return len(self.stem) + TOKENS_PER_STEP * max(map(len, self.rows))
 
 
-def shared_length(*sequences: Sequence[int]) -> int:
-    first, last = min(map(tuple, sequences)), max(map(tuple, sequences))
-    return sum(takewhile(bool, map(operator.eq, first, last)))
-
-
 def families(requests: Sequence[Request]) -> Iterator[list[Request]]:
     """The requests in order, apart where many share a stem of their own, as each subject's shots are."""
     others: list[Request] = []
-    for _, alike in groupby(sorted(requests), lambda request: request.ids[:SHORTEST_STEM]):
-        if len(family := list(alike)) >= 2 * MOST_ROWS:
+    for _, group in groupby(sorted(requests), lambda request: request.ids[:SHORTEST_STEM]):
+        if len(family := list(group)) >= 2 * MOST_ROWS:
             yield family
         else:
             others += family
@@ -72,11 +68,10 @@ def schedule(config: ModelConfig, family: Sequence[Request]) -> Schedule:
     stem = stem if stem >= SHORTEST_STEM else 0
     longest = max(len(each.ids) - 1 for each in family)
     capacity = min(config.context, math.ceil(longest / TOKENS_PER_STEP) * TOKENS_PER_STEP)
-    one_row = jax.tree.leaves(jax.eval_shape(lambda: KVCache.empty(config, 1, capacity)))
-    fitting = CACHE_BYTES // sum(array.size * array.dtype.itemsize for array in one_row)
+    fitting = CACHE_BYTES // max(1, cache_bytes(config, capacity))
     count = min(MOST_ROWS, 2 ** (max(1, fitting).bit_length() - 1))
 
-    contexts = [list(alike) for _, alike in groupby(family, lambda each: each.ids[: each.given])]
+    contexts = [list(group) for _, group in groupby(family, lambda each: each.ids[: each.given])]
     work = np.cumsum([each[0].given - stem + sum(len(r.ids) - r.given for r in each) for each in contexts])
     runs: list[list[Request]] = [[] for _ in range(count)]
     for requests, done in zip(contexts, work, strict=True):

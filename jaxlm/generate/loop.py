@@ -28,6 +28,10 @@ class Sampled(NamedTuple):
     log_probs: Float[Array, "*steps batch"]
     """Under the model itself, before penalty, temperature and filters."""
 
+    @classmethod
+    def nothing(cls, *shape: int) -> "Sampled":
+        return cls(jnp.full(shape, -1, jnp.int32), jnp.zeros(shape))
+
 
 def prefill(
     config: ModelConfig,
@@ -81,7 +85,7 @@ def decode(
         return jax.lax.cond(state.budget.any(), feed, rest, state) if decode_forms().branches else feed(state)
 
     def rest(state: DecodeState) -> tuple[DecodeState, Sampled]:
-        return state, Sampled(jnp.full_like(state.token, -1), jnp.zeros(state.token.shape))
+        return state, Sampled.nothing(len(state.token))
 
     state, sampled = jax.lax.scan(step, state, length=steps)
     state.cache.overflowed(config.context)  # the scan is traced, so only here can it be an error

@@ -55,11 +55,17 @@ class Prefix:
 
     def longest_match(self, prompt: Sequence[int]) -> tuple[int, int]:
         """The row that shares most with the prompt, and how much. The last token is left to feed."""
-        shared = [sum(takewhile(bool, map(operator.eq, row, prompt[:-1]))) for row in self.ids]
+        shared = [shared_length(row, prompt[:-1]) for row in self.ids]
         if not self.cache.rewindable:
             lengths = self.cache.lengths.tolist()
             shared = [count if count == length else 0 for count, length in zip(shared, lengths, strict=True)]
         return int(np.argmax(shared)), max(shared)
+
+
+def shared_length(*sequences: Sequence[int]) -> int:
+    """Of their longest common prefix."""
+    first, last = min(map(tuple, sequences)), max(map(tuple, sequences))
+    return sum(takewhile(bool, map(operator.eq, first, last)))
 
 
 def remember(model: LanguageModel, prompt: Prompt, prefix: Prefix | None = None) -> Prefix:

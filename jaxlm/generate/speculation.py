@@ -99,7 +99,7 @@ def decode_with_ngrams(
             return state, jax.tree.map(lambda rest, first: rest.at[0].set(first), nothing, sampled)
 
         if forms.branches:  # a batch goes at its slowest row's pace, so every row needs a match
-            nothing = Sampled(jnp.full((count + 1, len(text)), -1), jnp.zeros((count + 1, len(text))))
+            nothing = Sampled.nothing(count + 1, len(text))
             worthwhile = live.any() & (~live | (matched >= shortest)).all()
             branch = live.any().astype(jnp.int32) + worthwhile
             state, sampled = jax.lax.switch(branch, [lambda state: (state, nothing), narrow, wide], state)
@@ -153,7 +153,7 @@ def decode_with_model(
     def step(carry: tuple[DecodeState, KVCache], _: None) -> tuple[Any, Sampled]:
         if not decode_forms().branches:
             return speculate(*carry)
-        nothing = Sampled(jnp.full((count + 1, len(rows)), -1), jnp.zeros((count + 1, len(rows))))
+        nothing = Sampled.nothing(count + 1, len(rows))
         return jax.lax.cond(carry[0].budget.any(), speculate, lambda *carry: (carry, nothing), *carry)
 
     (state, small_cache), sampled = jax.lax.scan(step, (state, small_cache), length=steps)

@@ -108,14 +108,15 @@ class KVCache:
         return KVCache(layers, jnp.where(self.lengths > self.capacity, capacity + 1, self.lengths))
 
 
+def cache_bytes(config: ModelConfig, capacity: int) -> int:
+    """Of one row."""
+    cache = jax.eval_shape(lambda: KVCache.empty(config, 1, capacity))
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(cache.layers))
+
+
 def cache_bytes_per_token(config: ModelConfig) -> int:
     """What each further token adds. A recurrent state does not grow."""
-
-    def size(capacity: int) -> int:
-        cache = jax.eval_shape(lambda: KVCache.empty(config, 1, capacity))
-        return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(cache.layers))
-
-    return size(2) - size(1)
+    return cache_bytes(config, 2) - cache_bytes(config, 1)
 
 
 def can_rewind(config: ModelConfig) -> bool:

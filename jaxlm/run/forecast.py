@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxlm.config import require_trust
-from jaxlm.corpus import NAMED_CORPORA, CorpusConfig
+from jaxlm.corpus import CorpusConfig
 from jaxlm.corpus.files import find_files
+from jaxlm.corpus.named import is_named
 from jaxlm.errors import UserError
 from jaxlm.hub import read_model_config
-from jaxlm.model import ModelConfig
+from jaxlm.model import ModelConfig, flops_per_token
 from jaxlm.model.loss import LOGITS_AT_ONCE
 from jaxlm.model.sharding import devices_along, imagined_mesh
 from jaxlm.prepare.store import MANIFEST, VERSION
@@ -27,7 +28,6 @@ from jaxlm.storage.places import place_at
 from jaxlm.tokenizers import load_tokenizer
 from jaxlm.train import Trainer
 from jaxlm.train.adapt import without
-from jaxlm.train.throughput import flops_per_token
 
 BYTES_PER_TOKEN = 4
 PARQUET_RATIO, COMPRESSION_RATIO = 1.6, 2.7
@@ -137,7 +137,7 @@ def _data_tokens(config: RunConfig) -> int:
 
 
 def _text_bytes(corpus: CorpusConfig) -> float:
-    if named := [name for name in corpus.files if name.partition(":")[0] in NAMED_CORPORA]:
+    if named := [name for name in corpus.files if is_named(name)]:
         raise UserError(f"The size of {named[0]} is known once it is read. A run prints it before it trains.")
     return sum(
         file.size

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxlm.data import Batch
+from jaxlm.data.batch import batch_part
 from jaxlm.data.pairs import PreferenceBatch, document_keys, with_reference
 from jaxlm.errors import UserError
 from jaxlm.kernels.products import full_precision
@@ -72,9 +73,6 @@ def reference_log_probs(trainer: Trainer, params: Params, batches: Iterable[Batc
         ):
             return reply_log_probs(trainer.model, params, batch)
 
-    def read_part(batch: Batch, part: int, parts: int) -> Batch:
-        return Batch(*(np.split(array, parts)[part] for array in batch))
-
     found: dict[str, float] = {}
     size, rows = trainer.micro_batch_size, _new_rows(batches)
     while group := list(islice(rows, size)):
@@ -83,7 +81,7 @@ def reference_log_probs(trainer: Trainer, params: Params, batches: Iterable[Batc
         for index, (_, row) in enumerate(group):
             for whole, array in zip(batch, row, strict=True):
                 whole[index, : len(array)] = array
-        scores = np.asarray(score(params, trainer.place(functools.partial(read_part, batch))))
+        scores = np.asarray(score(params, trainer.place(functools.partial(batch_part, batch))))
         for (keys, _), values in zip(group, scores.tolist(), strict=False):
             found.update(zip(keys, values, strict=False))
     return found

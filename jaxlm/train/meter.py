@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxlm.errors import UserError
+from jaxlm.model import flops_per_token
 from jaxlm.train.step import StepMetrics
-from jaxlm.train.throughput import flops_per_token, peak_memory_bytes
+from jaxlm.train.throughput import peak_memory_bytes
 from jaxlm.train.trainer import Trainer
 
 Log = Callable[[dict[str, Any]], None]
