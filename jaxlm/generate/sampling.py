@@ -75,8 +75,8 @@ def penalise(sampler: Sampler, logits: Scores, seen: Bool[Array, "batch vocab"])
 def probabilities(sampler: Sampler, scores: Scores) -> Scores:
     """The distribution after temperature, top-k, top-p and min-p. Tokens that tie stay or go together."""
     assert sampler.temperature is not None
-    warm = jax.nn.softmax((scores - scores.max(axis=-1, keepdims=True)) / sampler.temperature)
-    top = _if_on(sampler.top_k, 0, lambda k: _keep(warm, cut_off(warm, 1.0, k)), otherwise=lambda: warm)
+    full = jax.nn.softmax((scores - scores.max(axis=-1, keepdims=True)) / sampler.temperature)
+    top = _if_on(sampler.top_k, 0, lambda k: _keep(full, cut_off(full, 1.0, k)), otherwise=lambda: full)
     nucleus = _if_on(sampler.top_p, 1, lambda p: _keep(top, cut_off(top, top, p)), otherwise=lambda: top)
     return _keep(nucleus, nucleus.max(axis=-1, keepdims=True) * sampler.min_p)
 

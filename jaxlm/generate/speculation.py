@@ -31,7 +31,7 @@ class NgramState(NamedTuple):
 def verify(
     config: ModelConfig, params: Params, sampler: Sampler, state: DecodeState, drafts: Drafts
 ) -> tuple[DecodeState, Sampled]:
-    """Feed a token and its drafts. Gives [drafts + 1, batch] tokens, with -1 after the first surprise."""
+    """Feed a token and its drafts. Gives [drafts + 1, batch] tokens, with -1 after the first rejection."""
     tokens = jnp.column_stack([state.token, drafts])
     rows, offsets = jnp.arange(len(tokens)), jnp.arange(tokens.shape[1])
     real = offsets < state.budget[:, None]
@@ -43,8 +43,8 @@ def verify(
     positions = state.cache.lengths[:, None] + 1 + offsets
     ids = jax.vmap(sample, in_axes=(None, 1, 1, 1), out_axes=1)(sampler, logits, seen, positions)
 
-    goes_on = (ids[:, :-1] == drafts) & ~sampler.is_end[drafts]
-    count = jnp.minimum(1 + jnp.cumprod(goes_on, axis=1).sum(axis=1), state.budget)
+    accepted = (ids[:, :-1] == drafts) & ~sampler.is_end[drafts]
+    count = jnp.minimum(1 + jnp.cumprod(accepted, axis=1).sum(axis=1), state.budget)
     last, kept = jnp.maximum(count - 1, 0), offsets < count[:, None]
     token = jnp.where(count > 0, ids[rows, last], state.token)
     after = DecodeState(
@@ -91,10 +91,10 @@ def decode_with_ngrams(
         live, lengths = state.budget > 0, state.cache.lengths + 1
         drafts, matched = ngram_drafts(text, lengths, count)
 
-        def wide(state: DecodeState) -> tuple[DecodeState, Sampled]:
+        def with_drafts(state: DecodeState) -> tuple[DecodeState, Sampled]:
             return verify(config, params, sampler, state, drafts)
 
-        def narrow(state: DecodeState) -> tuple[DecodeState, Sampled]:
+        def without_drafts(state: DecodeState) -> tuple[DecodeState, Sampled]:
             state, sampled = decode_step(config, params, sampler, state)
             return state, jax.tree.map(lambda rest, first: rest.at[0].set(first), nothing, sampled)
 
@@ -102,10 +102,12 @@ def decode_with_ngrams(
             nothing = Sampled.nothing(count + 1, len(text))
             worthwhile = live.any() & (~live | (matched >= shortest)).all()
             branch = live.any().astype(jnp.int32) + worthwhile
-            state, sampled = jax.lax.switch(branch, [lambda state: (state, nothing), narrow, wide], state)
+            state, sampled = jax.lax.switch(
+                branch, [lambda state: (state, nothing), without_drafts, with_drafts], state
+            )
             shortest = jnp.where(worthwhile, next_shortest_match(shortest, sampled.ids >= 0, live), shortest)
         else:
-            state, sampled = wide(state)
+            state, sampled = with_drafts(state)
         return (state, NgramState(_append(text, lengths, sampled.ids), shortest)), sampled
 
     (state, ngrams), sampled = jax.lax.scan(step, (state, ngrams), length=steps)
@@ -115,7 +117,7 @@ def decode_with_ngrams(
 def next_shortest_match(
     shortest: Int[Array, ""], kept: Bool[Array, "tokens batch"], live: Bool[Array, " batch"]
 ) -> Int[Array, ""]:
-    """On a CPU a wide pass costs between two and three narrow ones, so it pays from three tokens on."""
+    """On a CPU a pass with drafts costs two to three plain ones, so it pays from three tokens on."""
     paid = (~live | (kept.sum(axis=0) >= 3)).all()
     return jnp.where(paid, jnp.maximum(shortest - 1, 3), jnp.minimum(2 * shortest, LONGEST_MATCH))
 
@@ -125,9 +127,9 @@ def decode_with_model(
     params: Params,
     sampler: Sampler,
     state: DecodeState,
-    small_config: ModelConfig,
-    small_params: Params,
-    small_cache: KVCache,
+    draft_config: ModelConfig,
+    draft_params: Params,
+    draft_cache: KVCache,
     steps: int,
     count: int,
 ) -> tuple[DecodeState, KVCache, Sampled]:
@@ -141,7 +143,7 @@ def decode_with_model(
         def draft(carry: tuple[KVCache, Array, Array], index: Int[Array, ""]) -> tuple[Any, Array]:
             cache, token, seen = carry
             real = (index < state.budget)[:, None]
-            logits, cache = prefill(small_config, small_params, cache, token[:, None], real)
+            logits, cache = prefill(draft_config, draft_params, cache, token[:, None], real)
             token = sample(sampler, _with_vocabulary(logits, config.vocab_dim), seen, cache.lengths)
             return (cache, token, seen.at[rows, token].set(True)), token
 
@@ -156,8 +158,8 @@ def decode_with_model(
         nothing = Sampled.nothing(count + 1, len(rows))
         return jax.lax.cond(carry[0].budget.any(), speculate, lambda *carry: (carry, nothing), *carry)
 
-    (state, small_cache), sampled = jax.lax.scan(step, (state, small_cache), length=steps)
-    return state, small_cache, sampled
+    (state, draft_cache), sampled = jax.lax.scan(step, (state, draft_cache), length=steps)
+    return state, draft_cache, sampled
 
 
 def _append(text: Text, lengths: Int[Array, " batch"], ids: Int[Array, "tokens batch"]) -> Text:

@@ -145,10 +145,10 @@ def _decode(model: LanguageModel, prompt: list[int], new_tokens: int, top: int) 
         if len(text) > cache.capacity:
             cache = cache.resize(capacity_for(len(text), config.context))
         scores, cache = _prefill(config, model.params, cache, np.array([fed]))
-        chances = np.array(jax.nn.softmax(scores[0]))[: tokenizer.vocab_size]
-        chances[list(tokenizer.unassigned_ids)] = 0
-        best = np.argsort(-chances, kind="stable")[:top]
-        candidates = _candidates(model, chances[best], best)
+        probabilities = np.array(jax.nn.softmax(scores[0]))[: tokenizer.vocab_size]
+        probabilities[list(tokenizer.unassigned_ids)] = 0
+        best = np.argsort(-probabilities, kind="stable")[:top]
+        candidates = _candidates(model, probabilities[best], best)
         steps.append(Step(fed, *_filled(cache), cache.nbytes, candidates, candidates[0]))
         fed = [candidates[0].id]
         text += fed

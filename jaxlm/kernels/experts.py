@@ -71,16 +71,16 @@ def _on_one_device(
     down: Matrices,
 ) -> Float[Array, "1 batch time width"]:
     gate, up, down = map(jnp.asarray, (gate, up, down))
-    places, owners, rows = _arrange(chosen.ravel(), len(up))
+    places, tile_experts, rows = _sort_into_tiles(chosen.ravel(), len(up))
     tokens = as_matrix(x).repeat(chosen.shape[2], axis=0)
-    tiles = jnp.zeros((len(owners) * rows, x.shape[2]), x.dtype).at[places].set(tokens, unique_indices=True)
-    tiles = tiles.reshape(len(owners), rows, -1)
-    hidden = activation(_by_owner(tiles, gate, owners)) * _by_owner(tiles, up, owners)
-    outputs = as_matrix(_by_owner(hidden, down, owners))[places].reshape(*chosen.shape, -1)
+    empty = jnp.zeros((len(tile_experts) * rows, x.shape[2]), x.dtype)
+    tiles = empty.at[places].set(tokens, unique_indices=True).reshape(len(tile_experts), rows, -1)
+    hidden = activation(_grouped_matmul(tiles, gate, tile_experts)) * _grouped_matmul(tiles, up, tile_experts)
+    outputs = as_matrix(_grouped_matmul(hidden, down, tile_experts))[places].reshape(*chosen.shape, -1)
     return (outputs * weights[..., None]).sum(axis=2)[None]
 
 
-def _arrange(
+def _sort_into_tiles(
     chosen: Int[Array, " choices"], experts: int
 ) -> tuple[Int[Array, " choices"], Int[Array, " tiles"], int]:
     """Each choice's row among all tiles, each tile's expert, and the rows of a tile."""
@@ -90,29 +90,30 @@ def _arrange(
     padding = -counts % rows
     places = jnp.argsort(jnp.argsort(chosen)) + (jnp.cumsum(padding) - padding)[chosen]
     starts = rows * jnp.arange((len(chosen) + experts * (rows - 1)) // rows)
-    owners = jnp.searchsorted(jnp.cumsum(counts + padding), starts, side="right", method="compare_all")
-    return places, jnp.minimum(owners, experts - 1), rows
+    tile_experts = jnp.searchsorted(jnp.cumsum(counts + padding), starts, side="right", method="compare_all")
+    return places, jnp.minimum(tile_experts, experts - 1), rows
 
 
 @jax.custom_vjp
-def _by_owner(tiles: Tiles, matrices: Matrices, owners: Int[Array, " tiles"]) -> Tiles:
+def _grouped_matmul(tiles: Tiles, matrices: Matrices, tile_experts: Int[Array, " tiles"]) -> Tiles:
     with full_precision(tiles.dtype):
-        return jax.lax.map(lambda each: project(each[0], matrices[each[1]]), (tiles, owners))
+        return jax.lax.map(lambda each: project(each[0], matrices[each[1]]), (tiles, tile_experts))
 
 
-def _by_owner_vjp(inputs: Any, cotangents: Tiles) -> tuple[Tiles, Matrices, None]:
+def _grouped_matmul_vjp(inputs: Any, cotangents: Tiles) -> tuple[Tiles, Matrices, None]:
     """Adds to one expert's gradient in place. Autodiff would add to all of them for every tile."""
-    tiles, matrices, owners = inputs
+    tiles, matrices, tile_experts = inputs
 
-    def add(summed: Matrices, each: tuple[Array, Array, Array]) -> tuple[Matrices, Array]:
-        tile, cotangent, owner = each
+    def add(total: Matrices, each: tuple[Array, Array, Array]) -> tuple[Matrices, Array]:
+        tile, cotangent, expert = each
         gradient = jnp.matmul(tile.T, cotangent, preferred_element_type=jnp.float32)
-        summed = jax.lax.dynamic_update_index_in_dim(summed, summed[owner] + gradient, owner, 0)
-        return summed, cotangent @ matrices[owner].T
+        total = jax.lax.dynamic_update_index_in_dim(total, total[expert] + gradient, expert, 0)
+        return total, cotangent @ matrices[expert].T
 
     with full_precision(tiles.dtype):
-        summed, by_tiles = jax.lax.scan(add, jnp.zeros(matrices.shape), (tiles, cotangents, owners))
-    return by_tiles, summed.astype(matrices.dtype), None
+        zeros = jnp.zeros(matrices.shape)
+        matrices_grad, tiles_grad = jax.lax.scan(add, zeros, (tiles, cotangents, tile_experts))
+    return tiles_grad, matrices_grad.astype(matrices.dtype), None
 
 
-_by_owner.defvjp(lambda *inputs: (_by_owner(*inputs), inputs), _by_owner_vjp)
+_grouped_matmul.defvjp(lambda *inputs: (_grouped_matmul(*inputs), inputs), _grouped_matmul_vjp)

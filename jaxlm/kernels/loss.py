@@ -48,28 +48,28 @@ def _summed_loss_jvp(
     """Takes each chunk's gradients while its logits are at hand, so they are neither kept nor made twice."""
     head, hidden, labels, weights = primals
     head_tangent, hidden_tangent, _, weights_tangent = tangents
-    narrow_head, head_is_frozen = head.astype(hidden.dtype), isinstance(head_tangent, SymbolicZero)
+    cast_head, head_is_frozen = head.astype(hidden.dtype), isinstance(head_tangent, SymbolicZero)
 
-    def add(by_head: Head | None, chunk: tuple[Array, ...]) -> tuple[Head | None, tuple[Array, Array]]:
+    def add(head_grad: Head | None, chunk: tuple[Array, ...]) -> tuple[Head | None, tuple[Array, Array]]:
         hidden, labels, weights = chunk
         # The logits go to memory in the hidden states' dtype. All that is computed from them is float32.
-        logits = soft_cap(project_to_vocabulary(hidden, narrow_head, hidden.dtype).astype(jnp.float32), cap)
+        logits = soft_cap(project_to_vocabulary(hidden, cast_head, hidden.dtype).astype(jnp.float32), cap)
         log_sum = jax.nn.logsumexp(logits, axis=1, keepdims=True)
         losses = log_sum - jnp.take_along_axis(logits, labels[:, None], axis=1)
-        excess = jnp.exp(logits - log_sum) - jax.nn.one_hot(labels, len(head))
+        residuals = jnp.exp(logits - log_sum) - jax.nn.one_hot(labels, len(head))
         if cap is not None:
-            excess *= 1 - (logits / cap) ** 2
-        by_logits = (weights[:, None] * excess).astype(hidden.dtype)
-        if by_head is not None:
-            by_head += jnp.einsum("tv,td->vd", by_logits, hidden, preferred_element_type=jnp.float32)
-        return by_head, (losses[:, 0], by_logits @ narrow_head)
+            residuals *= 1 - (logits / cap) ** 2
+        logits_grad = (weights[:, None] * residuals).astype(hidden.dtype)
+        if head_grad is not None:
+            head_grad += jnp.einsum("tv,td->vd", logits_grad, hidden, preferred_element_type=jnp.float32)
+        return head_grad, (losses[:, 0], logits_grad @ cast_head)
 
     chunks = _chunks(logits_at_once, head, hidden, labels, weights)
     with full_precision(hidden.dtype):
         zeros = None if head_is_frozen else jnp.zeros_like(head, jnp.float32)
-        by_head, by_chunk = jax.lax.scan(add, zeros, chunks)
-    losses, by_hidden = (_joined(each, labels).astype(jnp.float32) for each in by_chunk)
-    pairs = (by_head, head_tangent), (by_hidden, hidden_tangent), (losses, weights_tangent)
+        head_grad, per_chunk = jax.lax.scan(add, zeros, chunks)
+    losses, hidden_grad = (_joined(each, labels).astype(jnp.float32) for each in per_chunk)
+    pairs = (head_grad, head_tangent), (hidden_grad, hidden_tangent), (losses, weights_tangent)
     terms = [
         jnp.sum(gradient * tangent) for gradient, tangent in pairs if not isinstance(tangent, SymbolicZero)
     ]

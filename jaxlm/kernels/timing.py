@@ -61,11 +61,11 @@ def fastest_products(tokens: int, width: int, groups: Sequence[Sequence[int]], d
                 return [project_each(x, [each.astype(dtype) for each in group], fused) for group in kernels]
 
         @jax.jit
-        def both_ways(x: jax.Array, kernels: Any) -> Any:
+        def forward_and_backward(x: jax.Array, kernels: Any) -> Any:
             results, backward = jax.vjp(outputs, x, kernels)
             return backward(results)
 
-        return lambda: both_ways(x, on_device)
+        return lambda: forward_and_backward(x, on_device)
 
     on_device = jax.device_put(kernels)
     return fastest("Products", {"separate": call(False), "fused": call(True)})

@@ -105,6 +105,6 @@ def load_tokens(
 ) -> tuple[Int[np.ndarray, "tokens"], Bool[np.ndarray, "tokens"] | None]:
     ids, flags = read_sections(path, 2, 4)
     tokens = np.frombuffer(ids, dtype)
-    return tokens, np.unpackbits(np.frombuffer(flags, np.uint8), count=len(tokens)).view(
-        bool
-    ) if flags else None
+    if not flags:
+        return tokens, None
+    return tokens, np.unpackbits(np.frombuffer(flags, np.uint8), count=len(tokens)).view(bool)

@@ -15,9 +15,9 @@ from jaxlm.model import LanguageModel, ModelConfig, Params, init_params
 from jaxlm.model.sharding import MeshConfig, make_mesh, parameter_shardings
 from jaxlm.progress import console
 from jaxlm.run.borrowing import find_base
-from jaxlm.run.card import run_card
 from jaxlm.run.code import code_fingerprints, edited_modules
 from jaxlm.run.folder import RunFolder
+from jaxlm.run.model_card import run_card
 from jaxlm.storage.places import is_url
 from jaxlm.tokenizers.chat_setup import with_template
 from jaxlm.tokenizers.chat_template import PLAIN_TEMPLATE

@@ -23,12 +23,12 @@ def grow_vocabulary(params: Params, pieces: Mapping[int, Sequence[int]], vocab_s
     """Each new token's row starts as the mean of the rows of its old pieces."""
     new = np.array([id for id, parts in pieces.items() for _ in parts], np.int32)
     old = np.array([part for parts in pieces.values() for part in parts], np.int32)
-    shares = np.array([1 / len(parts) for parts in pieces.values() for _ in parts], np.float32)
+    weights = np.array([1 / len(parts) for parts in pieces.values() for _ in parts], np.float32)
 
     def grow(table: Float[Array, "vocab width"]) -> Float[Array, "new_vocab width"]:
         # Spare rows take the mean: a row of zeros would outbid real tokens, whose logits are often negative.
         grown = jnp.pad(table, ((0, vocab_size - len(table)), (0, 0)), mode="mean")
-        return grown.at[new].set(0).at[new].add(table[old] * shares[:, None])
+        return grown.at[new].set(0).at[new].add(table[old] * weights[:, None])
 
     return params | {name: grow(params[name]) for name in VOCABULARY_TABLES if name in params}
 
@@ -45,8 +45,8 @@ def add_adapters(params: Params, config: AdaptConfig, key: PRNGKeyArray) -> Para
     kernels = [name for name, leaf in flat.items() if name.endswith("/kernel") and leaf.ndim == 2]
     for index, name in enumerate(sorted(_matching(kernels, config.lora_targets, "lora_targets"))):
         (inputs, outputs), layer = flat[name].shape, name.removesuffix("kernel")
-        first = jax.random.normal(jax.random.fold_in(key, index), (inputs, config.lora_rank))
-        flat[layer + "lora_a"] = first / math.sqrt(inputs)
+        a = jax.random.normal(jax.random.fold_in(key, index), (inputs, config.lora_rank))
+        flat[layer + "lora_a"] = a / math.sqrt(inputs)
         flat[layer + "lora_b"] = jnp.zeros((config.lora_rank, outputs))
     return unflatten_dict(flat, sep="/")
 
@@ -83,8 +83,8 @@ def adapted_layers(names: Iterable[str]) -> list[str]:
 
 
 def _merge(flat: Params, layer: str, scale: float) -> None:
-    first, second = (flat.pop(f"{layer}/{name}") for name in ADAPTERS)
-    flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + scale * jnp.dot(first, second, precision="highest")
+    a, b = (flat.pop(f"{layer}/{name}") for name in ADAPTERS)
+    flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + scale * jnp.dot(a, b, precision="highest")
 
 
 def narrow_frozen(params: Params, frozen: frozenset[str], dtype: DTypeLike) -> Params:

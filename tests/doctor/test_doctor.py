@@ -46,7 +46,7 @@ FAULTS = {
     "attention: plain": wrapped(masks, "causal_mask", lambda real, queries, *rest: real(queries + 1, *rest)),
     "attention: splash": (fused_attention, "FUSED", {"splash": mixes_documents}),
     "loss: float32": wrapped(loss, "_joined", lambda real, chunks, like: real(chunks[::-1], like)),
-    "experts": wrapped(experts, "_arrange", lambda real, chosen, count: real(chosen[::-1], count)),
+    "experts": wrapped(experts, "_sort_into_tiles", lambda real, chosen, count: real(chosen[::-1], count)),
     "layer norm and gelu": wrapped(pointwise, "_normal_cdf", lambda real, x: real(1.01 * x)),
     "sharded step: one device": wrapped(
         step,

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 from jaxlm.data import shift
-from jaxlm.kernels.experts import _arrange, plain_experts, routed_experts
+from jaxlm.kernels.experts import _sort_into_tiles, plain_experts, routed_experts
 from jaxlm.model import ModelConfig, balancing_loss, flops_per_token
 from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.train import OptimizerConfig, TrainConfig, Trainer
@@ -37,7 +37,7 @@ def test_routing_gives_what_every_expert_would_and_the_same_gradients(time, used
 @pytest.mark.parametrize(("choices", "experts"), [(8, 128), (1000, 8), (65536, 128)])
 def test_the_rows_computed_follow_the_choices_and_not_the_experts(choices, experts):
     def rows_computed(chosen):
-        _, owners, rows = _arrange(chosen, experts)
+        _, owners, rows = _sort_into_tiles(chosen, experts)
         return np.zeros(len(owners) * rows)
 
     assert choices <= jax.eval_shape(rows_computed, np.zeros(choices, int)).size <= 1.25 * choices
