@@ -6,8 +6,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from jaxlm.data import positions_in_document
 from jaxlm.model.config import ModelConfig
 from jaxlm.model.decoder import Params, hidden_states
+from jaxlm.model.layers import Hidden
+from jaxlm.model.loss import hidden_and_records, loss_terms
 
 Pooling = Literal["mean", "last"]
 
@@ -32,6 +35,10 @@ def embed(
     hidden, _ = hidden_states(
         config, params, tokens, segment_ids=real.astype(jnp.int32), dropout_key=dropout_key
     )
+    return _pool(hidden, real, pooling)
+
+
+def _pool(hidden: Hidden, real: Bool[Array, "batch time"], pooling: Pooling) -> Float[Array, "batch width"]:
     taken = real if pooling == "mean" else real & (real.cumsum(axis=1) == real.sum(axis=1, keepdims=True))
     summed = jnp.where(taken[..., None], hidden, 0).sum(axis=1, dtype=jnp.float32)
     return summed / jnp.maximum(taken.sum(axis=1, keepdims=True), 1)
@@ -48,8 +55,11 @@ def class_logits(
     real: Bool[Array, "batch time"],
     dropout_key: PRNGKeyArray | None = None,
 ) -> Float[Array, "batch classes"]:
+    return _classify(params, embed(config, params, tokens, real, dropout_key=dropout_key))
+
+
+def _classify(params: Params, pooled: Float[Array, "batch width"]) -> Float[Array, "batch classes"]:
     head = params["classifier"]
-    pooled = embed(config, params, tokens, real, dropout_key=dropout_key)
     return jnp.dot(pooled, head["kernel"], precision="highest") + head["bias"]
 
 
@@ -58,6 +68,12 @@ def classification_loss(
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """A sum and a count, as `cross_entropy` gives. A row of nothing but padding is not scored."""
     tokens, real, labels = map(jnp.asarray, batch)
-    logits = class_logits(config, params, tokens, real, dropout_key)
+    segment_ids = real.astype(jnp.int32)
+    positions = jnp.asarray(positions_in_document(segment_ids))
+    hidden, recorded = hidden_and_records(config, params, tokens, positions, segment_ids, dropout_key)
+    logits = _classify(params, _pool(hidden, real, "mean"))
     weights = real.any(axis=1).astype(jnp.float32)
-    return (weights * optax.softmax_cross_entropy_with_integer_labels(logits, labels)).sum(), weights.sum()
+    total = (weights * optax.softmax_cross_entropy_with_integer_labels(logits, labels)).sum()
+    if dropout_key is not None:  # a part's term counts once a text
+        total += sum(loss_terms(recorded, real / jnp.maximum(real.sum(axis=1, keepdims=True), 1)).values())
+    return total, weights.sum()

@@ -12,10 +12,13 @@ from jaxlm.errors import UserError
 from jaxlm.kernels.loss import LOGITS_AT_ONCE, PerToken, Scalar, chunked_losses, summed_loss
 from jaxlm.model.config import ModelConfig
 from jaxlm.model.decoder import Decoder, Params, head_matrix
+from jaxlm.model.layers import Hidden, Ids
 from jaxlm.model.parts import LOSSES, METRICS
 
 Metrics = dict[str, Scalar]
 """Sums, to be divided by the loss's count."""
+Records = dict[str, Any]
+"""What parts gave to `add_loss` and `add_metric` in one pass."""
 
 
 def loss_and_metrics(
@@ -28,9 +31,7 @@ def loss_and_metrics(
     """`cross_entropy`, and what the model's parts log. A loss of your own takes the first four arguments."""
     arguments, weights, recorded = _read(config, params, batch, dropout_key)
     total = summed_loss(logits_at_once, *arguments, weights)
-    terms: dict[str, Any] = {
-        name: sum(sums) for name, sums in _weighted(recorded.get(LOSSES, {}), weights).items()
-    }
+    terms = loss_terms(recorded, weights)
     metrics: dict[str, Any] = {
         name: sum(sums) / len(sums) for name, sums in _weighted(recorded.get(METRICS, {}), weights).items()
     }
@@ -60,21 +61,48 @@ def token_losses(
     logits_at_once: int = LOGITS_AT_ONCE,
 ) -> PerToken:
     """Each label's negative log-probability in nats, times its weight."""
-    arguments, weights, _ = _read(config, params, batch, dropout_key)
-    return weights * chunked_losses(logits_at_once, *arguments)
+    return token_losses_and_records(config, params, batch, dropout_key, logits_at_once)[0]
+
+
+def token_losses_and_records(
+    config: ModelConfig,
+    params: Params,
+    batch: Batch,
+    dropout_key: PRNGKeyArray | None = None,
+    logits_at_once: int = LOGITS_AT_ONCE,
+) -> tuple[PerToken, Records]:
+    arguments, weights, recorded = _read(config, params, batch, dropout_key)
+    return weights * chunked_losses(logits_at_once, *arguments), recorded
+
+
+def hidden_and_records(
+    config: ModelConfig,
+    params: Params,
+    tokens: Ids,
+    positions: Ids,
+    segment_ids: Ids,
+    dropout_key: PRNGKeyArray | None,
+) -> tuple[Hidden, Records]:
+    rngs = {} if dropout_key is None else {"dropout": dropout_key}
+    mutable = [LOSSES, METRICS] if config.experts or config.user_code else []
+    output: Any = Decoder(config).apply(
+        {"params": params}, tokens, positions, segment_ids, rngs=rngs, mutable=mutable
+    )
+    (hidden, _), recorded = output
+    return hidden, recorded
+
+
+def loss_terms(recorded: Records, weights: PerToken) -> dict[str, Any]:
+    """What parts add to a training loss, by name, summed over tokens with these weights."""
+    return {name: sum(sums) for name, sums in _weighted(recorded.get(LOSSES, {}), weights).items()}
 
 
 def _read(
     config: ModelConfig, params: Params, batch: Batch, dropout_key: PRNGKeyArray | None
-) -> tuple[tuple[float | None, Array, Array, Array], PerToken, Any]:
+) -> tuple[tuple[float | None, Array, Array, Array], PerToken, Records]:
     """The head's arguments (soft cap, matrix, hidden states and labels), the weights, and parts' records."""
     inputs, labels, positions, segment_ids, weights = map(jnp.asarray, batch)
-    rngs = {} if dropout_key is None else {"dropout": dropout_key}
-    mutable = [LOSSES, METRICS] if config.experts or config.user_code else []
-    output: Any = Decoder(config).apply(
-        {"params": params}, inputs, positions, segment_ids, rngs=rngs, mutable=mutable
-    )
-    (hidden, _), recorded = output
+    hidden, recorded = hidden_and_records(config, params, inputs, positions, segment_ids, dropout_key)
     head = config.logit_soft_cap, head_matrix(config, params), hidden * config.logit_scale
     return (*head, jnp.where(weights != 0, labels, 0)), weights.astype(jnp.float32), recorded
 
