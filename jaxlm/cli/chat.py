@@ -10,7 +10,7 @@ from typer import Context, Option
 
 from jaxlm.cli import generate as options
 from jaxlm.cli.models import DtypeOption, MeshOption, ModelArgument, TrustCodeFlag, load_model
-from jaxlm.cli.output import print_json, printable
+from jaxlm.cli.output import print_json
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
@@ -109,7 +109,7 @@ def _obey(chat: "Chat", line: str, json: bool) -> "Chat":
             return chat
         case ["/history"]:
             for count, turn in enumerate(chat.turns, 1):
-                console.print(printable(f"{count}> {turn.message}\n{turn.text}"))
+                console.print(f"{count}> {turn.message}\n{turn.text}")
             return chat
         case ["/edit", number, message] if number.isdecimal():
             with options.streaming(silent=json) as show:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jaxlm.cli.output import JsonFlag, print_json, printable, stdout, table
+from jaxlm.cli.output import JsonFlag, print_json, stdout, table
 
 CURVE_POINTS = 6
 
@@ -31,6 +31,6 @@ def command(
         rows.append([f"val_loss at step {step:,}", *points])
     stdout.print(table(header, rows))
     for note in comparison.notes:
-        stdout.print(printable(note))
+        stdout.print(note)
     if out is not None:
-        stdout.print(printable(f"The page is {out / 'comparison.html'}"), soft_wrap=True)
+        stdout.print(f"The page is {out / 'comparison.html'}", soft_wrap=True)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from jaxlm.cli.models import keep_compilations
-from jaxlm.cli.output import JsonFlag, print_json, printable, stdout, table
+from jaxlm.cli.output import JsonFlag, print_json, stdout, table
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def _show(report: "Report") -> None:
     stdout.print(table(("Check", "Result", "Error", "Allowed"), rows, title, labels=2))
     for name, note in ({check.name: check.note for check in report.checks} | report.unavailable).items():
         if note:
-            stdout.print(printable(f"{name} does not run here ({note})."))
+            stdout.print(f"{name} does not run here ({note}).")
     if found := report.speed.get("training"):
         stdout.print(
             f"Training a {found['model']}: {found['tokens_per_second']:,.0f} tokens/s, "

@@ -8,7 +8,16 @@ from typer import Argument, Option
 from jaxlm.cli.eval_tables import print_card
 from jaxlm.cli.models import Dtype, MeshOption, ModelArgument, TrustCodeFlag, load_model
 from jaxlm.cli.output import JsonFlag, print_json, stdout
-from jaxlm.cli.text_options import Encoding, Format, PromptField, ResponseField, TextField, TextUnit, Unit
+from jaxlm.cli.text_options import (
+    Encoding,
+    Format,
+    PromptField,
+    ResponseField,
+    TextField,
+    TextUnit,
+    Unit,
+    comma_list,
+)
 
 Many = list[str] | None
 
@@ -74,13 +83,13 @@ def command(
     further = [name for name in files or () if task and names_task(name)]  # as in --task a b
     settings: dict[str, Any] = {
         "files": [name for name in files or () if name not in further],
-        "tasks": [each for name in task or () for each in _listed(name)] + further,
+        "tasks": [each for name in task or () for each in comma_list(name)] + further,
         "pairs": pairs or (),
         "wording": wording or (),
         "terms": terms,
-        "varieties": _listed(varieties),
+        "varieties": comma_list(varieties),
         "sentences_per_term": sentences_per_term,
-        "languages": _listed(languages),
+        "languages": comma_list(languages),
         "source_language": source_language,
         "shots": shots,
         "limit": limit,
@@ -111,7 +120,3 @@ def command(
     print_card(card)
     if out:
         stdout.print(f"The page is {out / 'card.html'}", soft_wrap=True)
-
-
-def _listed(text: str) -> list[str]:
-    return [each.strip() for each in text.split(",") if each.strip()]

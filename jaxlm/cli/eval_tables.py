@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich.console import Console
 from rich.table import Table
 
-from jaxlm.cli.output import printable, stdout, table
+from jaxlm.cli.output import stdout, table
+from jaxlm.progress import Terminal
 
 Row = Mapping[str, Any]
 
@@ -20,15 +20,15 @@ def print_card(card: Mapping[str, Any]) -> None:
         sides = zip(names, ("", "against_"), strict=False)
         tables += [(term_cells(row, prefix), 2, f"{name}, in nats") for name, prefix in sides]
     if len(names) > 1:
-        stdout.print(printable(" against ".join(names)), soft_wrap=True)
+        stdout.print(" against ".join(names), soft_wrap=True)
     for cells, labels, title in tables:
         if cells:
             stdout.print(_table(cells, labels, title), "")
     for note in notes(rows, card["models"]):
-        stdout.print(printable(note))
+        stdout.print(note)
 
 
-def print_measured(screen: Console, result: Row, before: Row | None) -> None:
+def print_measured(screen: Terminal, result: Row, before: Row | None) -> None:
     """A run's text, pairs and tasks, beside its base's if it has one."""
     from jaxlm.intervals import beside
     from jaxlm.report.card_tables import notes, task_cells, text_cells
@@ -50,7 +50,7 @@ def print_measured(screen: Console, result: Row, before: Row | None) -> None:
             renamed = [{headings.get(key, key): cell for key, cell in row.items()} for row in cells]
             screen.print("", _table(renamed, 2, title))
     for note in notes(rows):
-        screen.print(printable(note))
+        screen.print(note)
 
 
 def _table(cells: Sequence[Mapping[str, str]], labels: int, title: str | None = None) -> Table:
@@ -64,7 +64,7 @@ def _table(cells: Sequence[Mapping[str, str]], labels: int, title: str | None = 
             ],
             1,
         )
-    result = table(list(cells[0]), [list(row.values()) for row in cells], title and printable(title), labels)
+    result = table(list(cells[0]), [list(row.values()) for row in cells], title, labels)
     result.collapse_padding = "Verdict" in cells[0]
     for column in result.columns[labels:]:
         column.no_wrap = True

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from jaxlm.cli.models import ModelArgument
-from jaxlm.cli.output import JsonFlag, print_json, printable, stdout
+from jaxlm.cli.output import JsonFlag, print_json, stdout
 from jaxlm.errors import UserError
 
 
@@ -57,7 +57,7 @@ def command(
         print_json({"file" if is_gguf else "folder": str(out), "architecture": architecture, **counts})
     else:
         summary = f"Wrote a {architecture} of {loaded.parameter_count:,} parameters in {dtype.value} to {out}"
-        stdout.print(printable(summary), soft_wrap=True)
+        stdout.print(summary, soft_wrap=True)
 
 
 def _export_adapter(model: str, out: Path, dtype: str, json: bool) -> None:
@@ -68,6 +68,4 @@ def _export_adapter(model: str, out: Path, dtype: str, json: bool) -> None:
         print_json({"folder": str(out), "base": base, "dtype": dtype})
     else:
         onto = base or "the run's base, once you have exported that too"
-        stdout.print(
-            printable(f"Wrote an adapter in {dtype} to {out}. PEFT loads it onto {onto}."), soft_wrap=True
-        )
+        stdout.print(f"Wrote an adapter in {dtype} to {out}. PEFT loads it onto {onto}.", soft_wrap=True)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from jaxlm.cli.output import JsonFlag, print_json, stdout, table
+from jaxlm.cli.text_options import comma_list
 
 if TYPE_CHECKING:
     from jaxlm.fertility import Lab
@@ -99,7 +100,7 @@ def command(
 
 
 def _names(text: str | None) -> list[str] | None:
-    return None if text is None else [name for name in text.split(",") if name.strip()]
+    return None if text is None else comma_list(text)
 
 
 def _print_summary(lab: "Lab") -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from rich.table import Table
 from rich.text import Text
 
-from jaxlm.cli.output import printable, stdout, table
+from jaxlm.cli.output import stdout, table
 from jaxlm.errors import UserError
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ def show_trace(trace: "Trace", layer: int | None, head: int | None) -> None:
             for step in trace.steps
         ]
         stdout.print(table(["Chosen", "Tokens fed", "Cache length", "Bytes a layer", "Bytes in all"], steps))
-        stdout.print(f"\nContinuation: {printable(trace.continuation)}")
+        stdout.print(f"\nContinuation: {trace.continuation}")
 
 
 def _section(title: str) -> None:

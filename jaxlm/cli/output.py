@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 from rich.table import Table
 
-from jaxlm.progress import Terminal, printable
+from jaxlm.progress import Terminal
+from jaxlm.progress import printable as printable
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
 
@@ -28,7 +29,7 @@ def table(
     """A table whose first `labels` columns are names and whose others are figures."""
     result = Table(title=title, title_justify="left", box=None, header_style="bold", pad_edge=False)
     for index, column in enumerate(columns):
-        result.add_column(printable(column), justify="left" if index < labels else "right", overflow="fold")
+        result.add_column(column, justify="left" if index < labels else "right", overflow="fold")
     for row in rows:
         result.add_row(*map(_cell, row))
     return result
@@ -42,4 +43,4 @@ def _cell(value: Any) -> str:
             return f"{value:,}"
         case float():
             return f"{value:,.3f}"
-    return printable(str(value))
+    return str(value)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from jaxlm.cli import text_options as options
-from jaxlm.cli.output import JsonFlag, print_json, printable, stdout, table
+from jaxlm.cli.output import JsonFlag, print_json, stdout, table
 from jaxlm.cli.text_options import Unit
 from jaxlm.errors import UserError
 from jaxlm.progress import console
@@ -89,7 +89,7 @@ def print_remarks(report: dict[str, Any]) -> None:
             f"{removed['trimmed']:,} long one(s): {removed['bytes']:,} bytes."
         )
     for warning in report["warnings"]:
-        console.print(f"Warning: {printable(warning)}", style="yellow")
+        console.print(f"Warning: {warning}", style="yellow")
 
 
 def _share(job: str) -> tuple[int, int]:
@@ -123,10 +123,8 @@ def _print_report(report: dict[str, Any], folder: Path) -> None:
     if examples:
         stdout.print("\nDropped, for example:", style="bold")
     for (reason, language), example in list(examples.items())[:EXAMPLES_SHOWN]:
-        stdout.print(
-            printable(f"{reason}, {language}: {example['source']}:{example['line']}"), soft_wrap=True
-        )
-        stdout.print("    " + printable(" ".join(example["text"].split())), no_wrap=True, overflow="ellipsis")
+        stdout.print(f"{reason}, {language}: {example['source']}:{example['line']}", soft_wrap=True)
+        stdout.print("    " + " ".join(example["text"].split()), no_wrap=True, overflow="ellipsis")
     held_out = report["validation_tokens"]
     stdout.print(
         f"\n{report['tokens']:,} tokens, {held_out:,} of them held out, are in {folder}", soft_wrap=True

@@ -4,14 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from rich.console import Console
-
 from jaxlm.cli.eval_tables import print_measured
-from jaxlm.cli.output import printable, table
+from jaxlm.cli.output import table
 from jaxlm.cli.verdict import show_verdict
+from jaxlm.progress import Terminal
 
 
-def show_plan(screen: Console, plan: Mapping[str, Any]) -> None:
+def show_plan(screen: Terminal, plan: Mapping[str, Any]) -> None:
     if premiums := plan["premiums"]:
         title = f"Cost of the tokenizer's {plan['vocab_size']:,} entries on {premiums[0]['corpus']}"
         rows = [
@@ -37,7 +36,7 @@ def show_plan(screen: Console, plan: Mapping[str, Any]) -> None:
         if s["dropped"]
     ]
     for warning in prepared["warnings"] + too_long:
-        screen.print(printable(f"Note: {warning}"))
+        screen.print(f"Note: {warning}")
     rows = [(s["source"], s["tokens"], f"{s['share']:.1%}", f"{s['epochs']:.2f}") for s in plan["sources"]]
     screen.print(table(["Source", "Tokens", "Share", "Epochs"], rows), "")
     screen.print(f"{_parameters(plan)} Batches are {plan['real_token_share']:.1%} real tokens.")
@@ -46,12 +45,10 @@ def show_plan(screen: Console, plan: Mapping[str, Any]) -> None:
         rate = settings["optimizer.learning_rate"]
         screen.print(f"{settings['train.steps']:,} steps of {batch}, with the learning rate {rate}.")
     if fresh := plan.get("fresh_parameters"):
-        screen.print(
-            printable(f"The base lacks {len(fresh):,} array(s), such as {fresh[0]}. They start afresh.")
-        )
+        screen.print(f"The base lacks {len(fresh):,} array(s), such as {fresh[0]}. They start afresh.")
 
 
-def show_forecast(screen: Console, forecast: Mapping[str, Any]) -> None:
+def show_forecast(screen: Terminal, forecast: Mapping[str, Any]) -> None:
     mesh, estimated = forecast["mesh"], forecast["estimated"]
     guessed = " (a guess)" * ("vocab_size" in estimated)
     screen.print(f"{_parameters(forecast)} The vocabulary has {forecast['vocab_size']:,} entries{guessed}.")
@@ -59,7 +56,7 @@ def show_forecast(screen: Console, forecast: Mapping[str, Any]) -> None:
         f"{forecast['tokens']:,} tokens in {forecast['steps']:,} steps: {forecast['flops']:.2e} FLOPs."
     )
     if forecast["epochs"] is None:
-        screen.print(printable(f"Epochs are unknown. {forecast['why_no_epochs'] or 'There is no text.'}"))
+        screen.print(f"Epochs are unknown. {forecast['why_no_epochs'] or 'There is no text.'}")
     else:
         known = "estimated from the files' sizes" if "epochs" in estimated else "counted in the store"
         screen.print(f"{forecast['epochs']:,.2f} epochs of {forecast['data_tokens']:,} tokens, {known}.")
@@ -75,7 +72,7 @@ def show_forecast(screen: Console, forecast: Mapping[str, Any]) -> None:
     screen.print(table(["Memory per device", "MiB"], rows))
 
 
-def show_result(screen: Console, result: Mapping[str, Any]) -> None:
+def show_result(screen: Terminal, result: Mapping[str, Any]) -> None:
     before, has_verdict = result["before"], result.get("verdict") is not None
     if has_verdict:
         show_verdict(screen, result)
@@ -102,14 +99,12 @@ def show_result(screen: Console, result: Mapping[str, Any]) -> None:
         screen.print("", table(["Language", "Before", "After"], premiums, title))
     print_measured(screen, {**result, "scores": []} if result.get("verdict") else result, before)
     for name, value in result["custom"].items():
-        screen.print(printable(f"{name}: {value}"))
+        screen.print(f"{name}: {value}")
     if result["samples"]:
         screen.print("\nSamples, with the prompt in brackets:")
     for sample in result["samples"]:
-        screen.print(
-            printable(f"  [{sample['prompt']}]{sample['text']}".replace("\n", " ↵ ")), soft_wrap=True
-        )
-    screen.print(printable(f"\nThe run is in {result['run_dir']}"), soft_wrap=True)
+        screen.print(f"  [{sample['prompt']}]{sample['text']}".replace("\n", " ↵ "), soft_wrap=True)
+    screen.print(f"\nThe run is in {result['run_dir']}", soft_wrap=True)
 
 
 def _parameters(plan: Mapping[str, Any]) -> str:

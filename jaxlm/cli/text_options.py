@@ -73,3 +73,7 @@ def parse_workers(workers: str | None) -> int | str | None:
             f"--workers {workers} is neither a number from 1 nor an address like tcp://HOST:8786."
         )
     return int(workers)
+
+
+def comma_list(text: str) -> list[str]:
+    return [each.strip() for each in text.split(",") if each.strip()]

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from jaxlm.cli import text_options as options
-from jaxlm.cli.output import JsonFlag, print_json, printable, stdout
+from jaxlm.cli.output import JsonFlag, print_json, stdout
 from jaxlm.cli.prepare import print_remarks
 from jaxlm.cli.text_options import Unit
 from jaxlm.errors import UserError
@@ -88,7 +88,7 @@ def command(
             "extend": extend,
             "vocab_size": vocab_size,
             "weights": dict(weight.partition("=")[::2] for weight in weights or ()),
-            "languages": [name.strip() for name in languages.split(",") if name.strip()],
+            "languages": options.comma_list(languages),
             "balance_on": balance_on,
         }
         | {key: value for key, value in chosen.items() if value is not None}
@@ -110,5 +110,5 @@ def command(
             | {"text": report}
         )
     else:
-        stdout.print(printable(f"{size:,} entries are in {out}: {', '.join(written)}"), soft_wrap=True)
-        stdout.print(printable(f"See what each language costs: jaxlm fertility -t {out}"), soft_wrap=True)
+        stdout.print(f"{size:,} entries are in {out}: {', '.join(written)}", soft_wrap=True)
+        stdout.print(f"See what each language costs: jaxlm fertility -t {out}", soft_wrap=True)

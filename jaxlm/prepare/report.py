@@ -11,7 +11,7 @@ from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.index import Index
 from jaxlm.prepare.parts import LAST_KEPT, Fate, Indices, Kind, Rows
 from jaxlm.prepare.split import MOST_OF_A_SMALL_CORPUS
-from jaxlm.progress import console, printable
+from jaxlm.progress import console
 
 EXAMPLES_EACH, EXAMPLE_CHARACTERS = 3, 200
 # Web text loses its copies as a matter of course; only the other rules are suspect.
@@ -153,6 +153,6 @@ def print_skipped(report: dict[str, Any], most: int = 10) -> None:
     skipped = [f"Skipped {name}: {reason}" for name, reason in report.get("skipped", {}).items()]
     remarks = [*skipped, *report.get("notes", ())]
     for remark in remarks[:most]:
-        console.print(printable(remark))
+        console.print(remark)
     if len(remarks) > most:
         console.print(f"`jaxlm prepare --json` lists {len(remarks) - most:,} more.")
