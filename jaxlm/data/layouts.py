@@ -12,6 +12,10 @@ from jaxtyping import Int
 from jaxlm.data.batch import Array, Batch, shift
 from jaxlm.errors import UserError
 from jaxlm.prepare.store import TokenizedDocuments
+from jaxlm.storage.ranges import RangedArray
+
+STEPS_AHEAD = 8
+"""How long before their step rows are asked of a bucket."""
 
 Spans = Int[np.ndarray, "spans 2"]
 """Start and stop of stretches of the token stream."""
@@ -124,8 +128,20 @@ def best_fit(spans: Spans, length: int) -> Packed:
     return Packed(pieces[order], np.searchsorted(row_of[order], np.arange(rows + 1)), length)
 
 
+def read_ahead(rows: Sequence[tuple[TokenizedDocuments, Spans]]) -> None:
+    """Ask at once for those rows that lie in a bucket, so that `gather` does not wait for each in turn."""
+    wanted: defaultdict[RangedArray, list[slice]] = defaultdict(list)
+    for documents, spans in rows:
+        for array in (documents.tokens, documents.scored):
+            if isinstance(array, RangedArray):
+                wanted[array] += [slice(*span) for span in spans.tolist()]
+    for ranged, slices in wanted.items():
+        ranged.read_ahead(slices)
+
+
 def gather(rows: Sequence[tuple[TokenizedDocuments, Spans]], length: int, isolate: bool = True) -> Batch:
     """Read each row's spans, pad on the right and shift. Unless isolated, a row is one document."""
+    read_ahead(rows)
     tokens, owners = np.zeros((2, len(rows), length + 1), np.int64)
     scored = np.ones(tokens.shape, bool)
     for row, (documents, spans) in enumerate(rows):
@@ -133,10 +149,10 @@ def gather(rows: Sequence[tuple[TokenizedDocuments, Spans]], length: int, isolat
             continue
         places = np.concatenate([np.arange(start, stop) for start, stop in spans])
         filled = (row, slice(len(places)))
-        tokens[filled] = documents.tokens[places]
+        tokens[filled] = np.concatenate([documents.tokens[start:stop] for start, stop in spans])
         owners[filled] = np.searchsorted(documents.offsets, places, side="right") if isolate else 1
         if documents.scored is not None:
-            scored[filled] = documents.scored[places]
+            scored[filled] = np.concatenate([documents.scored[start:stop] for start, stop in spans])
     return shift(tokens, owners, scored)
 
 

@@ -12,10 +12,11 @@ from jaxtyping import Float
 from jaxlm.corpus import language_label
 from jaxlm.data.batch import Batch, bucket
 from jaxlm.data.config import DataConfig
-from jaxlm.data.layouts import Spans, gather
+from jaxlm.data.layouts import STEPS_AHEAD, Spans, gather, read_ahead
 from jaxlm.data.sources import Source, lay_out
 from jaxlm.errors import UserError
 from jaxlm.prepare.store import TokenizedDocuments
+from jaxlm.storage.ranges import RangedArray
 
 POOL_STEPS = 32
 """With length buckets, the rows of this many steps are sorted by length together."""
@@ -55,6 +56,7 @@ class Mixture:
             [_shuffled(self.sources[index], seed) for index in drawn], self.row_shares[drawn].tolist()
         )
         self._pool = functools.lru_cache(maxsize=2)(self._sorted_pool)
+        self._is_remote = any(isinstance(each.tokens, RangedArray) for each in split.values())
 
     def __getitem__(self, step: int) -> Batch:
         return self.part(step, 0, 1)
@@ -65,6 +67,8 @@ class Mixture:
         if self.config.layout == "buckets":
             length = min(length, bucket(max(map(_size, rows)) - 1))
         mine = slice(host * self.batch_size // hosts, (host + 1) * self.batch_size // hosts)
+        if self._is_remote:
+            read_ahead(self.rows(step + STEPS_AHEAD)[mine])
         return gather(rows[mine], length, self.config.isolate)
 
     def rows(self, step: int) -> list[Row]:

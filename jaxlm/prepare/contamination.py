@@ -5,7 +5,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -114,8 +114,9 @@ def _search(store: TokenStore, tokenizer: Tokenizer, texts: Sequence[str], worke
     manifest = read_manifest(store.folder)
     if not texts or manifest["test_texts"] == texts_fingerprint(texts):
         return None
-    searcher, tasks = _Searcher(tokenizer, Passages(_as_stored(texts, tokenizer))), list(_tasks(store))
-    results = list(track(parallel_map(searcher, tasks, workers), "Looking for test text", len(tasks)))
+    searcher = _Searcher(tokenizer, Passages(_as_stored(texts, tokenizer)))
+    count = sum(len(_task_bounds(documents)) for documents in store.train.values())
+    results = list(track(parallel_map(searcher, _tasks(store), workers), "Looking for test text", count))
     hits = np.concatenate([own for own, _ in results])
     if not len(hits):
         return None
@@ -145,11 +146,15 @@ def _tasks(store: TokenStore) -> Iterator[tuple[int, Tokens, Int[np.ndarray, "do
     before = 0
     for documents in store.train.values():
         offsets = documents.offsets
-        marks = offsets.searchsorted(np.arange(0, offsets[-1], TOKENS_AT_ONCE))
-        for first, end in pairwise(sorted({*marks.tolist(), len(offsets) - 1})):
+        for first, end in _task_bounds(documents):
             tokens = np.asarray(documents.tokens[offsets[first] : offsets[end]])
             yield before + first, tokens, offsets[first : end + 1] - offsets[first]
         before += len(offsets) - 1
+
+
+def _task_bounds(documents: TokenizedDocuments) -> list[Span]:
+    marks = documents.offsets.searchsorted(np.arange(0, documents.offsets[-1], TOKENS_AT_ONCE))
+    return list(pairwise(sorted({*marks.tolist(), len(documents.offsets) - 1})))
 
 
 @dataclass(frozen=True, eq=False)
@@ -209,17 +214,17 @@ def _write_copy(store: TokenStore, found: _Found, folder: Path, origin: list[str
     }
     if not any(removal.lengths.any() for removal in removals.values()):
         raise UserError(
-            f"Every document in {store.folder} holds text that will be scored. "
+            f"Every document in {store.place} holds text that will be scored. "
             "Train on other text, or score other text."
         )
-    groups, chunks = [], list[Chunk]()
+    groups, chunks = [], []
     for split, languages in ("train", store.train), ("validation", store.validation):
         for name, each in languages.items():
             removal = removals[name] if split == "train" else _Removal([], each.lengths, {"bytes": 0})
             if len(lengths := removal.lengths[removal.lengths > 0]):
                 size = max(each.text_bytes - removal.counts["bytes"], 1)
                 groups.append(Group(split, name, lengths, size, each.scored is not None, each.paired))
-                chunks += _chunks_outside(removal.spans, each, split, name)
+                chunks.append(_chunks_outside(removal.spans, each, split, name))
 
     manifest = read_manifest(store.folder)
     about = {
@@ -230,7 +235,7 @@ def _write_copy(store: TokenStore, found: _Found, folder: Path, origin: list[str
         "report": _report_after(store, removals),
     }
     with (store.folder / VALIDATION).open("rb") as lines:
-        write_store(folder, groups, chunks, lines, np.dtype(manifest["dtype"]), about)
+        write_store(folder, groups, chain(*chunks), lines, np.dtype(manifest["dtype"]), about)
 
 
 def _chunks_outside(

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
@@ -13,8 +14,10 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxlm.errors import UserError
+from jaxlm.progress import progress_bar
 from jaxlm.storage import Damaged, as_damage, fingerprint, fingerprint_file, read_record
-from jaxlm.storage.digests import remembered
+from jaxlm.storage.places import Bucket, Place, place_at
+from jaxlm.storage.ranges import RangedArray, view
 from jaxlm.tokenizers import Tokenizer, start_id
 
 MANIFEST, VERSION = "store.json", 2
@@ -23,8 +26,13 @@ STORE_FILES = (TOKENS, LENGTHS, SCORED, VALIDATION)
 LENGTH_DTYPE = np.dtype("<i8")
 # A larger store is read through only once on a machine, and again when one of its files is touched.
 ALWAYS_CHECKED_BYTES = 1 << 30
+HASHED_AT_ONCE = 1 << 22
+
+REMEDY = "Restore the store, or prepare the text again in a new folder."
 
 Manifest = dict[str, Any]
+Arrays = dict[str, Any]
+"""By file: a NumPy array, which may be mapped, or a `RangedArray`."""
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -51,6 +59,7 @@ class TokenizedDocuments:
     """Documents end to end: number i is `tokens[offsets[i] : offsets[i + 1]]`."""
 
     tokens: Int[np.ndarray, "tokens"]
+    """Take slices: for the training split of a large store in a bucket, this is a `RangedArray`."""
     offsets: Int[np.ndarray, "documents+1"]
     scored: Bool[np.ndarray, "tokens"] | None = None
     """Whether each token counts as a label. None when all do."""
@@ -78,7 +87,7 @@ class TokenizedDocuments:
 
 @dataclass(frozen=True, eq=False)
 class TokenStore:
-    folder: Path
+    place: Place
     train: dict[str, TokenizedDocuments]
     validation: dict[str, TokenizedDocuments]
     """By language, like `train`. A language with too little text has no entry."""
@@ -90,6 +99,11 @@ class TokenStore:
     start_id: int | None = None
     """The token that opens its raw text."""
 
+    @property
+    def folder(self) -> Path:
+        """For a store in a bucket, a passing one that holds only its record and its held-out text."""
+        return self.place.path
+
     def validation_texts(self, language: str) -> list[str]:
         """The cleaned text of each document or chat of `validation[language]`."""
         opening = json.dumps({"group": language}, ensure_ascii=False)[:-1].encode() + b","
@@ -98,70 +112,107 @@ class TokenStore:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    if not (folder / MANIFEST).exists():
-        raise UserError(f"{folder} holds no finished preparation. Run `jaxlm prepare` to make or finish it.")
-    return read_record(folder / MANIFEST, "store", VERSION)
+    return fetch_manifest(Place(folder))
 
 
-def open_store(folder: Path | str, tokenizer: Tokenizer) -> TokenStore:
-    """A finished store, if this tokenizer made it and its checksums hold. Its tokens are memory-mapped."""
-    folder = Path(folder).expanduser().absolute()
-    manifest, starts = read_manifest(folder), identities(tokenizer)
-    with as_damage(folder / MANIFEST):
+def fetch_manifest(place: Place) -> Manifest:
+    if not place.exists(MANIFEST):
+        raise UserError(f"{place} holds no finished preparation. Run `jaxlm prepare` to make or finish it.")
+    return read_record(place.fetch(MANIFEST), "store", VERSION)
+
+
+def open_store(folder: Path | str, tokenizer: Tokenizer, verify: bool = True) -> TokenStore:
+    """A finished store, if this tokenizer made it and its checksums hold. Its tokens are read on demand.
+
+    The folder may be a URL. Without `verify`, the tokens' checksum is left to someone else.
+    """
+    place, starts = place_at(folder), identities(tokenizer)
+    manifest = fetch_manifest(place)
+    with as_damage(f"{place}/{MANIFEST}"):
         if (identity := manifest["made_from"]["tokenizer"]) not in starts:
             raise UserError(
-                f"The tokens in {folder} were made by another tokenizer. "
+                f"The tokens in {place} were made by another tokenizer. "
                 "Use that one, or prepare the text again."
             )
-        _require_intact(folder, manifest)
-        arrays, splits = _map_arrays(folder, manifest), dict[str, Any](train={}, validation={})
+        _require_files(place, manifest)
+        arrays, splits = _open_arrays(place, manifest), dict[str, Any](train={}, validation={})
+        if verify:
+            _require_fingerprint(place, manifest, arrays)
         for group in manifest["groups"]:
-            span = slice(*group["tokens"])
+            # Held-out tokens are few, and every validation reads them all.
+            span, take = slice(*group["tokens"]), view if group["split"] == "train" else operator.getitem
             splits[group["split"]][group["group"]] = TokenizedDocuments(
-                tokens=arrays[TOKENS][span],
+                tokens=take(arrays[TOKENS], span),
                 offsets=np.concatenate([[0], np.cumsum(arrays[LENGTHS][slice(*group["documents"])])]),
-                scored=arrays[SCORED][span] if group["has_prompts"] else None,
+                scored=take(arrays[SCORED], span) if group["has_prompts"] else None,
                 text_bytes=int(group["text_bytes"]),
                 paired=group.get("paired", False),
             )
         about = {key: manifest[key] for key in ("fingerprint", "report", "has_chats")}
-        return TokenStore(folder, **splits, **about, start_id=starts[identity])
+        return TokenStore(place, **splits, **about, start_id=starts[identity])
+
+
+def publish_store(bucket: Bucket) -> None:
+    """Upload the store in the bucket's copy, whose tokens have been verified. The manifest marks it whole."""
+    manifest = read_manifest(bucket.path)
+    bucket.publish(*STORE_FILES)
+    bucket.publish(MANIFEST)
+    bucket.remembered([*_files(manifest), MANIFEST], lambda: manifest["fingerprint"])
 
 
 def content_fingerprint(folder: Path, manifest: Manifest) -> str:
     """The store's name and its checksum: the layout, the lengths, and each group's tokens and flags."""
-    arrays = _map_arrays(folder, manifest)
+    return _fingerprint(manifest, _open_arrays(Place(folder), manifest))
+
+
+def _fingerprint(manifest: Manifest, arrays: Arrays) -> str:
     spans = {
-        (group["split"], group["group"], name): arrays[name][slice(*group["tokens"])]
+        (group["split"], group["group"], name): view(arrays[name], slice(*group["tokens"]))
         for group in manifest["groups"]
         for name in arrays.keys() - {LENGTHS}
     }
-    with ThreadPoolExecutor() as pool:
-        digests = pool.map(lambda span: hashlib.sha256(span.data).hexdigest(), spans.values())
+    with (
+        progress_bar("Checking the tokens", sum(map(len, spans.values()))) as advance,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        digests = pool.map(lambda span: _digest(span, advance), spans.values())
         content = sorted(zip(spans, digests, strict=True))
     return fingerprint([manifest["groups"], fingerprint(arrays[LENGTHS].tobytes()), content])
 
 
-def _map_arrays(folder: Path, manifest: Manifest) -> dict[str, np.ndarray]:
+def _digest(array: np.ndarray | RangedArray, advance: Callable[[int], None]) -> str:
+    digest = hashlib.sha256()
+    for start in range(0, len(array), HASHED_AT_ONCE):
+        piece = array[start : start + HASHED_AT_ONCE]
+        digest.update(piece.data)
+        advance(len(piece))
+    return digest.hexdigest()
+
+
+def _files(manifest: Manifest) -> list[str]:
+    return [TOKENS, LENGTHS, VALIDATION] + [SCORED] * (SCORED in manifest["sizes"])
+
+
+def _open_arrays(place: Place, manifest: Manifest) -> Arrays:
     dtypes = {TOKENS: manifest["dtype"], LENGTHS: LENGTH_DTYPE, SCORED: bool}
     if manifest["dtype"] not in ("<u2", "<u4"):
         raise ValueError(f"its tokens are of type {manifest['dtype']}")
-    names = [TOKENS, LENGTHS] + [SCORED] * (SCORED in manifest["sizes"])
-    return {name: np.memmap(folder / name, dtypes[name], "r") for name in names}
+    arrays = {name: place.array(name, dtypes[name]) for name in _files(manifest) if name in dtypes}
+    return arrays | {LENGTHS: arrays[LENGTHS][:]}  # rows are laid out from all of them
 
 
-def _require_intact(folder: Path, manifest: Manifest) -> None:
-    remedy = "Restore the store, or prepare the text again in a new folder."
-    names = [TOKENS, LENGTHS, VALIDATION] + [SCORED] * (SCORED in manifest["sizes"])
-    for name in names:
-        if not (folder / name).is_file() or (folder / name).stat().st_size != manifest["sizes"][name]:
-            raise Damaged(f"{folder / name} is missing or cut short. {remedy}")
-    if manifest["validation_checksum"] not in (None, fingerprint_file(folder / VALIDATION)):
-        raise Damaged(f"{folder / VALIDATION} is damaged: its checksum differs. {remedy}")
-    if manifest["sizes"][TOKENS] <= ALWAYS_CHECKED_BYTES:
-        found = content_fingerprint(folder, manifest)
+def _require_files(place: Place, manifest: Manifest) -> None:
+    for name in _files(manifest):
+        if not (listed := place.describe(name)) or listed.size != manifest["sizes"][name]:
+            raise Damaged(f"{place}/{name} is missing or cut short. {REMEDY}")
+    if manifest["validation_checksum"] not in (None, fingerprint_file(place.fetch(VALIDATION))):
+        raise Damaged(f"{place}/{VALIDATION} is damaged: its checksum differs. {REMEDY}")
+
+
+def _require_fingerprint(place: Place, manifest: Manifest, arrays: Arrays) -> None:
+    if isinstance(arrays[TOKENS], RangedArray) or manifest["sizes"][TOKENS] > ALWAYS_CHECKED_BYTES:
+        found = place.remembered([*_files(manifest), MANIFEST], lambda: _fingerprint(manifest, arrays))
     else:
-        paths = [folder / name for name in (*names, MANIFEST)]
-        found = remembered(paths, lambda: content_fingerprint(folder, manifest))
+        found = _fingerprint(manifest, arrays)
     if found != manifest["fingerprint"]:
-        raise Damaged(f"The tokens in {folder} are damaged: their checksum differs. {remedy}")
+        raise Damaged(f"The tokens in {place} are damaged: their checksum differs. {REMEDY}")

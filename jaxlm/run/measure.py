@@ -21,6 +21,7 @@ from jaxlm.run.plan import Plan
 from jaxlm.run.report_card import texts_of, trained_on
 from jaxlm.storage import fingerprint
 from jaxlm.tokenizers import Tokenizer
+from jaxlm.train.hosts import from_first_host
 
 Rows = list[dict[str, Any]]
 
@@ -49,9 +50,8 @@ class Measurer:
         for corpus, rows in self.sources.items():
             for source, documents in rows.items():
                 texts[corpus, source] = texts_of(first_bytes(documents, self.config.max_bytes))
-        return dict(
-            zip(texts, trained_on(self.plan.store, self.plan.tokenizer, [*texts.values()]), strict=True)
-        )
+        shares = from_first_host(lambda: trained_on(self.plan.store, self.plan.tokenizer, [*texts.values()]))
+        return dict(zip(texts, shares, strict=True))
 
     def premiums(self, tokenizer: Tokenizer) -> Rows:
         if self.parallel is None:

@@ -1,4 +1,4 @@
-"""Token stores on object storage. Tokens are mapped from a disk, so each host keeps a copy."""
+"""A run's token stores. One in a bucket is made on the first host's disk, and read where it lies."""
 
 import shutil
 from collections.abc import Callable
@@ -6,41 +6,34 @@ from pathlib import Path
 
 import filelock
 
-from jaxlm.errors import UserError
-from jaxlm.prepare.store import MANIFEST, STORE_FILES
-from jaxlm.storage import cache_folder, fingerprint, write_text
+from jaxlm.prepare import TokenStore, open_store
+from jaxlm.prepare.store import MANIFEST, publish_store
+from jaxlm.storage import cache_folder, fingerprint
 from jaxlm.storage.places import Bucket, is_url, place_at
+from jaxlm.tokenizers import Tokenizer
+from jaxlm.train.hosts import is_first_host
 
 
-def local_store(location: str, make: Callable[[Path], object] | None = None) -> Path:
-    """The store's folder on this host. If it exists nowhere yet, `make(folder)` prepares it."""
+def open_shared_store(location: str, tokenizer: Tokenizer) -> TokenStore:
+    """The first host verifies the tokens for all."""
+    return open_store(location, tokenizer, verify=is_first_host())
+
+
+def make_shared_store(location: str, make: Callable[[Path], object]) -> bool:
+    """Unless the store exists, `make(folder)` may write it. Returns whether there is one now."""
     if not is_url(location):
-        place = place_at(location)
-        if make and not place.exists(MANIFEST):
+        if not (place := place_at(location)).exists(MANIFEST):
             make(place.path)
-        return place.path
+        return place.exists(MANIFEST)
 
-    copy = cache_folder() / "stores" / fingerprint(location.rstrip("/"))
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(copy.with_suffix(".lock")):  # a host's processes share the copy
-        bucket = Bucket(location, copy)
-        if bucket.exists(MANIFEST):
-            _download(bucket)
-        elif make:
-            make(copy)
-            for name in (*STORE_FILES, MANIFEST):  # the manifest comes last, as it marks the store finished
-                bucket.publish(name)
-        else:
-            raise UserError(f"{location} holds no finished preparation. Copy a whole token store there.")
-    return copy
-
-
-def _download(bucket: Bucket) -> None:
-    """A copy is whole and current if it has the same manifest, which is written last."""
-    latest = Bucket(bucket.url)
-    manifest, copied = latest.fetch(MANIFEST).read_bytes(), bucket.path / MANIFEST
-    if not copied.exists() or copied.read_bytes() != manifest:
-        shutil.rmtree(bucket.path, ignore_errors=True)
-        for name in STORE_FILES:
-            bucket.fetch(name)
-        write_text(copied, manifest.decode())
+    work = cache_folder() / "stores" / fingerprint(location.rstrip("/"))  # it outlasts a kill
+    work.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(work.with_suffix(".lock")):  # the cells of a sweep share it
+        bucket = Bucket(location, work)
+        if not bucket.exists(MANIFEST):
+            make(work)
+            if not (work / MANIFEST).exists():
+                return False
+            publish_store(bucket)
+        shutil.rmtree(work, ignore_errors=True)
+    return True

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from jaxlm.errors import UserError
-from jaxlm.prepare import TokenStore, open_store
-from jaxlm.prepare.store import MANIFEST, read_manifest
+from jaxlm.prepare import TokenStore
+from jaxlm.prepare.store import MANIFEST, fetch_manifest
 from jaxlm.run.folder import PREPARED, RunFolder
-from jaxlm.run.staging import local_store
+from jaxlm.run.staging import open_shared_store
 from jaxlm.storage import as_damage
 from jaxlm.storage.places import place_at
 from jaxlm.tokenizers import Tokenizer
@@ -32,7 +32,7 @@ def find_store(
         with suppress(UserError):  # another run's store may be unfinished
             found = store_fingerprint(location)
         if found == wanted:
-            return open_store(local_store(location), tokenizer)
+            return open_shared_store(location, tokenizer)
     return None
 
 
@@ -44,10 +44,8 @@ def reachable_store(folder: RunFolder) -> TokenStore | None:
 
 def store_fingerprint(location: str) -> str:
     place = place_at(location)
-    if not place.exists(MANIFEST):
-        raise UserError(f"{location} holds no finished preparation. Make or finish it with `jaxlm prepare`.")
     with as_damage(f"{place}/{MANIFEST}"):
-        return str(read_manifest(place.fetch(MANIFEST).parent)["fingerprint"])
+        return str(fetch_manifest(place)["fingerprint"])
 
 
 def _stores(given: str | None, *folders: str | None) -> Iterator[str]:

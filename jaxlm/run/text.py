@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 
 import filelock
 
@@ -16,7 +15,6 @@ from jaxlm.prepare import (
     clean_corpus,
     holds_test_text,
     make_store,
-    open_store,
     texts_fingerprint,
     without_test_text,
 )
@@ -26,10 +24,10 @@ from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Contents, RunFolder, RunRecord, save_tokenizer
 from jaxlm.run.measure import scored_texts
 from jaxlm.run.recipe import STEP_TOKENS
-from jaxlm.run.staging import local_store
+from jaxlm.run.staging import make_shared_store, open_shared_store
 from jaxlm.run.stores import LostStore, find_store, store_fingerprint
-from jaxlm.storage import cache_folder, fingerprint
-from jaxlm.storage.places import is_url, place_at
+from jaxlm.storage import fingerprint
+from jaxlm.storage.places import place_at
 from jaxlm.tokenizers import Tokenizer, build_tokenizer, load_tokenizer
 from jaxlm.tokenizers.chat_setup import read_template, with_chat
 
@@ -114,16 +112,13 @@ class Text:
         return load_tokenizer(path)
 
     def make_store(self, tokenizer: Tokenizer) -> TokenStore:
-        name = self._name("store", tokenizer_identity(tokenizer))
+        location = f"{self.prepared}/{self._name('store', tokenizer_identity(tokenizer))}"
         if self.config.store:
-            given = open_store(local_store(self.config.store), tokenizer)
-            folder = cache_folder() / "stores" if is_url(self.prepared) else self._place.path
-            return without_test_text(given, tokenizer, self.test_texts, folder / name)
-
-        def make(folder: Path) -> None:
-            make_store(self.cleaned, tokenizer, folder)
-
-        return open_store(local_store(f"{self.prepared}/{name}", make), tokenizer)
+            given = open_shared_store(self.config.store, tokenizer)
+            copy = functools.partial(without_test_text, given, tokenizer, self.test_texts)
+            return open_shared_store(location, tokenizer) if make_shared_store(location, copy) else given
+        make_shared_store(location, lambda folder: make_store(self.cleaned, tokenizer, folder))
+        return open_shared_store(location, tokenizer)
 
     def reopen_store(self, folder: RunFolder, record: RunRecord, tokenizer: Tokenizer) -> TokenStore:
         """The very tokens that a run started on, whatever `[evaluate]` has become since."""

@@ -36,12 +36,25 @@ def remembered(paths: Sequence[Path], digest: Callable[[], str]) -> str:
     is_settled = all(time.time() - changed / 1e9 > SETTLED_SECONDS for _, _, changed, _ in stamps)
     if not is_settled or sum(size for size, *_ in stamps) < WORTH_REMEMBERING_BYTES:
         return digest()
-    note = cache_folder() / "digests" / fingerprint([str(path.resolve()) for path in paths])
+    note = note_path([str(path.resolve()) for path in paths])
     with suppress(OSError, ValueError):
-        found, check = note.read_text().split()
-        if check == fingerprint([found, stamps]):
+        if found := from_note(note.read_text(), stamps):
             return found
     found = digest()
     with suppress(OSError):  # without a cache, files are only read again
-        write_text(note, f"{found} {fingerprint([found, stamps])}")
+        write_text(note, as_note(found, stamps))
     return found
+
+
+def note_path(subject: object) -> Path:
+    return cache_folder() / "digests" / fingerprint(subject)
+
+
+def as_note(digest: str, stamps: object) -> str:
+    return f"{digest} {fingerprint([digest, stamps])}"
+
+
+def from_note(note: str, stamps: object) -> str | None:
+    """The digest, if the note was made when the files had these stamps."""
+    digest = note.partition(" ")[0]
+    return digest if note == as_note(digest, stamps) else None

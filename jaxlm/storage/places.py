@@ -1,19 +1,31 @@
 """A folder on a disk or in a bucket. Files are worked on under `path`: fetch first, publish afterwards."""
 
+import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Container, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import filelock
 import fsspec
+import numpy as np
 
 from jaxlm.errors import UserError
 from jaxlm.progress import progress_bar
+from jaxlm.storage import digests
+from jaxlm.storage.checksums import Listed, as_listed, checksums_of
 from jaxlm.storage.lease import Lease
+from jaxlm.storage.ranges import Range, RangeCache, RangedArray
+from jaxlm.storage.records import Damaged
 
 LARGE_BYTES = 1 << 28
+PIECE_BYTES = 1 << 24
+HELD_BYTES = 1 << 26
+"""An array up to this size is read into memory whole, as one request costs less than thousands."""
+DIGEST_NOTE = ".verified"
 
 
 class Place:
@@ -35,8 +47,36 @@ class Place:
         """The file or folder on this host's disk. If there is none, the path does not exist."""
         return self.path / name
 
-    def publish(self, name: str) -> None:
+    def describe(self, name: str) -> Listed | None:
+        """None if there is no such file."""
+        path = self.path / name
+        return Listed(path.stat().st_size) if path.is_file() else None
+
+    def listing(self, folder: str) -> dict[str, Listed]:
+        """Every file below the folder, by its path from there."""
+        top = self.path / folder
+        files = (path for path in top.rglob("*") if path.is_file())
+        return {path.relative_to(top).as_posix(): Listed(path.stat().st_size) for path in files}
+
+    def read_checksums(self, folder: str, files: Sequence[str]) -> dict[str, tuple[str, str]]:
+        """Each file's fingerprint and CRC32C, from reading it through."""
+        with ThreadPoolExecutor(8) as pool:
+            found = pool.map(lambda file: checksums_of(self._pieces(f"{folder}/{file}")), files)
+        return dict(zip(files, found, strict=True))
+
+    def remembered(self, names: Sequence[str], digest: Callable[[], str]) -> str:
+        """`digest()`, which depends on these files alone, from a note if none has changed since."""
+        return digests.remembered([self.path / name for name in names], digest)
+
+    def array(self, name: str, dtype: Any) -> Any:
+        """A file of raw items, which is read as it is sliced."""
+        return np.memmap(self.path / name, dtype, "r")
+
+    def publish(self, *names: str) -> None:
         """Make what this host has written there visible to others."""
+
+    def require_claim(self) -> None:
+        """Refuse to go on if this process had claimed the folder, and another has taken it over."""
 
     def drop_copy(self, name: str) -> None:
         """Free the room that fetching or publishing took on this host."""
@@ -57,6 +97,10 @@ class Place:
         with lock:
             yield
 
+    def _pieces(self, name: str) -> Iterator[bytes]:
+        with (self.path / name).open("rb") as file:
+            yield from iter(lambda: file.read(PIECE_BYTES), b"")
+
     def _taken(self) -> UserError:
         return UserError(f"Another run is using {self}. Wait for it, or choose another --out.")
 
@@ -65,7 +109,7 @@ class Bucket(Place):
     """A folder on object storage, with a partial copy on each host: a temporary one unless given."""
 
     def __init__(self, url: str, copy: Path | None = None) -> None:
-        self.url = url.rstrip("/")
+        self.url = re.sub("^gcs://", "gs://", url).rstrip("/")  # Orbax knows the one spelling
         self._lease: Lease | None = None
         self._scratch = TemporaryDirectory(prefix="jaxlm-")
         super().__init__(copy or self._scratch.name)
@@ -86,11 +130,13 @@ class Bucket(Place):
         names = (path.removeprefix(parent).strip("/") for path in paths)
         return sorted(name for name in names if name and not name.startswith("."))
 
-    def fetch(self, name: str) -> Path:
-        """What the copy holds already is not read again."""
+    def fetch(self, name: str, only: Container[str] | None = None) -> Path:
+        """What the copy holds already is not read again. Of a folder, it may take `only` some files."""
         with self._explained():
-            found = self._files.find(f"{self._root}/{name}".rstrip("/"), detail=True)
-            copies = {key: self.path / key.removeprefix(f"{self._root}/") for key in found if key[-1] != "/"}
+            top = f"{self._root}/{name}".rstrip("/")
+            found = self._files.find(top, detail=True)
+            wanted = (key for key in found if only is None or key.removeprefix(f"{top}/") in only)
+            copies = {key: self.path / key.removeprefix(f"{self._root}/") for key in wanted if key[-1] != "/"}
             missing = [key for key, copy in copies.items() if not copy.exists()]
             if small := [key for key in missing if found[key]["size"] < LARGE_BYTES]:
                 self._files.get(small, [str(copies[key]) for key in small])
@@ -98,10 +144,64 @@ class Bucket(Place):
                 self._download_with_progress(key, copies[key], found[key]["size"])
         return self.path / name
 
-    def publish(self, name: str) -> None:
+    def describe(self, name: str) -> Listed | None:
+        with self._explained(), suppress(FileNotFoundError):
+            if (details := self._files.info(f"{self._root}/{name}"))["type"] == "file":
+                return as_listed(details)
+        return None
+
+    def listing(self, folder: str) -> dict[str, Listed]:
+        top = f"{self._root}/{folder}"
+        with self._explained():
+            found = self._files.find(top, detail=True)
+        return {key.removeprefix(f"{top}/"): as_listed(found[key]) for key in found if key[-1] != "/"}
+
+    def remembered(self, names: Sequence[str], digest: Callable[[], str]) -> str:
+        """One note lies beside the files, for all machines. Another is local, for a read-only bucket."""
+        stamps = [self.describe(name) for name in names]
+        if not all(stamp and stamp.checksum for stamp in stamps):
+            return digest()
+        notes = (
+            (fsspec.filesystem("file", auto_mkdir=True), str(digests.note_path(self.url))),
+            (self._files, f"{self._root}/{DIGEST_NOTE}"),
+        )
+        for files, key in notes:
+            with suppress(Exception):  # without a note, the files are only read again
+                if found := digests.from_note(files.cat_file(key).decode(), stamps):
+                    return found
+        found = digest()
+        for files, key in notes:
+            with suppress(Exception):
+                files.pipe_file(key, digests.as_note(found, stamps).encode())
+        return found
+
+    def array(self, name: str, dtype: Any) -> Any:
+        opened, dtype = self.describe(name), np.dtype(dtype)
+        if opened is None:
+            raise Damaged(f"{self}/{name} is missing. Restore it.")
+
+        def read(ranges: Sequence[Range]) -> list[bytes]:
+            starts, ends = map(list, zip(*ranges, strict=True))
+            with self._explained():
+                pieces = self._files.cat_ranges([f"{self._root}/{name}"] * len(ranges), starts, ends)
+                # Asked afterwards, so that the answer covers what was read.
+                if self.describe(name) != opened:
+                    raise Damaged(f"{self}/{name} changed while it was in use. Restore it, and run again.")
+                for piece, (start, end) in zip(pieces, ranges, strict=True):
+                    if isinstance(piece, BaseException):
+                        raise piece
+                    if len(piece) != end - start:
+                        raise OSError(f"it sent {len(piece):,} bytes of {name} for {end - start:,}")
+            return pieces
+
+        array = RangedArray(RangeCache(read), dtype, range(opened.size // dtype.itemsize))
+        return array[:] if opened.size <= HELD_BYTES else array
+
+    def publish(self, *names: str) -> None:
         """A file appears whole or not at all. A folder appears file by file."""
-        self._require_lease()
-        if files := [path for path in (self.path / name, *(self.path / name).rglob("*")) if path.is_file()]:
+        self.require_claim()
+        tops = [self.path / name for name in names]
+        if files := [path for top in tops for path in (top, *top.rglob("*")) if path.is_file()]:
             keys = [f"{self._root}/{path.relative_to(self.path).as_posix()}" for path in files]
             with self._explained():
                 self._files.put(list(map(str, files)), keys)
@@ -110,7 +210,7 @@ class Bucket(Place):
         super().remove(name)
 
     def remove(self, name: str) -> None:
-        self._require_lease()
+        self.require_claim()
         self.drop_copy(name)
         with self._explained():
             if keys := self._files.find(f"{self._root}/{name}"):
@@ -129,12 +229,18 @@ class Bucket(Place):
             self._lease = None
             lease.release()
 
-    def _require_lease(self) -> None:
+    def require_claim(self) -> None:
         with self._explained():
             if self._lease and self._lease.is_lost():
                 raise UserError(
                     f"Another run took over {self} while this one was silent. Let that one go on."
                 )
+
+    def _pieces(self, name: str) -> Iterator[bytes]:
+        with self._explained():
+            size = self._files.size(key := f"{self._root}/{name}")
+            for start in range(0, size, PIECE_BYTES):
+                yield self._files.cat_file(key, start=start, end=min(start + PIECE_BYTES, size))
 
     def _download_with_progress(self, key: str, copy: Path, size: int) -> None:
         copy.parent.mkdir(parents=True, exist_ok=True)

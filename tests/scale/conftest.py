@@ -1,6 +1,7 @@
 import json
 import logging
 import os
+import runpy
 import socket
 import subprocess
 import sys
@@ -128,6 +129,37 @@ def bucket(object_storage, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     object_storage.mkdir(name := uuid.uuid4().hex)
     return f"s3://{name}"
+
+
+@pytest.fixture(scope="session")
+def fake_gcs():
+    """A stand-in for Google Cloud Storage on loopback, which knows this process as `test`."""
+    server = runpy.run_path(str(Path(__file__).parent / "fake_gcs.py"))["FakeGCS"]()
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in server.variables("test").items():
+            patch.setenv(name, value)
+        patch.setitem(fsspec.config.conf, "gcs", {"token": "anon"})
+        gcsfs = pytest.importorskip("gcsfs", reason="needs the test extra")
+        assert gcsfs.GCSFileSystem is gcsfs.core.GCSFileSystem, "gcsfs was imported before it was confined"
+        server.files = fsspec.filesystem("gs", use_listings_cache=False)
+        yield server
+    server.shutdown()
+
+
+@pytest.fixture
+def gs_bucket(fake_gcs, tmp_path, monkeypatch):
+    """The URL of an empty bucket there."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    fake_gcs.objects.clear()
+    fake_gcs.transfers.clear()
+    return f"gs://{uuid.uuid4().hex}"
+
+
+@pytest.fixture(params=["bucket", "gs_bucket"], ids=["s3", "gs"])
+def any_bucket(request):
+    """An empty bucket of each kind in turn, and its file system."""
+    url = request.getfixturevalue(request.param)
+    return url, fsspec.url_to_fs(url, use_listings_cache=False)[0]
 
 
 @pytest.fixture(scope="session")

@@ -6,6 +6,7 @@ import sys
 
 from jaxlm.cli import main
 from jaxlm.data.mixture import Mixture
+from jaxlm.storage import places
 
 read_part = Mixture.part
 
@@ -19,4 +20,5 @@ def watched(mixture, step, part, parts):
 
 if __name__ == "__main__":
     Mixture.part = watched
+    places.HELD_BYTES = 0  # so that a tiny store in a bucket is read as a large one is
     main()
