@@ -15,8 +15,13 @@
 #SBATCH --open-mode=append
 set -u
 
+# JAX would take the first node's name for its address, though Slurm's names need not be the network's.
+first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+address=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+port=${JAX_COORDINATOR_PORT:-$((61440 + SLURM_JOB_ID % 4096))}
+
 # Some releases of Slurm do not hand --cpus-per-task on from sbatch to srun.
-srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" jaxlm run "$@" --cluster slurm
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" jaxlm run "$@" --cluster slurm --coordinator "${address:-$first}:$port"
 status=$?
 if [ "$status" -eq 143 ]; then
     scontrol requeue "$SLURM_JOB_ID"

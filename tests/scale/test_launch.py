@@ -19,24 +19,26 @@ def launch(folder, script, arguments, **commands):
         (folder / name).write_text(f'#!/bin/bash\nprintf "%s\\0" "$@" >{folder}/{name}.called\n{body}\n')
         (folder / name).chmod(0o755)
     variables = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
-    variables["SLURM_CPUS_PER_TASK"] = "8"
+    variables |= {"SLURM_CPUS_PER_TASK": "8", "SLURM_JOB_NODELIST": "gpu[3-4]"}
     status = subprocess.run([LAUNCH / script, *arguments], env=variables).returncode
     return status, {path.stem: path.read_text().split("\0")[:-1] for path in folder.glob("*.called")}
 
 
-@pytest.mark.parametrize(("status", "requeued"), [(0, None), (1, None), (143, ["requeue", "7"])])
-def test_slurm_requeues_only_a_run_that_was_told_to_stop(tmp_path, status, requeued):
-    code, calls = launch(tmp_path, "slurm.sh", ["mine.toml", "note=a b"], srun=f"exit {status}", scontrol="")
-    assert calls["srun"] == [
-        "--cpus-per-task=8",
-        "jaxlm",
-        "run",
-        "mine.toml",
-        "note=a b",
-        "--cluster",
-        "slurm",
-    ]
-    assert (code, calls.get("scontrol")) == (status, requeued)
+SCONTROL = """case "$2 $3" in
+    "hostnames gpu[3-4]") printf 'gpu3\\ngpu4\\n' ;;
+    "node gpu3") printf 'NodeName=gpu3 Arch=x86_64\\n   NodeAddr=127.0.0.3 NodeHostName=three\\n' ;;
+esac"""
+
+
+@pytest.mark.parametrize(("status", "requeued"), [(0, False), (1, False), (143, True)])
+def test_slurm_names_the_coordinator_and_requeues_only_a_run_that_was_told_to_stop(
+    tmp_path, status, requeued
+):
+    arguments = ["mine.toml", "note=a b"]
+    code, calls = launch(tmp_path, "slurm.sh", arguments, srun=f"exit {status}", scontrol=SCONTROL)
+    joining = ["--cluster", "slurm", "--coordinator", "127.0.0.3:61447"]
+    assert calls["srun"] == ["--cpus-per-task=8", "jaxlm", "run", *arguments, *joining]
+    assert (code, calls["scontrol"] == ["requeue", "7"]) == (status, requeued)
 
 
 def test_every_tpu_host_gets_the_arguments_as_typed(tiny, tmp_path):
