@@ -6,22 +6,24 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import jax
 import orbax.checkpoint as ocp
 from pydantic import TypeAdapter
 
 from jaxlm.errors import UserError
 from jaxlm.model import Params
 from jaxlm.progress import console
-from jaxlm.storage import Damaged, as_damage, fingerprint_file, read_record, write_record
-from jaxlm.storage.places import Bucket, Place, place_at
+from jaxlm.storage import Damaged, as_damage, read_record, write_record
+from jaxlm.storage.places import Place, place_at
 from jaxlm.train.adapt import without
+from jaxlm.train.checkpoint_arrays import Gather, arrays_at
 from jaxlm.train.hosts import from_first_host, gatherer, is_first_host
 from jaxlm.train.step import TrainState
 
-FOLDER, RECORD, VERSION = "checkpoints", "checkpoint.json", 3
+FOLDER, RECORD, VERSION = "checkpoints", "checkpoint.json", 4
 ITEMS = ("params", "training")
 """The weights are an item of their own, so that generation reads nothing else."""
+ORBAX_MARK = "commit_success.txt"
+"""Its note of where it wrote, which jaxlm neither reads nor checks."""
 
 
 class Saved(NamedTuple):
@@ -41,7 +43,7 @@ class Borrowed(NamedTuple):
 
 
 Checksums = dict[str, list[str]]
-"""By file. In a bucket every host writes its own copy of some, and any one of those may be what stays."""
+"""By file: its fingerprint, the checksum that its bucket listed, or both. Any one shows that it is whole."""
 _RECORD_TYPE = TypeAdapter(tuple[Saved, Checksums, Borrowed | None])
 
 
@@ -59,7 +61,8 @@ class Checkpoints:
     ) -> None:
         self.place, self.keep_last, self._before_commit = place_at(place), keep_last, before_commit
         self._saved = {saved[0]: Saved(*saved) for saved in from_first_host(self._read_records)}
-        self._orbax = {item: _checkpointer(item, not isinstance(self.place, Bucket)) for item in ITEMS}
+        self._arrays = arrays_at(self.place)
+        self._orbax = {item: self._arrays.writer(item) for item in ITEMS}
         self._whole: set[tuple[int, str]] = set()
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -105,17 +108,20 @@ class Checkpoints:
     ) -> None:
         """Returns once the state is in the host's memory, so that the next step may overwrite it."""
         self.wait()
+        from_first_host(self.place.require_claim)
         with self._explained("write", step):
             for item, tree in zip(
                 ITEMS, (_held(state.params, self.borrowed), state._replace(params={})), strict=True
             ):
-                self._orbax[item].save(self.place.path / FOLDER / str(step) / item, ocp.args.PyTreeSave(tree))
+                # Forced, since a bucket with real folders keeps those of a removed step, though empty.
+                address = self._arrays.address(f"{FOLDER}/{step}/{item}")
+                self._orbax[item].save(address, ocp.args.PyTreeSave(tree), force=step not in self._saved)
         self._saved[step] = Saved(step, val_loss, permanent)
         kept = {*self.steps[-self.keep_last :], self.best and self.best.step}
         spare = [
             self._saved.pop(old) for old in self.steps if not (old in kept or self._saved[old].permanent)
         ]
-        self._writing = self._writer.submit(self._commit, self._saved[step], spare, gatherer())
+        self._writing = self._writer.submit(self._commit, self._saved[step], spare, gatherer(), gatherer())
 
     def check(self) -> None:
         """Raise the error of a failed write, without waiting for one that goes on."""
@@ -145,23 +151,18 @@ class Checkpoints:
     def is_permanent(self, step: int) -> bool:
         return self._saved[step].permanent
 
-    def _commit(self, saved: Saved, spare: list[Saved], gather: Callable[[Any], list[Any]]) -> None:
+    def _commit(self, saved: Saved, spare: list[Saved], gather_names: Gather, gather: Gather) -> None:
         """Older steps go only when the new one is whole, and each loses its record before its arrays."""
         name = f"{FOLDER}/{saved.step}"
         with self._explained("write", saved.step):
             with ExitStack() as writers:  # all of them end, even if one fails
                 for orbax in self._orbax.values():
                     writers.callback(orbax.wait_until_finished)
-            has_own_files = is_first_host() or isinstance(self.place, Bucket)
-            written = _fingerprints(self.place.path / name) if has_own_files else {}
-            self.place.publish(name)
-            self.place.drop_copy(name)
-            by_host = gather(written)
+            by_host = gather(self._arrays.deliver(name, gather_names))
             if is_first_host():
                 self._before_commit()
-                files = sorted(set().union(*by_host))
-                checksums = {file: sorted({host[file] for host in by_host if file in host}) for file in files}
-                record = saved._asdict() | {"checksums": checksums}
+                fingerprints = {file: each for host in by_host for file, each in host.items()}
+                record = saved._asdict() | {"checksums": self._checksums(name, fingerprints)}
                 record["base"] = self.borrowed and self.borrowed._asdict()
                 write_record(self.place.path / name / RECORD, "checkpoint", VERSION, record, checked=True)
                 self.place.publish(f"{name}/{RECORD}")
@@ -169,18 +170,24 @@ class Checkpoints:
                     self.place.remove(f"{FOLDER}/{old.step}/{RECORD}")
                     self.place.remove(f"{FOLDER}/{old.step}")
 
+    def _checksums(self, name: str, fingerprints: dict[str, str]) -> Checksums:
+        """A file is read only if neither its writer nor its bucket has given a checksum."""
+        checksums = {
+            file: [each for each in (fingerprints.get(file), listed.checksum) if each]
+            for file, listed in sorted(self.place.listing(name).items())
+            if not file.endswith(ORBAX_MARK)
+        }
+        read = self.place.read_checksums(name, [file for file, known in checksums.items() if not known])
+        return checksums | {file: [fingerprint] for file, (fingerprint, _) in read.items()}
+
     def _read(self, step: int, item: str, like: Any) -> Any:
-        name = f"{FOLDER}/{step}/{item}"
         if damage := self._damage(step, [item]):
             raise Damaged(f"{damage}. Restore it, or name an earlier one.")
         with self._explained("read", step):
-            reader = ocp.Checkpointer(ocp.StandardCheckpointHandler())
-            tree = reader.restore(self.place.fetch(name), args=ocp.args.StandardRestore(like))
-        self.place.drop_copy(name)
-        return tree
+            return self._arrays.read(f"{FOLDER}/{step}/{item}", like)
 
     def _damage(self, step: int, items: Sequence[str]) -> str | None:
-        """What is wrong with the step, if anything. The first host reads each item once, and tells all."""
+        """What is wrong with the step, if anything. The first host checks each item once, and tells all."""
         name, unchecked = f"{FOLDER}/{step}", [item for item in items if (step, item) not in self._whole]
 
         def find() -> str | None:
@@ -188,19 +195,26 @@ class Checkpoints:
                 _, checksums, _ = self._read_record(step)
             except Damaged:
                 return f"its {RECORD} is unreadable"
-            for item in unchecked:
-                if not (path := self.place.fetch(f"{name}/{item}")).exists():
-                    return f"{item}/ is missing"
-                found = _fingerprints(path, f"{item}/") if checksums else {}
-                for file, allowed in checksums.items():
-                    if file.startswith(f"{item}/") and found.get(file) not in allowed:
-                        return f"{file} {'fails its checksum' if file in found else 'is missing'}"
-            return None
+            return next(filter(None, (self._fault(name, item, checksums) for item in unchecked)), None)
 
         if cause := from_first_host(find):
             self.place.drop_copy(name)
             return f"Checkpoint {self.place}/{name} is damaged: {cause}"
         self._whole |= {(step, item) for item in items}
+        return None
+
+    def _fault(self, name: str, item: str, checksums: Checksums) -> str | None:
+        """A file whose bucket still lists the checksum in the record is not read."""
+        listed = {f"{item}/{file}": each for file, each in self.place.listing(f"{name}/{item}").items()}
+        if not listed:
+            return f"{item}/ is missing"
+        files = [file for file in checksums if file.startswith(f"{item}/")]
+        if missing := [file for file in files if file not in listed]:
+            return f"{missing[0]} is missing"
+        doubtful = [file for file in files if listed[file].checksum not in checksums[file]]
+        for file, found in self.place.read_checksums(name, doubtful).items():
+            if set(found).isdisjoint(checksums[file]):
+                return f"{file} fails its checksum"
         return None
 
     def _read_record(self, step: int) -> tuple[Saved, Checksums, Borrowed | None]:
@@ -245,28 +259,3 @@ class Checkpoints:
 
 def _held(params: Params, borrowed: Borrowed | None) -> Params:
     return without(params, frozenset(borrowed.names)) if borrowed else params
-
-
-def _fingerprints(folder: Path, prefix: str = "") -> dict[str, str]:
-    """Of every file but Orbax's note of where it wrote, which nothing reads."""
-    files = [path for path in folder.rglob("*") if path.is_file() and path.name != "commit_success.txt"]
-    with ThreadPoolExecutor() as pool:
-        found = pool.map(fingerprint_file, files)
-    return {
-        prefix + path.relative_to(folder).as_posix(): each for path, each in zip(files, found, strict=True)
-    }
-
-
-def _checkpointer(item: str, shared_disk: bool) -> ocp.AsyncCheckpointer:
-    """With no shared disk, each host writes its shards as files of their own, which a bucket then unites."""
-    primary_host = 0 if shared_disk else None
-    hosts = ocp.options.MultiprocessingOptions(primary_host=primary_host, barrier_sync_key_prefix=item)
-    arrays = ocp.type_handlers.ArrayHandler(primary_host=primary_host, use_replica_parallel=False)
-    types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
-    return ocp.AsyncCheckpointer(
-        ocp.PyTreeCheckpointHandler(
-            use_ocdbt=shared_disk, multiprocessing_options=hosts, type_handler_registry=types
-        ),
-        async_options=ocp.AsyncOptions(create_directories_asynchronously=False),
-        multiprocessing_options=hosts,
-    )

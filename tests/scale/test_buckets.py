@@ -11,7 +11,6 @@ import pytest
 import jaxlm
 from jaxlm.data.mixture import Mixture
 from jaxlm.run.folder import RunFolder
-from jaxlm.run.staging import local_store
 from jaxlm.storage import lease
 from jaxlm.storage.places import Bucket
 
@@ -30,8 +29,10 @@ def store(reference):
 
 @pytest.mark.slow
 def test_a_run_in_a_bucket_stops_and_resumes_to_the_bits_of_one_on_a_disk(
-    tiny, reference, store, bucket, object_storage, curve, monkeypatch
+    tiny, reference, store, any_bucket, curve, monkeypatch
 ):
+    bucket, object_storage = any_bucket
+    monkeypatch.setattr("jaxlm.storage.places.HELD_BYTES", 0)
     object_storage.put(f"{store}/", f"{bucket}/tokens", recursive=True)
     run, overrides = f"{bucket}/run", ["corpus=", f"store={bucket}/tokens", "train.keep_last=1"]
     read_part = Mixture.part
@@ -60,20 +61,6 @@ def test_a_run_in_a_bucket_stops_and_resumes_to_the_bits_of_one_on_a_disk(
         jaxlm.run_config(tiny, run, [*overrides, "train.seed=1"])
 
 
-def test_a_store_is_copied_once_and_again_when_it_changes(store, bucket, object_storage, monkeypatch):
-    monkeypatch.setattr("jaxlm.storage.places.LARGE_BYTES", 1000)
-    with pytest.raises(jaxlm.UserError, match="no finished preparation"):
-        local_store(f"{bucket}/tokens")
-    object_storage.put(f"{store}/", f"{bucket}/tokens", recursive=True)
-    tokens = local_store(f"{bucket}/tokens") / "tokens.bin"
-    object_storage.pipe(f"{bucket}/tokens/tokens.bin", b"new")
-    local_store(f"{bucket}/tokens")
-    assert tokens.read_bytes() == (store / "tokens.bin").read_bytes()
-    object_storage.pipe(f"{bucket}/tokens/store.json", b"{}")
-    local_store(f"{bucket}/tokens")
-    assert tokens.read_bytes() == b"new"
-
-
 def test_a_live_run_keeps_others_out_until_it_ends(bucket, monkeypatch):
     monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
     monkeypatch.setattr(lease, "SILENT_BEATS", 1000)
@@ -90,10 +77,13 @@ def test_a_silent_run_blocks_no_restart_and_cannot_write_when_it_wakes(bucket, q
         restarted.write_result({"by": "the restart"})
         with pytest.raises(jaxlm.UserError, match="Another run took over"):
             silent.write_result({"by": "the silent one"})
+        with pytest.raises(jaxlm.UserError, match="Another run took over"):
+            silent.checkpoints().save(1, None)
     assert RunFolder(bucket).read_result() == {"by": "the restart"}
 
 
-def test_of_two_that_find_the_folder_free_at_once_only_one_takes_it(bucket, object_storage, monkeypatch):
+def test_of_two_that_find_the_folder_free_at_once_only_one_takes_it(any_bucket, monkeypatch):
+    bucket, object_storage = any_bucket
     monkeypatch.setattr(object_storage, "find", lambda folder: [])
     first, second = (lease.Lease(object_storage, f"{bucket}/.lease") for _ in range(2))
     assert (first.take(), second.take()) == (True, False)

@@ -10,6 +10,7 @@ import pytest
 
 import jaxlm
 from jaxlm.run.folder import RunFolder
+from jaxlm.storage.places import Bucket
 
 
 def finish(process):
@@ -32,21 +33,45 @@ def joining(host, port):
 
 
 @pytest.mark.slow
-def test_two_hosts_with_no_shared_disk_give_the_result_of_one_process(
-    tiny, reference, bucket, start, free_port, curve, tmp_path
+def test_two_hosts_write_no_object_twice_and_each_reads_only_its_shards(
+    bucket, object_storage, gs_bucket, fake_gcs, start, free_port
 ):
-    run, port = f"{bucket}/run", free_port()
-    arguments = ("run", tiny, "mesh.fsdp=2", "mesh.tensor=2", "--out", run, "--json")
+    port = free_port()
     hosts = [
-        start(
-            "watched_run.py", *arguments, *joining(n, port), devices=2, XDG_CACHE_HOME=str(tmp_path / str(n))
-        )
+        start("on_two_hosts.py", port, n, gs_bucket, bucket, devices=2, **fake_gcs.variables(f"host{n}"))
         for n in range(2)
     ]
+    outcomes = finish_together(hosts)
+    assert [code for code, _, _ in outcomes] == [0, 0], "".join(errors for _, _, errors in outcomes)
+    on_s3 = [json.loads(output.splitlines()[-1]) for _, output, _ in outcomes]
+    on_gs = [{each.key for each in fake_gcs.transfers if each[:2] == (f"host{n}", "write")} for n in range(2)]
+    for first, second in on_gs, [set(host["write"]) for host in on_s3]:
+        assert first and second and not first & second
+
+    state_bytes = 2 << 20
+    shares = [fake_gcs.moved(f"host{n}", "read", "/same/checkpoints/2/") / state_bytes for n in range(2)]
+    shares += [
+        sum(object_storage.size(key) for key in host["read"] if "/same/checkpoints/2/" in key) / state_bytes
+        for host in on_s3
+    ]
+    print("share of the state that each host read, on gs and on s3:", shares)
+    assert shares == pytest.approx([0.5] * 4, abs=0.02)
+    assert [Bucket(f"{url}/same").names("checkpoints") for url in (gs_bucket, bucket)] == [["2"], ["2"]]
+
+
+@pytest.mark.slow
+def test_two_hosts_with_no_shared_disk_give_the_result_of_one_process(
+    tiny, reference, gs_bucket, fake_gcs, start, free_port, curve, tmp_path
+):
+    run, port = f"{gs_bucket}/run", free_port()
+    arguments = ("run", tiny, "mesh.fsdp=2", "mesh.tensor=2", "--out", run, "--json")
+    own = [fake_gcs.variables(f"host{n}") | {"XDG_CACHE_HOME": str(tmp_path / str(n))} for n in range(2)]
+    hosts = [start("watched_run.py", *arguments, *joining(n, port), devices=2, **own[n]) for n in range(2)]
     (first_code, output, first_errors), (second_code, silence, second_errors) = finish_together(hosts)
     assert (first_code, second_code, silence) == (0, 0, ""), first_errors + second_errors
     assert (parts_read(first_errors), parts_read(second_errors)) == ({"0 of 2"}, {"1 of 2"})
-    assert [len(list(tmp_path.glob(f"{n}/jaxlm/stores/*/tokens.bin"))) for n in range(2)] == [1, 1]
+    assert not list(tmp_path.rglob("tokens.bin"))
+    assert all(fake_gcs.moved(f"host{n}", "write", f"/16/params/ocdbt.process_{n}/") for n in range(2))
 
     result = json.loads(output)
     assert (result["run_dir"], result["computed_on"]["hosts"]) == (run, 2)
