@@ -123,7 +123,7 @@ def scored_texts(config: RunConfig) -> Iterator[str]:
 
 def in_float32(model: LanguageModel) -> LanguageModel:
     """Computing in float32, however the model was trained, so that scores do not depend on the hardware."""
-    return replace(model, config=model.config.model_copy(update={"dtype": "float32", "kernel": "auto"}))
+    return replace(model, config=model.config.for_inference().model_copy(update={"dtype": "float32"}))
 
 
 def _read_files(config: RunConfig) -> dict[str, dict[str, list[Document]]]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import filelock
 
-from jaxlm.corpus import NAMED_CORPORA, CorpusConfig, corpus_fingerprint, load_parallel
+from jaxlm.corpus import CorpusConfig, corpus_fingerprint, load_parallel
+from jaxlm.corpus.named import is_named
 from jaxlm.errors import UserError
 from jaxlm.evaluate import EvaluationConfig
 from jaxlm.model import LanguageModel
@@ -50,7 +51,7 @@ class Text:
         """Fingerprints of what the config's paths hold."""
         config, loaded = self.config, self._loaded_tokenizer
         balance_on = config.tokenizer.balance_on if config.tokenizer else None
-        if balance_on and balance_on.partition(":")[0] not in NAMED_CORPORA:
+        if balance_on and not is_named(balance_on):
             balance_on = load_parallel(balance_on).fingerprint
         return {
             "corpus": corpus_fingerprint(config.corpus) if config.corpus else None,

@@ -9,9 +9,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import jaxlm
+from jaxlm.model import flops_per_token
 from jaxlm.run.folder import RunFolder
 from jaxlm.train import Trainer
-from jaxlm.train.throughput import flops_per_token, peak_tflops
+from jaxlm.train.throughput import peak_tflops
 
 
 @pytest.fixture(scope="module")
