@@ -14,6 +14,7 @@ from jaxlm.run.config import RunConfig
 from jaxlm.run.recipe import replace, usual_rate
 from jaxlm.train import OptimizerConfig, Trainer, TrainState
 from jaxlm.train.rate_search import search_rate
+from jaxlm.train.shared_step import Compiled, sharing_step
 
 RATE_SEARCH = "rate_search"
 TRIAL_SHARE, FEWEST_STEPS, MOST_STEPS = 0.1, 10, 300
@@ -33,15 +34,20 @@ def run_trials(
     first: TrainState,
     read_part: Callable[[int, int, int], Any],
     validation: Callable[[], Iterable[Any]],
+    share: float = TRIAL_SHARE,
+    compiled: Compiled | None = None,
 ) -> dict[str, Any]:
-    """Each trial has the run's schedule, shrunk to its own length, and the run's first batches."""
-    whole = config.train.steps
-    steps = min(whole, MOST_STEPS, max(FEWEST_STEPS, round(TRIAL_SHARE * whole)))
+    """Each trial has the run's schedule, shrunk to a `share` of its length, and the run's first batches.
+
+    The search begins at the config's rate, if that is a number.
+    """
+    whole, compiled = config.train.steps, {} if compiled is None else compiled
+    steps = min(whole, MOST_STEPS, max(FEWEST_STEPS, round(share * whole)))
     short = replace(config, "train.steps", steps)
     short = replace(short, "optimizer.warmup_steps", config.optimizer.warmup_steps * steps // whole)
 
     def loss_at(rate: float) -> float:
-        trainer = make_trainer(with_rate(short, rate))
+        trainer = sharing_step(make_trainer(replace(short, "optimizer.learning_rate", rate)), compiled)
         state = jax.tree.map(jnp.copy, first)  # a step donates its state
         for step in track(range(steps), f"Trying a rate of {rate:.2g}", steps):
             state, _ = trainer.step(state, trainer.place(functools.partial(read_part, step)))

@@ -23,14 +23,17 @@ def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
     return optax.join_schedules([rise, fall], [warmup])
 
 
-def make_optimizer(config: OptimizerConfig, steps: int) -> optax.GradientTransformation:
+def make_optimizer(
+    config: OptimizerConfig, steps: int, schedule: optax.Schedule | None = None
+) -> optax.GradientTransformation:
+    """A `schedule` stands in for the config's."""
     build = (
         import_object(config.name)
         if is_user_code(config.name)
         else {"adamw": adamw, "muon": muon}[config.name]
     )
     clip = optax.clip_by_global_norm(config.clip) if config.clip else optax.identity()
-    return optax.chain(clip, build(config, make_schedule(config, steps)))
+    return optax.chain(clip, build(config, schedule or make_schedule(config, steps)))
 
 
 def adamw(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:

@@ -46,7 +46,7 @@ class Trainer:
         """An `objective` stands in for the config's loss."""
         self.model, self.config, self.mesh, self.adapt = model, config, mesh, adapt or AdaptConfig()
         self.micro_batch_size = micro_batch_size(config, mesh)
-        self.schedule = make_schedule(optimizer, config.steps)
+        self.optimizer_config, self.schedule = optimizer, make_schedule(optimizer, config.steps)
         self.optimizer = make_optimizer(optimizer, config.steps)
         self.frozen = frozen_names(jax.eval_shape(self._first_params), self.adapt)
         shapes = jax.eval_shape(self._first_state)
