@@ -150,16 +150,23 @@ def beside(row: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
     return {**row, **compare_rows(row, other), **theirs}
 
 
+def degrees_of_freedom(squares: Float[np.ndarray, " item"]) -> float:
+    """Of a variance, from the items' squared deviations.
+
+    Real documents are skewed: a few make most of the variance, which is then known less well than their
+    number suggests. The factor is calibrated by experiments/interval_coverage.
+    """
+    influential = 1 / ((squares / squares.sum()) ** 2).sum()
+    return float(min(len(squares) - 1, 1.5 * influential))
+
+
 def _jackknife_interval(value: float, left_out: Float[np.ndarray, " item"]) -> Interval:
     from scipy.special import stdtrit  # slow to import
 
     count, squares = len(left_out), (left_out - left_out.mean()) ** 2
     if not squares.any():
         return [value, value]
-    # Real documents are skewed: a few make most of the variance, which is then known less well than their
-    # number suggests. The factor is calibrated by experiments/interval_coverage.
-    influential = 1 / ((squares / squares.sum()) ** 2).sum()
-    margin = stdtrit(min(count - 1, 1.5 * influential), QUANTILE) * np.sqrt((count - 1) * squares.mean())
+    margin = stdtrit(degrees_of_freedom(squares), QUANTILE) * np.sqrt((count - 1) * squares.mean())
     return [float(value - margin), float(value + margin)]
 
 

@@ -7,11 +7,12 @@ from jaxlm.errors import UserError
 
 
 def list_cells(config: str, overrides: Sequence[str], is_study: bool, trust_code: bool, json: bool) -> None:
-    from jaxlm.studies.study.pipeline import cell_names, read_study
+    from jaxlm.studies.study.config import read_study
+    from jaxlm.studies.study.pipeline import cell_order
     from jaxlm.studies.sweep import sweep_cells
 
     if is_study:
-        names = cell_names(read_study(config, overrides, trust_code)[0])
+        names = list(cell_order(read_study(config, overrides, trust_code)))
     else:
         names = [cell.name for cell in sweep_cells(config, overrides, trust_code)]
     if json:
@@ -25,6 +26,7 @@ def run_grid(
     overrides: Sequence[str],
     is_study: bool,
     cell: int | None,
+    so_far: bool,
     trust_code: bool,
     json: bool,
 ) -> None:
@@ -32,7 +34,7 @@ def run_grid(
     from jaxlm.studies.sweep import run_sweep
 
     if is_study:
-        result = run_study(config, out, overrides, cell=cell, trust_code=trust_code)
+        result = run_study(config, out, overrides, cell=cell, so_far=so_far, trust_code=trust_code)
     else:
         result = run_sweep(config, out, overrides, cell=cell, trust_code=trust_code)
     runs = result["runs"]

@@ -24,6 +24,7 @@ def command(
     overrides: Annotated[list[str] | None, Argument(metavar="[SECTION.KEY=VALUE]...")] = None,
     out: Annotated[str | None, Option(help="The run folder: a path or a URL. [default: runs/CONFIG]")] = None,
     cell: Annotated[int | None, Option(help="Of a sweep or study, run only this cell, from 0.")] = None,
+    so_far: Annotated[bool, Option("--so-far", help="Of a study, only report the finished cells.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only print sizes, memory and epochs.")] = False,
     profile: Annotated[bool, Option("--profile", help="Capture a profile of three steps.")] = False,
     cluster: Annotated[Cluster | None, Option(help="Join the other hosts of this kind of job.")] = None,
@@ -46,6 +47,8 @@ def command(
     is_grid, note = "sweep" in settings or "study" in settings, str(settings.get("note", ""))
     if cell is not None and not is_grid:
         raise UserError(f"{config} is one run, and has no cells. Leave --cell out, or add a [sweep].")
+    if so_far and ("study" not in settings or cell is not None):
+        raise UserError("--so-far reports a whole study. Leave it out, or give a study and no --cell.")
     if dry_run:
         if is_grid:
             return list_cells(config, overrides, "study" in settings, trust_code, json)
@@ -60,7 +63,7 @@ def command(
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax prints tracebacks of errors that it raises
 
     if is_grid:
-        run_grid(config, out, overrides, "study" in settings, cell, trust_code, json)
+        run_grid(config, out, overrides, "study" in settings, cell, so_far, trust_code, json)
     else:
         show = functools.partial(show_plan, console if json or not is_first_host() else stdout)
         result = run_config(config, out, overrides, trust_code=trust_code, on_plan=show)

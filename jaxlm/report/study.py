@@ -1,4 +1,4 @@
-"""A study's page, figure and tables, from its stored results alone."""
+"""A study's page, figures and tables, from its stored results alone."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,18 +6,21 @@ from typing import Any
 
 import jinja2
 
+from jaxlm.report import study_tables as tables
 from jaxlm.report.figures import inline_png
 from jaxlm.report.page import is_page, write_page
-from jaxlm.report.study_figure import save_study_figure
-from jaxlm.report.study_results import StudyResults, spell_flops, spell_text
+from jaxlm.report.study_figure import save_size_figure, save_study_figure
+from jaxlm.report.study_findings import cautions, findings
+from jaxlm.report.study_results import StudyResults
+from jaxlm.report.study_tasks import compare_tasks
 from jaxlm.report.tables import write_csv, write_latex
 from jaxlm.storage import as_damage, read_record, require_own
 
-RESULTS, VERSION = "study.json", 1
-FILES = ["study.png", "study.pdf", "study.csv", "study.tex"]
-FILES += ["summary.tex", "budget.csv", "budget.tex", "index.html"]
-
-Table = list[dict[str, str]]
+RESULTS, VERSION = "study.json", 2
+OPTIONAL_FILES = [f"study-sizes.{kind}" for kind in ("png", "pdf", "csv", "tex")]
+OPTIONAL_FILES += ["study-tasks.csv", "study-tasks.tex", "study-power.tex"]
+FILES = ["study.png", "study.pdf", "study.csv", "study.tex", "summary.tex", "budget.csv"]
+FILES += ["budget.tex", *OPTIONAL_FILES, "index.html"]
 
 
 def rebuild_study_report(results: Path, out: Path | None) -> tuple[list[str], Path]:
@@ -33,97 +36,50 @@ def rebuild_study_report(results: Path, out: Path | None) -> tuple[list[str], Pa
 
 
 def write_study_report(stored: Mapping[str, Any], folder: Path) -> list[str]:
-    """Write `FILES`, and return the findings, followed by any cautions."""
+    """Write those of `FILES` that the study has results for, and return the findings, then any cautions."""
     page = folder / "index.html"
     require_own(folder, FILES, is_page(page) if page.exists() else (folder / RESULTS).exists())
     results = StudyResults(stored)
-    findings, cautions = results.findings(), results.cautions()
-    summary, budget, table = _summary_table(results), _budget_table(results), _language_table(results)
+    tasks = [compare_tasks(panel) for panel in results.sizes]
+    main_tasks = tasks[results.sizes.index(results.main)]
+    found, warnings = findings(results, main_tasks), cautions(results)
+    shown = {
+        "summary": (tables.summary_table(results), 1),
+        "study": (tables.language_table(results), 2),
+        "study-sizes": (tables.size_table(results), 2),
+        "study-tasks": (tables.task_table(main_tasks), 3),
+        "study-power": (tables.power_table(results), 2),
+        "budget": (tables.budget_table(results), 3),
+    }
+    for name in OPTIONAL_FILES:  # or an earlier report's would pass for this one's
+        (folder / name).unlink(missing_ok=True)
+    for name, (table, labels) in shown.items():
+        if table:
+            write_latex(
+                folder / f"{name}.tex", tables.naming_once(table, next(iter(table[0]))), labels=labels
+            )
     save_study_figure(results, folder / "study")
-    write_latex(folder / "summary.tex", summary, labels=1)
-    write_latex(folder / "budget.tex", budget, labels=1)
-    write_latex(folder / "study.tex", _naming_languages_once(table), labels=2)
-    write_csv(folder / "budget.csv", stored["arms"])
+    if results.trends:
+        save_size_figure(results, folder / "study-sizes")
+    if task_rows := [row for each in tasks for row in each.rows]:
+        write_csv(folder / "study-tasks.csv", task_rows)
+    write_csv(folder / "budget.csv", list(map(_budget_row, stored["arms"])))
     write_page(
         page,
         "study.html",
-        "What each tokenizer costs each language",
+        f"Ways to adapt {stored['base']}" if stored["base"] else "What each tokenizer costs each language",
         study=stored,
-        findings=findings,
-        cautions=cautions,
-        held_out_only=results.held_out_only(),
+        results=results,
+        findings=found,
+        cautions=warnings,
+        at_chance=main_tasks.at_chance,
         figure=inline_png(folder / "study.png"),
-        summary=summary,
-        budget=budget,
-        table=table,
+        size_figure=results.trends and inline_png(folder / "study-sizes.png"),
+        tables={name.removeprefix("study-"): each for name, each in shown.items()},
     )
-    return findings + cautions
+    return found + warnings
 
 
-def _summary_table(results: StudyResults) -> Table:
-    return [
-        {
-            "Tokenizer": name,
-            "Premium": f"{results.mean_cost(name, 'premium'):.2f}",
-            "Most ÷ fewest tokens": f"{results.token_gap(name):.2f}",
-            "Bits/sentence": f"{results.bits_per_sentence(name):.1f}",
-            "Change": _change(results, name, None),
-            "Cache, KiB": f"{results.mean_cost(name, 'kv_bytes_per_sentence') / 1024:,.1f}",
-            "Decode, ms": f"{results.mean_cost(name, 'decode_seconds_per_sentence') * 1000:,.1f}",
-        }
-        for name in results.arms
-    ]
-
-
-def _budget_table(results: StudyResults) -> Table:
-    return [
-        {
-            "Tokenizer": name,
-            "Entries": f"{arm['vocab_size']:,}",
-            "Parameters": f"{arm['parameters']:,}",
-            "Without embedding": f"{arm['parameters'] - arm['embedding_parameters']:,}",
-            "Steps": f"{arm['steps']:,}",
-            "Text": spell_text(arm),
-            "Compute": spell_flops(arm),
-            "Most epochs": f"{arm['most_epochs']:.2f}",
-        }
-        for name, arm in results.arms.items()
-    ]
-
-
-def _language_table(results: StudyResults) -> Table:
-    def cell(row: Mapping[str, Any], key: str, style: str, scale: float = 1) -> str:
-        if row.get(key) is None:
-            return "–"
-        deviation = row.get(f"{key}_deviation")
-        return f"{row[key] * scale:{style}}" + ("" if deviation is None else f" ± {deviation:{style}}")
-
-    return [
-        {
-            "Language": row["language_name"],
-            "Tokenizer": row["tokenizer"],
-            "Premium": cell(row, "premium", ".2f"),
-            "Held-out bits/B": cell(row, "held_out_bits_per_byte", ".3f"),
-            "Parallel bits/B": cell(row, "parallel_bits_per_byte", ".3f"),
-            "Bits/sentence": cell(row, "bits_per_sentence", ".1f"),
-            "Change": _change(results, row["tokenizer"], row["language"]) if "premium" in row else "–",
-            "Cache, KiB": cell(row, "kv_bytes_per_sentence", ",.1f", 1 / 1024),
-            "Decode, ms": cell(row, "decode_seconds_per_sentence", ",.1f", 1000),
-        }
-        for row in results.rows()
-    ]
-
-
-def _change(results: StudyResults, tokenizer: str, language: str | None) -> str:
-    if (verdict := results.verdict(tokenizer, language)) == "baseline":
-        return "–"
-    change = f"{results.change(tokenizer, language)[0]:+.1%}".replace("-", "−")
-    return change + {"within noise": "†", "untested": "‡"}.get(verdict, "")
-
-
-def _naming_languages_once(table: Table) -> Table:
-    above = [None, *(row["Language"] for row in table)]
-    return [
-        row | {"Language": ""} if row["Language"] == last else row
-        for row, last in zip(table, above, strict=False)
-    ]
+def _budget_row(arm: Mapping[str, Any]) -> dict[str, Any]:
+    row = {key: value for key, value in arm.items() if key != "rate_trials"}
+    return row | {"learning_rates": " ".join(map(str, arm["learning_rates"]))}

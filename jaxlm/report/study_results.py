@@ -1,189 +1,225 @@
-"""A study's stored results, as means over seeds, table rows and plain sentences."""
+"""A study's stored results, as changes from the baseline with their intervals and verdicts."""
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
 from typing import Any
 
-from matplotlib.ticker import EngFormatter
+import numpy as np
 
 from jaxlm.corpus import language_name
 from jaxlm.corpus.languages import find_language
 from jaxlm.report.seeds import Spread
+from jaxlm.report.study_statistics import ALPHA, Estimate, Key, Scores, holm
 
-MOST_EPOCHS = 4
-_VERDICTS = {
-    "better": "better in",
-    "worse": "worse in",
-    "within noise": "within the noise between seeds in",
-    "untested": "untested, with one seed, in",
-}
+MAIN, CONTROL = "main", "control"
+AVERAGE = None
+"""In place of a language: all of them together."""
+
+Row = dict[str, Any]
+Language = str | None
+
+
+@dataclass(frozen=True)
+class Tested:
+    """One of a family of comparisons."""
+
+    estimate: Estimate
+    adjusted_p: float
+    family: int
+    higher_is_better: bool = False
+
+    @property
+    def verdict(self) -> str:
+        if not self.estimate.is_tested:
+            return "untested"
+        if self.adjusted_p >= ALPHA:
+            return "within noise"
+        return "better" if (self.estimate.value > 0) == self.higher_is_better else "worse"
+
+    @property
+    def is_shown(self) -> bool:
+        return self.verdict in ("better", "worse")
+
+    @property
+    def detectable(self) -> float:
+        return self.estimate.detectable(self.family)
+
+    def columns(self, name: str) -> Row:
+        known = {
+            f"{name}_margin": self.estimate.margin(),
+            "holm_p": self.adjusted_p,
+            "detectable": self.detectable,
+        }
+        return {name: self.estimate.value} | (known if self.estimate.is_tested else dict.fromkeys(known))
+
+
+def tested_together(estimates: Mapping[Key, Estimate]) -> dict[Key, Tested]:
+    adjusted = holm(estimates)
+    return {key: Tested(estimate, adjusted[key], len(estimates)) for key, estimate in estimates.items()}
+
+
+class Panel:
+    """The arms at one size and one budget. Its comparisons are one family."""
+
+    def __init__(self, study: "StudyResults", size: str, budget: str) -> None:
+        self.study, self.size, self.budget = study, size, budget
+
+        def here(rows: Sequence[Row]) -> list[Row]:
+            return [row for row in rows if (row["size"], row["budget"]) == (size, budget)]
+
+        self.arms = {arm["tokenizer"]: arm for arm in here(study.stored["arms"])}
+        self.others = [name for name in self.arms if name != study.baseline]
+        self.compared = [name for name in self.others if name != study.control]
+        self.tasks, scores = here(study.stored["tasks"]), here(study.stored["scores"])
+        self.seeds = list(dict.fromkeys(row["seed"] for row in scores))
+        self._scores: dict[tuple[str, str, str], dict[int, Row]] = defaultdict(dict)
+        for row in scores:
+            self._scores[row["corpus"], row["tokenizer"], row["language"]][row["seed"]] = row
+
+    @property
+    def parameters(self) -> int:
+        return self.arms[self.study.baseline]["parameters"]
+
+    def bits(self, arm: str, language: Language, seeds: Sequence[int] | None = None) -> Scores:
+        """A translation's bits belong with its original's, so the average is taken document by document."""
+        if language is AVERAGE:
+            return np.mean([self.bits(arm, each, seeds) for each in self.study.languages], axis=0)
+        return np.array(
+            [self._scores["parallel", arm, language][seed]["bits"] for seed in seeds or self.seeds]
+        )
+
+    def bits_per_byte(self, corpus: str, arm: str, language: str) -> Spread:
+        return Spread([row["bits_per_byte"] for row in self._scores[corpus, arm, language].values()])
+
+    def bits_per_sentence(self, arm: str, language: Language = AVERAGE) -> Spread:
+        return Spread(
+            (self.bits(arm, language).sum(axis=1) / self.study.stored["parallel"]["sentences"]).tolist()
+        )
+
+    def change(
+        self, arm: str, language: Language, against: str | None = None, seeds: Sequence[int] | None = None
+    ) -> Estimate:
+        """In bits per sentence, as a share of the baseline's."""
+        own, other = (self.bits(name, language, seeds) for name in (arm, against or self.study.baseline))
+        return Estimate.ratio(own - other, other)
+
+    @cached_property
+    def changes(self) -> dict[tuple[str, Language], Tested]:
+        languages = [*self.study.languages, AVERAGE]
+        return tested_together(
+            {(arm, each): self.change(arm, each) for arm in self.others for each in languages}
+        )
+
+    def by_language(self) -> list[Tested]:
+        """The changes that the study is about: not the control's, and not the averages."""
+        return [self.changes[arm, language] for arm in self.compared for language in self.study.languages]
+
+    def rows(self) -> list[Row]:
+        """One for each language and arm. Languages that the parallel corpus lacks come last."""
+        languages = dict.fromkeys([*self.study.languages, *self.study.held_out])
+        return [self._row(arm, language) for language in languages for arm in self.arms]
+
+    def _row(self, arm: str, language: str) -> Row:
+        row: Row = {"language": language, "language_name": name_of(language), "tokenizer": arm}
+        row |= {"size": self.size, "budget": self.budget, "seeds": len(self.seeds)}
+        spreads = {}
+        if language in self.study.languages:
+            costs, tested = self.study.costs[arm, language], self.changes.get((arm, language))
+            row |= (
+                costs
+                if self.size == MAIN
+                else {key: costs[key] for key in ("premium", "tokens_per_sentence")}
+            )
+            row["against_baseline"] = tested.verdict if tested else "baseline"
+            row |= tested.columns("change") if tested else {"change": 0.0, "change_margin": None}
+            spreads["bits_per_sentence"] = self.bits_per_sentence(arm, language)
+            spreads["parallel_bits_per_byte"] = self.bits_per_byte("parallel", arm, language)
+        if language in self.study.held_out:
+            spreads["held_out_bits_per_byte"] = self.bits_per_byte("held-out", arm, language)
+        for key, spread in spreads.items():
+            row |= {key: spread.mean, f"{key}_deviation": spread.deviation}
+        return row
 
 
 class StudyResults:
     def __init__(self, stored: Mapping[str, Any]) -> None:
-        self.stored, self.baseline = stored, stored["baseline"]
-        self.arms = {arm["tokenizer"]: arm for arm in stored["arms"]}
+        self.stored, self.baseline, self.control = stored, stored["baseline"], stored["control"]
+        self.noun = "arm" if stored["base"] else "tokenizer"
         self.costs = {(row["tokenizer"], row["language"]): row for row in stored["costs"]}
         self.languages = list(dict.fromkeys(row["language"] for row in stored["costs"]))
         self.held_out = sorted({row["language"] for row in stored["scores"] if row["corpus"] == "held-out"})
-        self._scores = defaultdict(list)
-        for row in stored["scores"]:
-            self._scores[row["corpus"], row["tokenizer"], row["language"]].append(row)
+        places = dict.fromkeys(
+            [(MAIN, stored["budget"]), *((arm["size"], arm["budget"]) for arm in stored["arms"])]
+        )
+        self.panels = [Panel(self, *place) for place in places]
+        self.main = self.panels[0]
+        self.other_budget = next((each for each in self.panels[1:] if each.size == MAIN), None)
+        self.sizes = sorted(
+            (each for each in self.panels if each.budget == self.main.budget),
+            key=lambda each: each.parameters,
+        )
 
-    def bits_per_byte(self, corpus: str, tokenizer: str, language: str) -> Spread:
-        return Spread([row["bits_per_byte"] for row in self._scores[corpus, tokenizer, language]])
+    def mean_cost(self, arm: str, key: str) -> float:
+        return fmean(self.costs[arm, language][key] for language in self.languages)
 
-    def bits_per_sentence(self, tokenizer: str, language: str | None = None) -> Spread:
-        """With no language, each seed's mean over all of them."""
-        if language is None:
-            by_language = [self.bits_per_sentence(tokenizer, each).values for each in self.languages]
-            return Spread([fmean(seed) for seed in zip(*by_language, strict=True)])
-        rows, sentences = self._scores["parallel", tokenizer, language], self.stored["parallel"]["sentences"]
-        return Spread([row["bits_per_byte"] * row["bytes"] / sentences for row in rows])
-
-    def mean_cost(self, tokenizer: str, key: str) -> float:
-        return fmean(self.costs[tokenizer, language][key] for language in self.languages)
-
-    def change(self, tokenizer: str, language: str | None) -> tuple[float, float]:
-        """Bits per sentence against the baseline's, as a share of those, and its 95% margin."""
-        own, base = (self.bits_per_sentence(name, language) for name in (tokenizer, self.baseline))
-        return own.mean / base.mean - 1, own.margin(base) / base.mean
-
-    def verdict(self, tokenizer: str, language: str | None) -> str:
-        if tokenizer == self.baseline:
-            return "baseline"
-        change, margin = self.change(tokenizer, language)
-        if math.isinf(margin):  # one seed says nothing of the noise
-            return "untested"
-        return "within noise" if abs(change) <= margin else "better" if change < 0 else "worse"
-
-    def token_gap(self, tokenizer: str) -> float:
+    def token_gap(self, arm: str) -> float:
         """The costliest language's tokens as a multiple of the cheapest one's."""
-        tokens = [self.costs[tokenizer, language]["tokens_per_sentence"] for language in self.languages]
+        tokens = [self.costs[arm, language]["tokens_per_sentence"] for language in self.languages]
         return max(tokens) / min(tokens)
 
     def held_out_only(self) -> list[str]:
         return [name_of(language) for language in self.held_out if language not in self.languages]
 
-    def rows(self) -> list[dict[str, Any]]:
-        """One for each language and tokenizer. Languages that the parallel corpus lacks come last."""
-        languages = dict.fromkeys([*self.languages, *self.held_out])
-        return [self._row(tokenizer, language) for language in languages for tokenizer in self.arms]
+    def rows(self) -> list[Row]:
+        return [row for panel in self.panels for row in panel.rows()]
 
-    def findings(self) -> list[str]:
-        others = [name for name in self.arms if name != self.baseline]
-        found = [self._winner(), self._fairness(), *map(self._against_baseline, others), self._other_budget()]
-        if (removed := self.stored["parallel"].get("removed")) and any(removed.values()):
-            found.append(
-                f"The test text was kept out of training: {removed['documents']:,} document(s) that held "
-                f"some were left out, and {removed['trimmed']:,} trimmed."
-            )
-        return found
-
-    def cautions(self) -> list[str]:
-        cautions, parallel = [], self.stored["parallel"]
-        if parallel["also_trained_on"]:
-            cautions.append(
-                f"The models or a tokenizer learnt from {parallel['name']}, on which they are also compared. "
-                "This shows how a study works; publish no figure from it."
-            )
-        elif parallel["name"] == "sample":
-            cautions.append(
-                "The sample is model-written. This shows how a study works; publish no figure from it."
-            )
-        if (epochs := max(arm["most_epochs"] for arm in self.arms.values())) > MOST_EPOCHS:
-            cautions.append(
-                f"The models read some text {epochs:.1f} times, and may have learnt it by heart. "
-                "Give more text, or lower the budget or data.temperature."
-            )
-        return cautions
-
-    def _row(self, tokenizer: str, language: str) -> dict[str, Any]:
-        row: dict[str, Any] = {
-            "language": language,
-            "language_name": name_of(language),
-            "tokenizer": tokenizer,
-        }
-        row["seeds"], spreads = len(self.stored["seeds"]), {}
-        if language in self.languages:
-            row |= self.costs[tokenizer, language] | {"against_baseline": self.verdict(tokenizer, language)}
-            change, margin = self.change(tokenizer, language)
-            has_margin = tokenizer != self.baseline and math.isfinite(margin)
-            row |= {"change": change, "change_margin": margin if has_margin else None}
-            spreads["bits_per_sentence"] = self.bits_per_sentence(tokenizer, language)
-            spreads["parallel_bits_per_byte"] = self.bits_per_byte("parallel", tokenizer, language)
-        if language in self.held_out:
-            spreads["held_out_bits_per_byte"] = self.bits_per_byte("held-out", tokenizer, language)
-        for key, spread in spreads.items():
-            row |= {key: spread.mean, f"{key}_deviation": spread.deviation}
-        return row
-
-    def _winner(self) -> str:
-        best, second, *_ = sorted(self.arms, key=lambda name: self.bits_per_sentence(name).mean)
-        first, next_best = self.bits_per_sentence(best), self.bits_per_sentence(second)
-        budget, is_clear = self.stored["budget"], first.differs_from(next_best)
-        noise = f"That gap is {'beyond' if is_clear else 'within'} the noise between seeds."
-        if first.deviation is None:
-            noise = "One seed does not show how large the noise between seeds is: run more."
-        verdict = f"{best} gives the best model" if is_clear else "no tokenizer clearly gives the best model"
-        if first.deviation is None:
-            verdict = f"{best} leads, untested"
-        return (
-            f"At equal {budget} ({_SPELLERS[budget](self.arms[best])}), {verdict}. On average over "
-            f"{len(self.languages)} languages, a sentence takes {first:.1f} bits with {best}, "
-            f"and {next_best:.1f} with the next, {second}. {noise}"
-        )
-
-    def _fairness(self) -> str:
-        fairest, *others = sorted(self.arms, key=self.token_gap)
-        gaps = _listed(f"{self.token_gap(name):.2f}× with {name}" for name in others)
-        return (
-            f"The fairest tokenizer is {fairest}: its costliest language needs "
-            f"{self.token_gap(fairest):.2f}× the tokens of its cheapest, against {gaps}."
-        )
-
-    def _against_baseline(self, tokenizer: str) -> str:
-        parts = []
-        for verdict, words in _VERDICTS.items():
-            if names := [
-                name_of(each) for each in self.languages if self.verdict(tokenizer, each) == verdict
-            ]:
-                parts.append(
-                    f"{words} {'every language' if len(names) == len(self.languages) else _listed(names)}"
+    @cached_property
+    def trends(self) -> dict[tuple[str, Language], Tested]:
+        """How a change moves with each doubling of the parameters, from the seeds that all sizes have."""
+        doublings = np.log2([panel.parameters for panel in self.sizes])
+        doublings -= doublings.mean()
+        seeds = [seed for seed in self.main.seeds if all(seed in panel.seeds for panel in self.sizes)]
+        if not (seeds and np.ptp(doublings)):
+            return {}
+        factors = (doublings / np.square(doublings).sum()).tolist()
+        return tested_together(
+            {
+                (arm, language): Estimate.weighted_sum(
+                    factors, [panel.change(arm, language, seeds=seeds) for panel in self.sizes]
                 )
-        cache, time = (
-            self.mean_cost(tokenizer, key) / self.mean_cost(self.baseline, key)
-            for key in ("kv_bytes_per_sentence", "decode_seconds_per_sentence")
-        )
-        return (
-            f"Against {self.baseline}, the model with {tokenizer} is {'; '.join(parts)}. "
-            f"The same content takes {cache:.2f}× the cache and {time:.2f}× the decode time."
+                for arm in self.main.compared
+                for language in [*self.languages, AVERAGE]
+            }
         )
 
-    def _other_budget(self) -> str:
-        other = "compute" if self.stored["budget"] == "text" else "text"
-        spent = _listed(f"{_SPELLERS[other](arm)} for {name}" for name, arm in self.arms.items())
-        return f"Equal {self.stored['budget']} is not equal {other}: {spent}."
+    def gap_with_size(self, arm: str, language: Language) -> str:
+        trend = self.trends[arm, language]
+        if not trend.is_shown:
+            return trend.verdict
+        first, last = (
+            panel.changes[arm, language].estimate.value for panel in (self.sizes[0], self.sizes[-1])
+        )
+        if first * last < 0:
+            return "reverses"
+        return "grows" if math.copysign(1, first) * trend.estimate.value > 0 else "shrinks"
+
+    def size_rows(self) -> list[Row]:
+        return [
+            {"language": language or "average", "tokenizer": arm, "gap": self.gap_with_size(arm, language)}
+            | trend.columns("change_per_doubling")
+            | {
+                f"{key}_{panel.size}": panel.changes[arm, language].columns("change")[key]
+                for panel in self.sizes
+                for key in ("change", "change_margin")
+            }
+            for (arm, language), trend in self.trends.items()
+        ]
 
 
-def name_of(source: str) -> str:
+def name_of(source: Language) -> str:
     """A source that is no language keeps its own name."""
-    return language_name(source) if find_language(source) else source
-
-
-def spell_text(arm: Mapping[str, Any]) -> str:
-    return EngFormatter("B")(float(f"{arm['text_bytes']:.3g}"))
-
-
-def spell_flops(arm: Mapping[str, Any]) -> str:
-    return EngFormatter("FLOP")(float(f"{arm['flops']:.3g}"))
-
-
-_SPELLERS = {"text": spell_text, "compute": spell_flops}
-
-
-def _listed(items: Iterable[str]) -> str:
-    *first, last = items
-    return f"{', '.join(first)} and {last}" if first else last
+    return "Average" if source is None else language_name(source) if find_language(source) else source

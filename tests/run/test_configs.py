@@ -3,7 +3,7 @@ import pytest
 from jaxlm.corpus import language_code, load_parallel
 from jaxlm.errors import UserError
 from jaxlm.run.config_files import SHIPPED, read_config, read_settings
-from jaxlm.studies.study.pipeline import read_study
+from jaxlm.studies.study.config import read_study
 from jaxlm.studies.sweep import sweep_cells
 
 
@@ -41,8 +41,8 @@ def test_a_section_that_is_unset_and_set_again_starts_afresh(project):
 
 
 def test_the_languages_of_the_fineweb_study_have_parallel_text():
-    study, arms = read_study("study-fineweb2")
-    files = arms["bytes"]["corpus"]["files"]
+    main = read_study("study-fineweb2")[0]
+    study, files = main.study, main.arms["English BPE"]["corpus"]["files"]
     languages = {"eng_Latn", *(language_code(file.split("/")[-3]) for file in files[1:])}
     assert languages <= set(load_parallel("sample").lines)
     assert set(map(language_code, study.tokenizers["parity BPE"].weights)) == languages

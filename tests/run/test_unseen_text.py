@@ -11,8 +11,9 @@ from jaxlm.run.folder import RunFolder
 from jaxlm.run.plan import new_plan
 from jaxlm.run.stores import reachable_store
 from jaxlm.run.text import Text
-from jaxlm.studies.study.arms import learnt_from, plan_arm, read_parallel, sentences
-from jaxlm.studies.study.pipeline import read_study
+from jaxlm.studies.study.arms import plan_arms
+from jaxlm.studies.study.config import read_study
+from jaxlm.studies.study.parallel import learnt_from, read_parallel, sentences
 
 SAMPLE = jaxlm.load_parallel("sample").lines
 ENGLISH = [line for line in SAMPLE["eng_Latn"] if len(line) > 40]
@@ -90,16 +91,13 @@ def test_a_study_keeps_its_parallel_text_from_models_tokenizers_and_their_balanc
         ),
         "study.tokenizers.parity BPE={kind='parity-bpe', vocab_size=300, balance_on='text'}",
     ]
-    study, settings = read_study("study-quick", overrides)
-    parallel = read_parallel(study)
-    arms = [
-        plan_arm(name, settings[name], study, "study", sentences(parallel))
-        for name in ("bytes", "parity BPE")
-    ]
-    for arm in arms:
+    others = ["study.tokenizers.English BPE=", "study.tokenizers.mixture BPE=", "study.baseline="]
+    (size,) = read_study("study-quick", overrides + others)
+    parallel = read_parallel(size.study)
+    for arm in plan_arms(size, "study", sentences(parallel)):
         text = trained_text(arm.plan.store, arm.plan.tokenizer)
         assert not any(line in text for line in sentences(parallel))
         assert not knows_the_test_word(arm.plan.tokenizer)
         assert not learnt_from(arm, parallel)
     assert len(list(Path("study/prepared/.cleaned").glob("corpus-*"))) == 1
-    assert learnt_from(plan_arm("bytes", settings["bytes"], study, "leaky"), parallel)
+    assert learnt_from(plan_arms(size, "leaky")[0], parallel)

@@ -1,4 +1,4 @@
-"""The tokenizer study: matched models for several tokenizers, and what each costs each language."""
+"""The study: matched models for several tokenizers or ways to adapt, and what each gives each language."""
 
 from jaxlm.studies.study.config import StudyConfig
 from jaxlm.studies.study.pipeline import run_study

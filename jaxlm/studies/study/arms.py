@@ -1,159 +1,152 @@
-"""An arm of a study is one tokenizer, with the number of steps that the budget buys it."""
+"""An arm is one tokenizer or way to adapt, at one size, with the steps that each budget buys it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jaxlm.corpus import ParallelCorpus, language_code, load_parallel
+from jaxlm.config import Trust
 from jaxlm.errors import UserError
-from jaxlm.fertility import FertilityConfig, measure_fertility
-from jaxlm.model.cache import cache_bytes_per_token
-from jaxlm.prepare import holds_test_text, trained_shares
+from jaxlm.model import flops_per_token
+from jaxlm.report.study_results import CONTROL, MAIN
+from jaxlm.run.base import describe_base, load_base
 from jaxlm.run.config import RunConfig
-from jaxlm.run.config_files import Settings, merge
+from jaxlm.run.config_files import Settings, merge, nest
 from jaxlm.run.folder import PREPARED, RunFolder
 from jaxlm.run.plan import Plan, new_plan, resumed_plan
-from jaxlm.run.text import Text
+from jaxlm.run.recipe import ROW_TOKENS, values_of
+from jaxlm.run.text import BYTES_PER_TOKEN, Text
 from jaxlm.storage.places import place_at
-from jaxlm.studies.study.config import StudyConfig
-from jaxlm.studies.sweep import Cell, label
-from jaxlm.train.throughput import flops_per_token
+from jaxlm.studies.study.config import Budget, Size
+from jaxlm.studies.sweep import label
+
+CONTROL_SEEDS = 2**31
+"""How far the control's seeds lie from the baseline's."""
+CHOSEN_ONCE = (
+    *("data.length", "train.batch_size", "adapt.fit_tokens"),
+    *("optimizer.learning_rate", "optimizer.warmup_steps"),
+)
+"""With a base, these follow from the length of a run. All of an arm's runs keep what its first plan chose."""
 
 
 @dataclass(frozen=True)
 class Arm:
     name: str
+    size: Size
     plan: Plan
     settings: Settings
-    steps: int
-    bytes_per_step: float
     held_back_all: bool
     """Whether it started with the test text that the study has now."""
+    steps: dict[Budget, int] = field(default_factory=dict)
+    """The study's own budget comes first."""
+
+    def config(self, seed: int, budget: Budget) -> RunConfig:
+        seed = (seed + CONTROL_SEEDS) % 2**32 if self.is_control else seed
+        return RunConfig.parse(merge(self.settings, {"train": {"steps": self.steps[budget], "seed": seed}}))
 
     @property
-    def tokens(self) -> int:
-        return self.steps * self.plan.config.train.batch_size * self.plan.config.row_length
+    def is_control(self) -> bool:
+        return self.size.study.control and self.name == CONTROL
 
-    def cell(self, seed: int) -> Cell:
-        train = {"train": {"steps": self.steps, "seed": seed}}
-        return Cell(cell_name(self.name, seed), RunConfig.parse(merge(self.settings, train)))
+    def folder(self, out: str, seed: int, budget: Budget) -> RunFolder:
+        """Budgets that buy the same steps share a run."""
+        is_own = self.steps[budget] == self.steps[self.size.study.budget]
+        name = cell_name(self.name, self.size.name, seed)
+        return RunFolder(f"{out}/{name}" if is_own else f"{out}/{name},equal={budget}")
 
-    def spending(self) -> dict[str, Any]:
-        """Both budgets: the one that was made equal, and the other."""
+    def spent(self, budget: Budget, steps: int) -> float:
+        """Bytes or operations. Replay is compute and not text; the fitting of new rows is both."""
         config = self.plan.config
-        return {
-            "tokenizer": self.name,
-            "vocab_size": self.plan.tokenizer.vocab_size,
-            "steps": self.steps,
-            "tokens": self.tokens,
-            "text_bytes": round(self.steps * self.bytes_per_step),
-            "flops": self.tokens * flops_per_token(config.model, config.row_length),
-            "most_epochs": max(share.epochs for share in self.plan.mixture.shares(self.steps)),
-        }
+        step_tokens = config.train.batch_size * config.row_length
+        fitting = config.adapt.fit_tokens / step_tokens
+        if budget == "compute":
+            return (steps + fitting) * step_tokens * flops_per_token(config.model, config.row_length)
+        shares, sources = self.plan.mixture.shares(1), self.plan.store.train
+        step_bytes = sum(share.epochs * sources[share.source].text_bytes for share in shares)
+        return (steps * (1 - config.replay.share) + fitting) * step_bytes
 
-
-def cell_name(tokenizer: str, seed: int) -> str:
-    return f"{label(tokenizer.replace(' ', '-'))},seed={seed}"
-
-
-def arm_settings(settings: Settings, study: StudyConfig, name: str) -> Settings:
-    if "base" in settings or "store" in settings:
-        raise UserError(
-            "A study trains every model from nothing, on text. Give [corpus], and no base or store."
-        )
-    # Mixing by bytes gives every arm the same mixture of text.
-    own = {"tokenizer": study.tokenizers[name].model_dump(exclude_unset=True), "data": {"weigh_by": "bytes"}}
-    return merge(settings, own)
-
-
-def plan_arm(
-    name: str, settings: Settings, study: StudyConfig, out: str, test_texts: Sequence[str] = ()
-) -> Arm:
-    plan, text = _plan(name, settings, out, test_texts)
-    bytes_per_step = sum(
-        share.epochs * plan.store.train[share.source].text_bytes for share in plan.mixture.shares(1)
-    )
-    config = plan.config
-    tokens_per_step = config.train.batch_size * config.row_length
-    flops_per_step = tokens_per_step * flops_per_token(config.model, config.row_length)
-    steps = round(study.flops / flops_per_step if study.flops else (study.text_bytes or 0) / bytes_per_step)
-    if steps <= (warmup := config.optimizer.warmup_steps):
-        raise UserError(
-            f"The budget buys {name} {steps:,} steps, and the warm-up takes {warmup:,}. "
-            "Raise the budget, or lower optimizer.warmup_steps or train.batch_size."
-        )
-    return Arm(name, plan, settings, steps, bytes_per_step, plan.record.test_texts == text.tests_fingerprint)
-
-
-def _plan(name: str, settings: Settings, out: str, test_texts: Sequence[str]) -> tuple[Plan, Text]:
-    """An arm that has started keeps its tokenizer and tokens, so that later seeds are like the first."""
-    opening = cell_name(name, 0).removesuffix("0")
-    folders = (RunFolder(f"{out}/{cell}") for cell in place_at(out).names() if cell.startswith(opening))
-    if (started := next((folder for folder in folders if folder.is_run), None)) is None:
-        text = Text(RunConfig.parse(settings), f"{out}/{PREPARED}", test_texts)
-        return new_plan(text), text
-    train = started.read_record().config.train.model_dump(include={"steps", "seed"})
-    text = Text(RunConfig.parse(merge(settings, {"train": train})), f"{out}/{PREPARED}", test_texts)
-    return resumed_plan(text, started, text.contents, None, None), text
-
-
-def read_parallel(study: StudyConfig) -> ParallelCorpus:
-    """The documents of the parallel corpus that the study measures, in every language that it may."""
-    corpus = load_parallel(study.parallel, study.languages or None, reference=study.reference)
-    names = list(dict.fromkeys(corpus.document_ids))
-    count = min(len(names), study.documents or len(names))
-    chosen = {names[index * len(names) // count] for index in range(count)}
-    kept = [line for line, name in enumerate(corpus.document_ids) if name in chosen]
-    lines = {language: [corpus.lines[language][line] for line in kept] for language in corpus.lines}
-    return replace(corpus, lines=lines, document_ids=[corpus.document_ids[line] for line in kept])
-
-
-def in_measured_languages(corpus: ParallelCorpus, study: StudyConfig, plan: Plan) -> ParallelCorpus:
-    wanted = {language_code(study.reference), *(corpus.lines if study.languages else plan.store.train)}
-    if len(languages := sorted(wanted & set(corpus.lines))) < 2:
-        raise UserError(
-            f"{study.parallel} has fewer than two of the corpus's languages ({', '.join(plan.store.train)}). "
-            "Name files for their languages, or set study.languages."
-        )
-    return replace(corpus, lines={language: corpus.lines[language] for language in languages})
-
-
-def sentences(corpus: ParallelCorpus) -> list[str]:
-    return [line for lines in corpus.lines.values() for line in lines]
-
-
-def learnt_from(arm: Arm, parallel: ParallelCorpus) -> bool:
-    """Whether the model or its tokenizer saw this text, as it may have if the test text changed later."""
-    plan, texts = arm.plan, sentences(parallel)
-    if any(trained_shares(plan.store, plan.tokenizer, texts)):
-        return True
-    tokenizer = plan.config.tokenizer
-    if arm.held_back_all or not (tokenizer and tokenizer.is_parity_aware):
-        return False
-    name = "flores200:dev" if tokenizer.balance_on in (None, "flores200") else str(tokenizer.balance_on)
-    return any(map(holds_test_text(texts), sentences(load_parallel(name))))
-
-
-def count_tokens(arm: Arm, parallel: ParallelCorpus, study: StudyConfig) -> list[dict[str, Any]]:
-    """Each language's cost in tokens and cache. A tokenizer that loses any text is refused."""
-    tokenizer, store, model = arm.plan.tokenizer, arm.plan.store, arm.plan.config.model
-    texts = [(name, parallel.documents(name)) for name in parallel.lines]
-    for language, documents in texts + [(name, store.validation_texts(name)) for name in store.validation]:
-        if list(map(tokenizer.decode, tokenizer.encode_batch(documents))) != documents:
+    def buying(self, budget: Budget, amount: float) -> "Arm":
+        fixed = self.spent(budget, 0)
+        steps = round((amount - fixed) / (self.spent(budget, 1) - fixed))
+        if steps <= (warmup := self.plan.config.optimizer.warmup_steps):
             raise UserError(
-                f"The tokenizer {arm.name} loses text in {language}, so its bits would be for other text. "
-                "Use one that round-trips, such as a byte-level BPE without a normaliser."
+                f"The budget buys {self.name} {steps:,} steps, and the warm-up takes {warmup:,}. "
+                "Raise the budget, or lower optimizer.warmup_steps or train.batch_size."
             )
-    rows = measure_fertility(parallel, {arm.name: tokenizer}, FertilityConfig(reference=study.reference)).rows
-    bytes_per_token = cache_bytes_per_token(model)
-    return [
-        {
-            "tokenizer": arm.name,
-            "language": row.language,
-            "language_name": row.language_name,
-            "premium": row.premium,
-            "tokens_per_sentence": row.tokens / row.lines,
-            "kv_bytes_per_sentence": bytes_per_token * row.tokens / row.lines,
+        return replace(self, steps=self.steps | {budget: steps})
+
+    def spending(self, budget: Budget) -> dict[str, Any]:
+        """Both quantities: the one that was made equal, and the other."""
+        config, steps = self.plan.config, self.steps[budget]
+        return {
+            "vocab_size": self.plan.tokenizer.vocab_size,
+            "steps": steps,
+            "tokens": steps * config.train.batch_size * config.row_length + config.adapt.fit_tokens,
+            "text_bytes": round(self.spent("text", steps)),
+            "flops": round(self.spent("compute", steps)),
+            "most_epochs": max(share.epochs for share in self.plan.mixture.shares(steps))
+            * (1 - config.replay.share),
         }
-        for row in rows
-    ]
+
+
+def cell_name(arm: str, size: str, seed: int) -> str:
+    at_size = "" if size == MAIN else f",size={label(size.replace(' ', '-'))}"
+    return f"{label(arm.replace(' ', '-'))}{at_size},seed={seed}"
+
+
+def one_for_each_store(arms: Iterable[Arm]) -> list[Arm]:
+    """Sizes and the control share an arm's tokens, which need checking only once."""
+    first: dict[str, Arm] = {}
+    return [arm for arm in arms if first.setdefault(arm.plan.store.fingerprint, arm) is arm]
+
+
+def started_runs(out: str, arm: str, size: str) -> list[RunFolder]:
+    opening = cell_name(arm, size, 0).removesuffix("0")
+    folders = (
+        RunFolder(f"{out}/{name}") for name in sorted(place_at(out).names()) if name.startswith(opening)
+    )
+    return [folder for folder in folders if folder.is_run]
+
+
+def plan_arms(size: Size, out: str, test_texts: Sequence[str] = (), trust_code: Trust = False) -> list[Arm]:
+    study = size.study
+    arms = {
+        name: _plan_arm(name, size, out, test_texts, trust_code).buying(
+            study.budget, study.flops or study.text_bytes or 0
+        )
+        for name in study.names
+    }
+    baseline = arms[study.baseline_name]
+    control = [replace(baseline, name=CONTROL)] if study.control else []
+    if study.both_budgets:
+        other: Budget = "compute" if study.budget == "text" else "text"
+        amount = baseline.spent(other, baseline.steps[study.budget])
+        arms = {name: arm.buying(other, amount) for name, arm in arms.items()}
+    return [*arms.values(), *control]
+
+
+def _plan_arm(name: str, size: Size, out: str, test_texts: Sequence[str], trust_code: Trust) -> Arm:
+    """An arm that has started keeps its tokenizer and tokens, so that later seeds are like the first."""
+    settings, study = size.arms[name], size.study
+    config = RunConfig.parse(settings)
+    base = load_base(config, trust_code) if config.base else None
+    origin = describe_base(base, config) if base else None
+
+    def text_with(settings: Settings, train: Settings) -> Text:
+        return Text(RunConfig.parse(merge(settings, {"train": train})), f"{out}/{PREPARED}", test_texts)
+
+    def with_choices(config: RunConfig) -> Settings:
+        chosen = values_of(config, CHOSEN_ONCE) if base else {}
+        return functools.reduce(merge, [*(nest(*each) for each in chosen.items()), settings], {})
+
+    if started := started_runs(out, name, size.name):
+        stored = started[0].read_record().config
+        text = text_with(with_choices(stored), stored.train.model_dump(include={"steps", "seed"}))
+        plan = resumed_plan(text, started[0], text.contents, base, origin)
+    elif base:  # its recipe, and an extension's size, need to know about how long the run will be
+        per_token = flops_per_token(base.config, ROW_TOKENS) if study.flops else BYTES_PER_TOKEN
+        tokens = max(1, round((study.flops or study.text_bytes or 0) / per_token))
+        plan = new_plan(text := text_with(settings, {"tokens": tokens}), base, origin)
+    else:
+        plan = new_plan(text := text_with(settings, {}))
+    return Arm(name, size, plan, with_choices(plan.config), plan.record.test_texts == text.tests_fingerprint)
