@@ -13,6 +13,7 @@ from jaxtyping import PRNGKeyArray
 
 from jaxlm.config import import_object
 from jaxlm.data import Batch
+from jaxlm.data.batch import batch_part
 from jaxlm.errors import UserError
 from jaxlm.kernels.products import full_precision
 from jaxlm.model import ModelConfig, Params, inherit_params, init_params, loss_and_metrics
@@ -131,7 +132,7 @@ class Trainer:
 
     def validate(self, params: Params, batches: Iterable[Batch]) -> dict[str, float | None]:
         """`val_loss`, and `val_NAME` for each metric. Every host gives the same whole batches."""
-        placed = (self.place(functools.partial(_part, batch)) for batch in batches)
+        placed = (self.place(functools.partial(batch_part, batch)) for batch in batches)
         results = jax.device_get([self._evaluate(params, batch) for batch in placed])
         if not (targets := math.fsum(count for _, (count, _) in results)):
             return {"val_loss": None}
@@ -201,10 +202,6 @@ def micro_batch_size(config: TrainConfig, mesh: AnyMesh) -> int:
 
 def _size(tree: Params) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(tree))
-
-
-def _part(batch: Batch, part: int, parts: int) -> Batch:
-    return jax.tree.map(lambda rows: np.split(np.asarray(rows), parts)[part], batch)
 
 
 @jax.jit
