@@ -45,7 +45,7 @@ def save_study_figure(results: StudyResults, stem: Path) -> None:
         for each in (main, other)
         if each
     ]
-    panels = [
+    panels: list[tuple[str, str, Point]] = [
         ("Premium", "Tokens ÷ the reference's", cost("premium")),
         ("KV cache", "KiB per sentence", cost("kv_bytes_per_sentence", 1 / 1024)),
         ("Decode time", "ms per sentence", cost("decode_seconds_per_sentence", 1000)),
