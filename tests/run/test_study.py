@@ -109,11 +109,11 @@ def test_a_budget_of_compute_is_equal_in_compute_and_not_in_text(tmp_path):
 
 
 def test_the_first_seeds_of_every_size_come_before_more_seeds():
-    sizes = ["study.sizes.small={model.width=8, study.seeds=[0, 1]}", "study.seeds=[0, 1, 2, 3]"]
+    sizes = ["study.sizes.small={model.width=8, study.seeds=[0, 1]}", "study.seeds=[0, 1, 2, 3, 4]"]
     order = cell_order(read_study("study-quick", [*SMALL, *sizes, "study.control=true"]))
     rounds = [(size, seed) for arm, size, seed in order.values() if arm == "bytes"]
-    assert rounds == [("main", 0), ("main", 1), ("main", 2), ("small", 0), ("small", 1), ("main", 3)]
-    assert [name for name in order if "control" in name] == [f"control,seed={seed}" for seed in range(4)]
+    assert rounds == [*(("main", seed) for seed in range(4)), ("small", 0), ("small", 1), ("main", 4)]
+    assert [name for name in order if "control" in name] == [f"control,seed={seed}" for seed in range(5)]
 
 
 @pytest.mark.parametrize(

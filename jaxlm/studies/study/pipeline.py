@@ -22,8 +22,8 @@ from jaxlm.studies.study.parallel import (
 from jaxlm.studies.study.runs import Shared, run_seed
 from jaxlm.studies.sweep import MARKER, Cell, claim_folder, run_cells
 
-FIRST_SEEDS = 3
-"""The fewest that give a useful interval."""
+FIRST_SEEDS = 4
+"""Up to here, each seed narrows an interval by more than a third."""
 
 
 def cell_order(sizes: Sequence[Size]) -> dict[str, tuple[str, str, int]]:
