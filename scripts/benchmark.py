@@ -21,12 +21,12 @@ import numpy as np
 from jaxlm.data import shift
 from jaxlm.generate import GenerationConfig, Sampler, decode, first_token, prefill
 from jaxlm.kernels import check
-from jaxlm.model import KVCache, ModelConfig, choose_kernel, cross_entropy, init_params
+from jaxlm.model import KVCache, ModelConfig, choose_kernel, cross_entropy, flops_per_token, init_params
 from jaxlm.model.kernel_choice import attention_shapes, for_decoding
 from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.train import OptimizerConfig, TrainConfig, Trainer, init_state, make_optimizer, train_step
 from jaxlm.train.allocator import reuse_step_memory
-from jaxlm.train.throughput import flops_per_token, peak_tflops
+from jaxlm.train.throughput import peak_tflops
 from jaxlm.train.tuning import tune
 
 GPT = {"positions": "learned", "norm": "layer", "mlp": "gelu"}

@@ -5,6 +5,7 @@ python experiments/adaptation/run.py $JAXLM_DATA/wikipedia zho_Hant --tokens 100
 
 import argparse
 import json
+import shutil
 from pathlib import Path
 
 import jaxlm
@@ -39,8 +40,16 @@ def main() -> None:
     ]
     if given.extend:
         settings += [f"tokenizer.extend={BASE}", f"tokenizer.vocab_size={given.extend}"]
+
+    def share_base_scores(plan: dict) -> None:
+        """They take minutes, and are the same for every run on a language. A run checks that they fit it."""
+        mine = given.runs / name / "before.json"
+        if not mine.exists() and (found := sorted(given.runs.glob(f"{given.language}-*/before.json"))):
+            shutil.copy(found[0], mine)
+
     reuse_step_memory()
-    result = jaxlm.run_config("adapt", given.runs / name, [*settings, *given.settings])
+    settings += given.settings
+    result = jaxlm.run_config("adapt", given.runs / name, settings, on_plan=share_base_scores)
 
     kept = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     kept[name] = {key: result[key] for key in ("vocab_size", "settings", "verdict")}

@@ -13,10 +13,11 @@ from jaxlm.run.loading import checkpoint_step, find_run, load
 from jaxlm.run.plan import Plan
 from jaxlm.tokenizers import new_token_pieces, start_id
 from jaxlm.train.adapt import grow_vocabulary
-from jaxlm.train.new_rows import fit_new_rows
+from jaxlm.train.extension import draw_snippets, fit_extension, token_counts
 
 STATE_DEPENDS_ON = (
     "optimizer.name",
+    "optimizer.interpolation",
     "adapt.",
     "model.vocab_size",
     "model.attention",
@@ -48,7 +49,7 @@ def describe_base(base: LanguageModel, config: RunConfig) -> Base:
     )
 
 
-def first_weights(plan: Plan, base: LanguageModel, origin: Base) -> Params:
+def first_weights(plan: Plan, base: LanguageModel, origin: Base, frozen: frozenset[str]) -> Params:
     config, params = plan.config, base.params
     pieces = new_token_pieces(base.tokenizer, plan.tokenizer)
     started = pieces | control_pieces(base.tokenizer, plan.tokenizer, origin.untrained)
@@ -63,7 +64,8 @@ def first_weights(plan: Plan, base: LanguageModel, origin: Base) -> Params:
     shares = zip(plan.mixture.sources, plan.mixture.shares(1), strict=True)
     streams = [(source.documents.tokens, share.share) for source, share in shares if share.share]
     start = start_id(plan.tokenizer) or 0
-    return fit_new_rows(body, params, pieces, streams, start, config.adapt.fit_tokens, config.train.seed)
+    snippets = draw_snippets(streams, start, config.adapt.fit_tokens, body.context, config.train.seed)
+    return fit_extension(body, params, frozen, pieces, snippets, token_counts(streams, body.vocab_dim))
 
 
 def trunk_with_state(config: RunConfig, step: int) -> RunFolder:

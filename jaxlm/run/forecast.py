@@ -22,7 +22,7 @@ from jaxlm.run.folder import Base
 from jaxlm.run.loading import find_run
 from jaxlm.run.rate import with_rate
 from jaxlm.run.recipe import Material, settle
-from jaxlm.run.resolve import resolve
+from jaxlm.run.resolve import computes_as_base, resolve
 from jaxlm.storage import as_damage, read_record
 from jaxlm.storage.places import place_at
 from jaxlm.tokenizers import load_tokenizer
@@ -50,8 +50,10 @@ def forecast(config: RunConfig, trust_code: bool = False) -> dict[str, Any]:
         return data_tokens / (config.train.batch_size * config.row_length)
 
     is_extended = bool(base and vocab_size > base.model.vocab_dim)
-    material = Material(data_tokens or 0, epoch_steps, has_new_tokens=is_extended)
-    config = with_rate(settle(resolve(config, vocab_size, base), material)[0])
+    config = resolve(config, vocab_size, base)
+    as_base = not is_extended and computes_as_base(config.model, base)
+    material = Material(data_tokens or 0, epoch_steps, has_new_tokens=is_extended, starts_as_base=as_base)
+    config = with_rate(settle(config, material)[0])
     mesh = imagined_mesh(config.mesh)
     trainer = Trainer(config.model, config.optimizer, config.train, mesh, config.adapt)
     state, length = trainer.abstract_state, config.row_length

@@ -308,7 +308,7 @@ class Run:
             return self._restore(trunk, trunk.checkpoints(), step, checkpoints)
         if not self.origin:
             return trainer.init()
-        params = first_weights(plan, self.base(), self.origin)
+        params = first_weights(plan, self.base(), self.origin, trainer.frozen)
         if self.lender:
             names = shared_names(params, self.base().params, trainer.frozen)
             checkpoints.borrowed = Borrowed(addresses(self.lender, self.folder), self.origin.weights, names)

@@ -24,7 +24,7 @@ from jaxlm.run.identity import (
     settings_identity,
 )
 from jaxlm.run.recipe import Material, settle, values_of, with_steps
-from jaxlm.run.resolve import resolve
+from jaxlm.run.resolve import computes_as_base, resolve
 from jaxlm.tokenizers import Tokenizer, new_token_pieces, start_id
 from jaxlm.tokenizers.chat import terminator_ids
 from jaxlm.tokenizers.protocol import without_document_start
@@ -52,7 +52,7 @@ class Plan:
         return single_pass(self.store.validation, self.config.data, self.config.row_length, rows)
 
     def with_weights(self, params: Params) -> LanguageModel:
-        model = self.config.model.model_copy(update={"kernel": "auto"})  # a named one is for training
+        model = self.config.model.for_inference()
         return LanguageModel(model, params, self.tokenizer, self.record.end_ids, self.record.adds_start)
 
 
@@ -143,12 +143,14 @@ def _settle(
         return EPOCH_SAMPLE * sum(each.tokens for each in drawn) / sum(each.tokens_drawn for each in drawn)
 
     sources = store.train.values()
+    has_new_tokens = bool(base and tokenizer.vocab_size > (base.tokenizer_size or base.model.vocab_dim))
     material = Material(
         tokens=sum(len(each.tokens) for each in sources),
         epoch_steps=epoch_steps,
         longest_chat=_longest_chat(store, config.data.drop_long_chats),
         has_pairs=any(each.paired for each in sources),
-        has_new_tokens=bool(base and tokenizer.vocab_size > (base.tokenizer_size or base.model.vocab_dim)),
+        has_new_tokens=has_new_tokens,
+        starts_as_base=not has_new_tokens and computes_as_base(config.model, base),
     )
     if stored and stored.test_texts is None:  # the first format had the same defaults with a base as without
         return with_steps(config, material), ()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxlm.errors import UserError
 from jaxlm.progress import track
 from jaxlm.run.config import RunConfig
-from jaxlm.run.recipe import replace, usual_rate
+from jaxlm.run.recipe import usual_rate, with_setting
 from jaxlm.train import OptimizerConfig, Trainer, TrainState
 from jaxlm.train.rate_search import search_rate
 from jaxlm.train.shared_step import Compiled, sharing_step
@@ -25,7 +25,7 @@ def with_rate(config: RunConfig, rate: float | None = None) -> RunConfig:
     if config.optimizer.learning_rate != "auto":
         return config
     first = usual_rate(config) if config.base else OptimizerConfig().learning_rate
-    return replace(config, "optimizer.learning_rate", rate or first)
+    return with_setting(config, "optimizer.learning_rate", rate or first)
 
 
 def run_trials(
@@ -43,11 +43,11 @@ def run_trials(
     """
     whole, compiled = config.train.steps, {} if compiled is None else compiled
     steps = min(whole, MOST_STEPS, max(FEWEST_STEPS, round(share * whole)))
-    short = replace(config, "train.steps", steps)
-    short = replace(short, "optimizer.warmup_steps", config.optimizer.warmup_steps * steps // whole)
+    short = with_setting(config, "train.steps", steps)
+    short = with_setting(short, "optimizer.warmup_steps", config.optimizer.warmup_steps * steps // whole)
 
     def loss_at(rate: float) -> float:
-        trainer = sharing_step(make_trainer(replace(short, "optimizer.learning_rate", rate)), compiled)
+        trainer = sharing_step(make_trainer(with_setting(short, "optimizer.learning_rate", rate)), compiled)
         state = jax.tree.map(jnp.copy, first)  # a step donates its state
         for step in track(range(steps), f"Trying a rate of {rate:.2g}", steps):
             state, _ = trainer.step(state, trainer.place(functools.partial(read_part, step)))

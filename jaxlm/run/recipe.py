@@ -16,14 +16,18 @@ from jaxlm.run.config import RunConfig
 ROW_TOKENS, STEP_TOKENS, LARGEST_STEP_TOKENS = 256, 1024, 2**19
 RATE_TIMES_WIDTH = 0.024
 """At `STEP_TOKENS` a step: 4e-5 for a model that is 576 wide."""
-LORA_BOOST, NEW_TOKENS_BOOST = 10, 4
+LORA_BOOST, NEW_TOKENS_BOOST = 10, 2.5
 PAIRS_RATE_SHARE, FEWEST_PAIR_ROWS = 0.1, 8
 """A pair gives one number to learn from, where a reply gives one for each token."""
-REPLAY_SHARE, FIT_SHARE, MOST_FIT_TOKENS = 0.1, 0.15, 1_000_000
+REPLAY_SHARE, FIT_SHARE, MOST_FIT_TOKENS = 0.1, 0.35, 1_000_000
+MOMENTUM_SHARE = 0.02
+"""Of a run's steps. A trained model's loss is sharp, and a longer memory overshoots."""
+INTERPOLATION, MOST_INTERPOLATED_TOKENS = 0.7, 10_000_000
+"""A longer run has more to lose by it, and enough replay to do without."""
 VALIDATIONS = 4
 SHOWN_SETTINGS = (
     *("base", "train.steps", "train.batch_size", "data.length", "optimizer.learning_rate"),
-    *("optimizer.warmup_steps", "replay.share", "adapt.fit_tokens"),
+    *("optimizer.warmup_steps", "optimizer.interpolation", "replay.share", "adapt.fit_tokens"),
 )
 
 
@@ -38,6 +42,8 @@ class Material:
     """In tokens, or 0 for raw text."""
     has_new_tokens: bool = False
     has_pairs: bool = False
+    starts_as_base: bool = False
+    """Whether the first weights compute what the base does."""
 
 
 def settle(
@@ -50,14 +56,14 @@ def settle(
         nonlocal config
         section, name = key.split(".")
         if name not in getattr(given, section).model_fields_set:
-            config = replace(config, key, (kept or {}).get(key, value))
+            config = with_setting(config, key, (kept or {}).get(key, value))
             chosen.append(key)
 
     train = config.train
     if config.base is None or config.optimizer.from_base:
         return with_steps(config, material), ()
     if not (train.tokens or train.epochs or "steps" in train.model_fields_set):
-        config = replace(config, "train.epochs", 1.0)
+        config = with_setting(config, "train.epochs", 1.0)
     budget = train.tokens or (config.train.epochs or 0) * material.tokens
     # The batch that a run can make use of grows with about the root of its tokens.
     step_tokens = min(LARGEST_STEP_TOKENS, max(STEP_TOKENS, 2 * math.sqrt(budget)))
@@ -82,6 +88,12 @@ def settle(
     choose("optimizer.decay_fraction", 0.6)
     choose("optimizer.final_fraction", 0.0)
     choose("optimizer.weight_decay", 0.0)
+    if is_text:
+        choose("optimizer.beta1", round(min(0.9, max(0.0, 1 - 1 / (MOMENTUM_SHARE * steps))), 2))
+        choose("optimizer.beta2", 0.99)
+        # New tokens, parts or positions make the first weights a bad model, and no place to go back to.
+        if material.starts_as_base and budget <= MOST_INTERPOLATED_TOKENS:
+            choose("optimizer.interpolation", INTERPOLATION)
     choose("train.validate_every", min(1000, max(25, math.ceil(steps / VALIDATIONS))))
     return config, tuple(chosen)
 
@@ -108,7 +120,7 @@ def values_of(config: RunConfig, keys: tuple[str, ...]) -> dict[str, Any]:
     return {key: functools.reduce(getattr, key.split("."), config) for key in keys}
 
 
-def replace(config: RunConfig, key: str, value: Any) -> RunConfig:
+def with_setting(config: RunConfig, key: str, value: Any) -> RunConfig:
     section, name = key.split(".")
     return config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
 
@@ -127,5 +139,5 @@ def _untied(config: RunConfig) -> RunConfig:
     if not (config.adapt.fit_tokens and config.model.tied_head):
         return config
     if "embedding" in (unfreeze := config.adapt.unfreeze or ()):
-        config = replace(config, "adapt.unfreeze", (*unfreeze, "head"))
-    return replace(config, "model.tied_head", False)
+        config = with_setting(config, "adapt.unfreeze", (*unfreeze, "head"))
+    return with_setting(config, "model.tied_head", False)

@@ -7,10 +7,10 @@ from jaxlm.data.mixture import Mixture
 from jaxlm.generate import generate
 from jaxlm.model import LanguageModel
 from jaxlm.prepare import TokenizedDocuments, holds_test_text
+from jaxlm.prepare.framing import boundaries
 from jaxlm.progress import progress_bar
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.plan import Plan
-from jaxlm.tokenizers import start_id
 from jaxlm.train.hosts import from_first_host
 
 REPLAY = "replay"
@@ -37,7 +37,7 @@ def with_replay(
         drawn = sample_base(base(), min(MOST_SAMPLED_TOKENS, round(tokens)), config.train.seed)
         samples = [sample for sample in drawn if not is_test_text(sample[0])]
         from_first_host(lambda: folder.write_result({"samples": samples}, REPLAY))
-    start, end = ([] if id is None else [id] for id in (start_id(plan.tokenizer), plan.tokenizer.eos_id))
+    start, end = boundaries(plan.tokenizer)
     documents = [start + plan.tokenizer.encode(text) + end * is_whole for text, is_whole in samples]
     size = sum(len(text.encode()) for text, _ in samples)
     return _mixed_in(plan, {REPLAY: replace(TokenizedDocuments.from_lists(documents), text_bytes=size)})
@@ -52,7 +52,8 @@ def sample_base(base: LanguageModel, tokens: int, seed: int) -> Samples:
         while tokens > 0:
             seed = (seed + 1) % 2**32
             for each in generate(base, prompts, temperature=1, max_new_tokens=length, seed=seed).completions:
-                samples.append((each.text, each.finish_reason == "end"))
+                text = each.text.partition("\ufffd")[0]  # broken bytes would be replayed as that character
+                samples.append((text, each.finish_reason == "end" and text == each.text))
                 tokens -= len(each.ids) + 1
                 advance(len(each.ids) + 1)
     return samples

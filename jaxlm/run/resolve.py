@@ -51,6 +51,12 @@ def _model(config: ModelConfig, vocab_size: int, base: Base | None) -> ModelConf
     return check_parts(model)
 
 
+def computes_as_base(model: ModelConfig, base: Base | None) -> bool:
+    """Whether the base's weights give the base's results in this model."""
+    ignored = {*HOW_COMPUTED, "dtype", "dropout", "tied_head", "vocab_size"}
+    return base is not None and model.model_dump(exclude=ignored) == base.model.model_dump(exclude=ignored)
+
+
 def _adapt(config: RunConfig, base: Base, has_new_tokens: bool) -> AdaptConfig:
     """LoRA freezes the base. What the base never had must still learn."""
     adapt = config.adapt

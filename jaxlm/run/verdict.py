@@ -7,6 +7,8 @@ from dataclasses import asdict, replace
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from jaxlm.evaluate.packed import score_tokens
 from jaxlm.generate import generate
 from jaxlm.intervals import Items, compare_rows
@@ -49,8 +51,9 @@ def reply_scores(model: LanguageModel, plan: Plan) -> Rows:
         if held_out.scored is None or held_out.paired or held_out.tokens.max() >= model.tokenizer.vocab_size:
             continue
         spans = [slice(*bounds) for bounds in pairwise(held_out.offsets)]
-        marked = [(held_out.tokens[span].tolist(), held_out.scored[span].tolist()) for span in spans]
-        replies = [held_out.tokens[span][held_out.scored[span]].tolist() for span in spans]
+        is_text = held_out.scored & ~np.isin(held_out.tokens, list(plan.tokenizer.control_tokens.values()))
+        marked = [(held_out.tokens[span].tolist(), is_text[span].tolist()) for span in spans]
+        replies = [held_out.tokens[span][is_text[span]].tolist() for span in spans]
         scores = score_tokens(model, marked, min(plan.config.row_length, model.config.context))
         items = Items(
             totals=[-float(score.log_probs.sum()) / math.log(2) for score in scores],

@@ -31,6 +31,8 @@ class OptimizerConfig(Config):
     """On matrices, embeddings included; never on norms and biases."""
     clip: NonNegativeFloat = 1.0
     """The largest global gradient norm. 0 clips nothing."""
+    interpolation: float = Field(default=1.0, gt=0, le=1)
+    """The share of the run's change to its first weights that the last step keeps (WiSE-FT)."""
     from_base: bool = False
     """Take the optimiser's state and the step from the `base` run. `train.steps` then includes its steps."""
 
@@ -105,4 +107,4 @@ class AdaptConfig(Config):
     lora_targets: Names = Field(default=("attention", "mlp"), min_length=1)
     """Patterns of the kernels that get an addition."""
     fit_tokens: NonNegativeInt = 0
-    """Tokens spent on fitting an extension's rows before training, which unties the head. 15% if unset."""
+    """Tokens on which an extended model is distilled from its base first. This unties the head."""

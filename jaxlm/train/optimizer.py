@@ -1,8 +1,9 @@
 """Optimisers and learning-rate schedules."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from jaxlm.config import import_object, is_user_code
@@ -33,7 +34,30 @@ def make_optimizer(
         else {"adamw": adamw, "muon": muon}[config.name]
     )
     clip = optax.clip_by_global_norm(config.clip) if config.clip else optax.identity()
-    return optax.chain(clip, build(config, schedule or make_schedule(config, steps)))
+    last = [interpolate(config.interpolation, steps)] if config.interpolation < 1 else []
+    return optax.chain(clip, build(config, schedule or make_schedule(config, steps)), *last)
+
+
+class Drift(NamedTuple):
+    step: jax.Array
+    change: optax.Updates
+    """How far each parameter has moved from its first value."""
+
+
+def interpolate(share: float, steps: int) -> optax.GradientTransformation:
+    """The last step lands `share` of the way from the first weights to the trained ones (arXiv 2109.01903).
+
+    The trained loss is at a minimum, so it rises little. What was forgotten falls with the share's square.
+    """
+
+    def update(updates: optax.Updates, state: Any, params: Any = None) -> tuple[optax.Updates, Drift]:
+        undone = jnp.where(state.step == steps - 1, 1 - share, 0)
+        updates = jax.tree.map(lambda new, old: new - undone * (old + new), updates, state.change)
+        return updates, Drift(state.step + 1, optax.tree.add(state.change, updates))
+
+    return optax.GradientTransformation(
+        lambda params: Drift(jnp.zeros((), jnp.int32), optax.tree.zeros_like(params)), update
+    )
 
 
 def adamw(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:

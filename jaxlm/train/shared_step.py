@@ -51,6 +51,7 @@ class _SharedStep:
             trainer.micro_batch_size,
             config.loss,
             optimizer,
+            trainer.optimizer_config.interpolation < 1 and config.steps,
         )
 
     def __call__(self, state: TrainState, batch: Any) -> tuple[TrainState, StepMetrics]:

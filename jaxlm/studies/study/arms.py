@@ -24,7 +24,7 @@ CONTROL_SEEDS = 2**31
 """How far the control's seeds lie from the baseline's."""
 CHOSEN_ONCE = (
     *("data.length", "train.batch_size", "adapt.fit_tokens"),
-    *("optimizer.learning_rate", "optimizer.warmup_steps"),
+    *("optimizer.learning_rate", "optimizer.warmup_steps", "optimizer.beta1", "optimizer.interpolation"),
 )
 """With a base, these follow from the length of a run. All of an arm's runs keep what its first plan chose."""
 

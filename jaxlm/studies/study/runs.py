@@ -12,7 +12,7 @@ from jaxlm.run.folder import RunFolder
 from jaxlm.run.identity import settings_identity
 from jaxlm.run.pipeline import Result, Run
 from jaxlm.run.rate import RATE_SEARCH, run_trials, with_rate
-from jaxlm.run.recipe import replace
+from jaxlm.run.recipe import with_setting
 from jaxlm.studies.study.arms import Arm, started_runs
 from jaxlm.train import Trainer, TrainState
 from jaxlm.train.checkpoints import Checkpoints
@@ -40,7 +40,7 @@ def run_seed(arm: Arm, seed: int, shared: Shared) -> Result:
     longer, shorter = (pick(arm.steps, key=arm.steps.__getitem__) for pick in (max, min))
     config, fork = arm.config(seed, longer), fork_step(arm)
     if fork:
-        config = replace(config, "train.keep_every", fork)
+        config = with_setting(config, "train.keep_every", fork)
     trunk = arm.folder(shared.out, seed, longer)
     results = {longer: ArmRun(arm, config, trunk, shared).complete()}
     if shorter != longer:

@@ -1,0 +1,234 @@
+"""Fitting a model to its extended tokenizer, so that training starts close to the base.
+
+The model is distilled from its base across the two tokenizations, and then its head is fitted to the states
+that it has come to give. A row that reads a token well does not predict it well, so the head is untied.
+"""
+
+import collections
+import functools
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax.traverse_util import flatten_dict
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxlm.kernels.pointwise import soft_cap
+from jaxlm.kernels.products import full_precision
+from jaxlm.model import Decoder, ModelConfig, Params, logits
+from jaxlm.progress import track
+from jaxlm.train.adapt import overlay, without
+from jaxlm.train.config import OptimizerConfig
+from jaxlm.train.optimizer import make_schedule
+
+Pieces = Mapping[int, Sequence[int]]
+"""For each new token, the base's tokens for the same text."""
+Streams = Sequence[tuple[Int[np.ndarray, " stream"], float]]
+"""Each source's tokens, and its share of the mixture."""
+Rows = Float[Array, "rows width"]
+Snippets = Int[np.ndarray, "snippets time"]
+States = Float[Array, "snippets time width"]
+
+SNIPPET_TOKENS, SNIPPETS_AT_ONCE = 64, 4
+COUNTED_TOKENS = 10_000_000
+ROW_RATE, LAYER_RATE = 0.2, 1e-3
+"""As shares of a parameter's typical entry, since that differs tenfold between models."""
+MATCHED_DEPTHS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
+"""Mostly early ones, which say best what a new row should be."""
+MOST_HEAD_STATES = 2**17
+LOGIT_CHANGE = 3.0
+"""How far, as a standard deviation, a fitted logit is expected to lie from its first guess."""
+HEAD_STEPS, HEAD_RATE, STATES_AT_ONCE = 100, 0.01, 2048
+
+
+def fit_extension(
+    config: ModelConfig,
+    params: Params,
+    frozen: frozenset[str],
+    pieces: Pieces,
+    snippets: Snippets,
+    counts: Float[np.ndarray, " vocab"],
+) -> Params:
+    """`params` are the base's, with an untied head and first guesses for the new rows."""
+    with full_precision(config.compute_dtype):
+        params, states = distil(config, params, frozen, pieces, snippets)
+        labels = snippets[-len(states) :, 1:]
+        return params | {"head": fit_head(config, params, pieces, states[:, :-1], labels, counts)}
+
+
+def draw_snippets(streams: Streams, start: int, tokens: int, context: int, seed: int) -> Snippets:
+    """About `tokens` from random places, each snippet after the start token."""
+    random, length = np.random.default_rng(seed), min(SNIPPET_TOKENS, context)
+    snippets = np.full(
+        (SNIPPETS_AT_ONCE * max(1, tokens // (length * SNIPPETS_AT_ONCE)), length), start, np.int32
+    )
+    for snippet in snippets:
+        stream, _ = streams[random.choice(len(streams), p=[share for _, share in streams])]
+        snippet[1:] = stream.take(random.integers(len(stream)) + np.arange(length - 1), mode="wrap")
+    return snippets
+
+
+def token_counts(streams: Streams, vocab_size: int) -> Float[np.ndarray, " vocab"]:
+    """In the streams' first tokens, weighed as in the mixture."""
+    counted = [
+        (np.bincount(stream[:COUNTED_TOKENS], minlength=vocab_size), share) for stream, share in streams
+    ]
+    total = sum(counts.sum() for counts, _ in counted)
+    return total * np.sum([share * counts / counts.sum() for counts, share in counted], axis=0)
+
+
+def distil(
+    config: ModelConfig, params: Params, frozen: frozenset[str], pieces: Pieces, snippets: Snippets
+) -> tuple[Params, States]:
+    """Parameters that give, after each token, the states that the base gives after its last old piece.
+
+    Also the final states that the later snippets got. This is Token Distillation (arXiv 2505.20133), but the
+    layers learn too: new rows alone leave most of the gap. Replayed snippets hold the layers in place.
+    """
+    new, names = np.array(sorted(pieces)), flatten_dict(params, sep="/")
+    layers = without(params, frozen | {name for name in names if not name.startswith("layer_")})
+    learnt = {"rows": params["embedding"][new], "layers": jax.tree.map(jnp.copy, layers)}
+    spelt, ends = _spell(snippets, pieces, config.context)
+    batches = np.arange(len(snippets)).reshape(-1, SNIPPETS_AT_ONCE)
+    optimizer = _optimizer(len(batches))
+
+    def student(params: Params, learnt: Params) -> Params:
+        return overlay(params, learnt["layers"]) | {
+            "embedding": params["embedding"].at[new].set(learnt["rows"])
+        }
+
+    @functools.partial(jax.jit, donate_argnums=(1, 2))
+    def step(
+        params: Params, learnt: Params, moments: optax.OptState, tokens: Array, spelt: Array, ends: Array
+    ) -> tuple[Params, optax.OptState, States]:
+        wanted = jnp.take_along_axis(
+            _states(config, params, spelt), ends[None, ..., None], axis=2, mode="clip"
+        )
+
+        def error(learnt: Params) -> tuple[Array, States]:
+            found = _states(config, student(params, learnt), tokens)
+            # By direction, or a few huge states would decide.
+            distances = jnp.square(_unit(found) - _unit(wanted)).sum(axis=(0, -1))
+            return distances.mean(where=ends < spelt.shape[1]), found[-1]
+
+        grads, states = jax.grad(error, has_aux=True)(learnt)
+        updates, moments = optimizer.update(grads, moments, learnt)
+        return optax.tree.add(learnt, updates), moments, states
+
+    moments = optimizer.init(learnt)
+    most_kept = min(len(batches) - len(batches) // 4, MOST_HEAD_STATES // snippets[:SNIPPETS_AT_ONCE].size)
+    kept: collections.deque[States] = collections.deque(maxlen=most_kept)
+    for batch in track(batches, "Distilling the base into the new tokens", len(batches)):
+        learnt, moments, states = step(params, learnt, moments, snippets[batch], spelt[batch], ends[batch])
+        kept.append(states)
+    return student(params, learnt), jnp.concatenate(list(kept))
+
+
+def _optimizer(steps: int) -> optax.GradientTransformation:
+    def adam(rate: float, momentum: float) -> optax.GradientTransformation:
+        shape = OptimizerConfig(
+            learning_rate=rate, schedule="wsd", warmup_steps=4, decay_fraction=0.6, final_fraction=0
+        )
+        return optax.chain(
+            optax.adam(make_schedule(shape, steps), momentum, 0.99), optax.scale_by_param_block_rms()
+        )
+
+    parts = {"rows": adam(ROW_RATE, 0.9), "layers": adam(LAYER_RATE, 0.5)}
+    return optax.partition(parts, {name: name for name in parts})
+
+
+def _states(config: ModelConfig, params: Params, tokens: Array) -> Float[Array, "depths snippets time width"]:
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    _, sown = Decoder(config).apply(
+        {"params": params}, tokens, positions, jnp.ones_like(tokens), mutable="intermediates"
+    )
+    depths = sorted({max(1, round(share * config.layers)) for share in MATCHED_DEPTHS})
+    return jnp.stack([sown["intermediates"]["hidden"][depth] for depth in depths]).astype(jnp.float32)
+
+
+def _unit(states: Float[Array, "... width"]) -> Float[Array, "... width"]:
+    return states * jax.lax.rsqrt(jnp.square(states).sum(axis=-1, keepdims=True) + 1e-12)
+
+
+def fit_head(
+    config: ModelConfig,
+    params: Params,
+    pieces: Pieces,
+    states: States,
+    labels: Snippets,
+    counts: Float[np.ndarray, " vocab"],
+) -> Rows:
+    """The head, with new rows that predict the labels from the states.
+
+    What the base gives a first piece is shared out by `counts` among the tokens that begin with it. A
+    regression then moves those rows as far as the labels bear out.
+    """
+    head, parent = params["head"], {id: parts[0] for id, parts in pieces.items()}
+    changed = np.array(sorted({*parent, *parent.values()}))
+    parents = np.array([parent.get(id, id) for id in changed.tolist()])
+    seen = counts[changed] + 0.5
+    log_shares = np.log(seen / np.bincount(parents, seen)[parents]).astype(np.float32)
+    places = np.full(len(head), -1)
+    places[changed] = np.arange(len(changed))
+
+    others = _log_sum(config, head, places < 0, states).ravel()
+    inputs = states.reshape(-1, config.width) * config.logit_scale
+    rows = _regress(config.logit_soft_cap, head[parents], log_shares, inputs, others, places[labels.ravel()])
+    return head.at[changed].set(rows)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _log_sum(
+    config: ModelConfig, head: Rows, among: Bool[Array, " vocab"], states: States
+) -> Float[Array, "snippets time"]:
+    def of_snippet(states: Rows) -> Array:
+        return jax.nn.logsumexp(logits(config, {"head": head}, states), axis=-1, where=among)
+
+    return jax.lax.map(of_snippet, states, batch_size=SNIPPETS_AT_ONCE)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _regress(
+    cap: float | None,
+    parent_rows: Rows,
+    log_shares: Float[Array, " rows"],
+    states: Float[Array, "tokens width"],
+    others: Float[Array, " tokens"],
+    labels: Int[Array, " tokens"],
+) -> Rows:
+    """Softmax regression with a Gaussian prior. A label of -1 is a token whose row stays."""
+    count, width = states.shape
+    variances, axes = jnp.linalg.eigh(states.T @ states / count)
+    whiten = axes * jax.lax.rsqrt(variances + 1e-2 * jnp.median(variances) + 1e-6 * variances[-1])
+    # A head has no bias, but along one direction the states are nearly constant.
+    constant = whiten @ (states @ whiten).mean(axis=0)
+    guess = parent_rows + log_shares[:, None] * constant
+    optimizer = optax.adam(optax.linear_schedule(HEAD_RATE, 0, HEAD_STEPS))
+
+    def loss(change: Rows, batch: Int[Array, " batch"]) -> Array:
+        logits = soft_cap(states[batch] @ (guess + change @ whiten.T).T, cap)
+        right = (logits * jax.nn.one_hot(labels[batch], len(guess))).sum(axis=1)
+        surprise = jnp.logaddexp(jax.nn.logsumexp(logits, axis=1), others[batch]) - right
+        return surprise.mean() + width / LOGIT_CHANGE**2 * jnp.square(change).sum() / (2 * count)
+
+    def step(carry: tuple[Rows, optax.OptState], batch: Array) -> tuple[tuple[Rows, optax.OptState], None]:
+        updates, moments = optimizer.update(jax.grad(loss)(carry[0], batch), carry[1])
+        return (carry[0] + updates, moments), None
+
+    change = jnp.zeros_like(guess)
+    batches = jnp.arange(HEAD_STEPS * min(count, STATES_AT_ONCE)).reshape(HEAD_STEPS, -1) % count
+    (change, _), _ = jax.lax.scan(step, (change, optimizer.init(change)), batches)
+    return guess + change @ whiten.T
+
+
+def _spell(snippets: Snippets, pieces: Pieces, context: int) -> tuple[Snippets, Snippets]:
+    """The snippets in the base's tokens, cut to one length, and where each of their tokens then ends."""
+    spellings = [[pieces.get(id, [id]) for id in snippet] for snippet in snippets.tolist()]
+    ends = np.cumsum([[len(parts) for parts in row] for row in spellings], axis=1) - 1
+    spelt = np.zeros((len(snippets), min(context, int(np.quantile(ends[:, -1], 0.75)) + 1)), np.int32)
+    for row, spelling in zip(spelt, spellings, strict=True):
+        ids = [id for parts in spelling for id in parts][: len(row)]
+        row[: len(ids)] = ids
+    return spelt, ends
