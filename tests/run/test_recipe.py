@@ -11,6 +11,7 @@ import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.report.verdict import findings
 from jaxlm.run.recipe import Material, settle
+from jaxlm.run.replay import sample_base
 from jaxlm.run.resolve import resolve
 from jaxlm.train.rate_search import search_rate
 
@@ -72,6 +73,18 @@ def test_pairs_get_a_lower_rate_and_more_rows_than_chats():
     assert pairs.train.batch_size >= 8 > chats.train.batch_size
 
 
+def test_only_a_short_run_that_starts_as_its_base_is_interpolated_and_has_little_momentum():
+    short, long = (settled(f"train.tokens={tokens}", starts_as_base=True) for tokens in (10**5, 10**9))
+    assert short.optimizer.interpolation < 1 == long.optimizer.interpolation
+    assert short.optimizer.beta1 < 0.9 == long.optimizer.beta1
+    assert settled("train.tokens=100000", has_new_tokens=True).optimizer.interpolation == 1
+
+
+def test_replay_ends_a_sample_where_its_bytes_break(base):
+    samples = sample_base(base, 200, seed=0)
+    assert any(text for text, _ in samples) and not any("\ufffd" in text for text, _ in samples)
+
+
 def test_a_later_budget_replaces_an_earlier_one_but_two_at_once_are_refused():
     assert jaxlm.read_config("quickstart", ["train.epochs=2"]).train.epochs == 2
     with pytest.raises(UserError, match="only one of steps, tokens and epochs"):
@@ -123,6 +136,7 @@ def test_one_line_ends_in_a_verdict_and_a_stored_run_keeps_its_settings(base, tm
         "replay": 0.1,
         "tur_Latn": 0.9,
     }
+    assert result["settings"]["optimizer.interpolation"] < 1
     first = json.loads((tmp_path / "runs/adapt/metrics.jsonl").read_text().splitlines()[0])
     assert first["step"] == 0 and first["val_bits_per_byte"] == pytest.approx(before, rel=0.03)
     assert "Better than its base in" in (tmp_path / "runs/adapt/report.html").read_text()

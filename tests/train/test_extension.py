@@ -1,0 +1,59 @@
+"""Distilling a model from its base across two tokenizations, and the fit of its head."""
+
+import jax
+import numpy as np
+import pytest
+from flax.traverse_util import flatten_dict
+
+import jaxlm
+from jaxlm.train.adapt import grow_vocabulary
+from jaxlm.train.extension import distil, fit_head
+
+PIECES = {8: [1, 2], 9: [1, 3], 10: [4, 5, 6]}
+SHAPE = {"vocab_size": 11, "context": 32, "layers": 2, "width": 16, "heads": 2, "tied_head": False}
+
+
+def extended(**settings):
+    config = jaxlm.ModelConfig(**SHAPE, init_std=0.3, **settings)
+    return config, grow_vocabulary(jaxlm.init_params(config, jax.random.key(0)), PIECES, 11)
+
+
+def snippets(count):
+    return np.random.default_rng(0).choice([0, 7, *PIECES], (count, 8)).astype(np.int32)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_distilling_nears_the_bases_states_and_leaves_old_rows_and_frozen_layers(is_frozen):
+    config, params = extended()
+    names = flatten_dict(params, sep="/")
+    frozen = frozenset(name for name in names if is_frozen and name.startswith("layer_"))
+    fitted, _ = distil(config, params, frozen, PIECES, snippets(600))
+
+    wanted = jaxlm.model.hidden_states(config, params, np.array([[0, 1, 2, 7, 4, 5, 6, 1, 3]]))[0][
+        0, [2, 3, 6, 8]
+    ]
+    before, after = (
+        np.square(
+            jaxlm.model.hidden_states(config, each, np.array([[0, 8, 7, 10, 9]]))[0][0, 1:] - wanted
+        ).mean()
+        for each in (params, fitted)
+    )
+    assert after < 0.7 * before
+    np.testing.assert_array_equal(fitted["embedding"][:8], params["embedding"][:8])
+    moved = {name for name, leaf in flatten_dict(fitted, sep="/").items() if (leaf != names[name]).any()}
+    assert moved == {"embedding"} | {name for name in names if name.startswith("layer_")} - frozen
+
+
+@pytest.mark.parametrize("cap", [None, 15.0])
+def test_the_head_shares_a_first_piece_by_frequency_and_learns_what_the_states_tell(cap):
+    config, params = extended(logit_soft_cap=cap)
+    params["head"] = params["head"].at[1].set(0.5)  # the base expects their first piece
+    states = (1 + 0.3 * np.random.default_rng(0).normal(size=(256, 8, 16))).astype(np.float32)
+    labels = np.where(states[..., 0] > 0.8, 8, 9)
+    head = fit_head(config, params, PIECES, states, labels, np.bincount(labels.ravel(), minlength=11))
+    eight = jax.nn.softmax(jaxlm.model.logits(config, {"head": head}, states)[..., 8:10])[..., 0]
+    assert eight.mean() == pytest.approx((labels == 8).mean(), abs=0.06)
+    assert eight[labels == 8].mean() > eight[labels == 9].mean() + 0.2
+    untouched = np.array([0, 2, 3, 5, 6, 7])
+    np.testing.assert_array_equal(head[untouched], params["head"][untouched])
