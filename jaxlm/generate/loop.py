@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.generate.sampling import Sampler, sample
-from jaxlm.kernels.decoding import decode_forms
+from jaxlm.kernels.decoding import decode_forms, only_if
 from jaxlm.model import KVCache, ModelConfig, Params, hidden_states, logits
 
 
@@ -82,10 +82,10 @@ def decode(
 
     def step(state: DecodeState, _: None) -> tuple[DecodeState, Sampled]:
         feed = functools.partial(decode_step, config, params, sampler)
-        return jax.lax.cond(state.budget.any(), feed, rest, state) if decode_forms().branches else feed(state)
-
-    def rest(state: DecodeState) -> tuple[DecodeState, Sampled]:
-        return state, Sampled.nothing(len(state.token))
+        if not decode_forms().branches:
+            return feed(state)
+        resting = state, Sampled.nothing(len(state.token))
+        return only_if(state.budget.any(), lambda each: feed(each[0]), resting)
 
     state, sampled = jax.lax.scan(step, state, length=steps)
     state.cache.overflowed(config.context)  # the scan is traced, so only here can it be an error

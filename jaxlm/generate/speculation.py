@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.generate.loop import DecodeState, Sampled, decode_step, prefill
 from jaxlm.generate.sampling import Sampler, sample
-from jaxlm.kernels.decoding import decode_forms
+from jaxlm.kernels.decoding import decode_forms, only_if
 from jaxlm.model import KVCache, ModelConfig, Params, forward
 
 Drafts = Int[Array, "batch drafts"]
@@ -101,10 +101,8 @@ def decode_with_ngrams(
         if forms.branches:  # a batch goes at its slowest row's pace, so every row needs a match
             nothing = Sampled.nothing(count + 1, len(text))
             worthwhile = live.any() & (~live | (matched >= shortest)).all()
-            branch = live.any().astype(jnp.int32) + worthwhile
-            state, sampled = jax.lax.switch(
-                branch, [lambda state: (state, nothing), without_drafts, with_drafts], state
-            )
+            plain = only_if(live.any() & ~worthwhile, lambda each: without_drafts(each[0]), (state, nothing))
+            state, sampled = only_if(worthwhile, lambda each: with_drafts(each[0]), plain)
             shortest = jnp.where(worthwhile, next_shortest_match(shortest, sampled.ids >= 0, live), shortest)
         else:
             state, sampled = with_drafts(state)
@@ -156,7 +154,7 @@ def decode_with_model(
         if not decode_forms().branches:
             return speculate(*carry)
         nothing = Sampled.nothing(count + 1, len(rows))
-        return jax.lax.cond(carry[0].budget.any(), speculate, lambda *carry: (carry, nothing), *carry)
+        return only_if(carry[0].budget.any(), lambda each: speculate(*each[0]), (carry, nothing))
 
     (state, draft_cache), sampled = jax.lax.scan(step, (state, draft_cache), length=steps)
     return state, draft_cache, sampled

@@ -1,10 +1,13 @@
 """The forms of decoding that suit each back end. None of them changes a token."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+State = TypeVar("State")
 
 PROBABILITY_BITS = 30
 """A float32 from 0 to 1 leaves its two highest bits unset."""
@@ -12,7 +15,7 @@ PROBABILITY_BITS = 30
 
 class DecodeForms(NamedTuple):
     branches: bool
-    """Whether a step may hold a `lax.cond`. On a GPU the host waits for its predicate."""
+    """Whether a step may skip work. On a GPU the host would wait for the predicate."""
     steps_at_once: int
     """Between two visits to the host."""
     prefill_chunks: tuple[int, ...]
@@ -25,12 +28,17 @@ class DecodeForms(NamedTuple):
 
 
 # A CPU pays for arithmetic. An accelerator pays for reading the weights, for each launch and for the host.
-CPU = DecodeForms(True, 8, (16, 64, 256), bits_at_once=1, ngram_drafts=7, shortest_match=4)
+CPU = DecodeForms(True, 8, (16, 64, 256), bits_at_once=1, ngram_drafts=7, shortest_match=3)
 ACCELERATOR = DecodeForms(False, 32, (64, 512, 2048), bits_at_once=6, ngram_drafts=7, shortest_match=1)
 
 
 def decode_forms() -> DecodeForms:
     return CPU if jax.default_backend() == "cpu" else ACCELERATOR
+
+
+def only_if(needed: Bool[Array, ""], update: Callable[[State], State], state: State) -> State:
+    """As a loop of one turn or none, which updates the cache in place. XLA copies it for a `lax.switch`."""
+    return jax.lax.while_loop(lambda each: each[0], lambda each: (False, update(each[1])), (needed, state))[1]
 
 
 def cut_off(

@@ -1,6 +1,7 @@
 """Drafts may change how many passes a reply takes, and nothing else."""
 
 import json
+import re
 from dataclasses import replace
 
 import jax
@@ -86,11 +87,11 @@ def test_drafts_change_no_token_greedy_or_seeded(model, similar, forms, source):
 @pytest.mark.parametrize(
     ("said", "settings", "passes"),
     [
-        # Four passes until four tokens match, and then eight tokens a pass.
-        ("the quick brown fox jump", {"max_new_tokens": 24}, 4 + 3),
-        ("the quick brown cat jump", {"max_new_tokens": 24}, 4 + 2 + 5 + 1),
-        ("the quick brown fox jump", {"stop": "wn"}, 4 + 2),
-        ("the quick brown fox jump", {"end_ids": [ord("b")]}, 4 + 1),
+        # Three passes until three tokens match, and then eight tokens a pass.
+        ("the quick brown fox jump", {"max_new_tokens": 24}, 3 + 3),
+        ("the quick brown cat jump", {"max_new_tokens": 24}, 3 + 2 + 5 + 1),
+        ("the quick brown fox jump", {"stop": "wn"}, 3 + 2),
+        ("the quick brown fox jump", {"end_ids": [ord("b")]}, 3 + 1),
         ("the quick brown fox jumpthe quick brown f", {}, None),  # to the end of the context
         ("the quick brown fox jump", {"temperature": 1.4, "repetition_penalty": 1.1}, None),
     ],
@@ -122,6 +123,8 @@ def test_sampled_tokens_follow_the_models_distribution_where_drafts_are_checked(
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_on_accelerators_a_step_lowers_with_no_branch(model, monkeypatch, platform):
     monkeypatch.setattr(decoding, "CPU", decoding.ACCELERATOR)
+    for module in "loop", "speculation":
+        monkeypatch.delattr(f"jaxlm.generate.{module}.only_if")
     sampler, config = Sampler.create(GenerationConfig(**SAMPLING), 272), model.config
 
     def run(params, sampler, logits, text):
@@ -132,6 +135,17 @@ def test_on_accelerators_a_step_lowers_with_no_branch(model, monkeypatch, platfo
     arguments = model.params, sampler, np.zeros((1, 272), np.float32), np.zeros((1, 33), np.int32)
     module = jax.export.export(jax.jit(lambda *each: run(*each)[2]), platforms=[platform])(*arguments)
     assert "stablehlo.case" not in module.mlir_module() and "stablehlo.while" in module.mlir_module()
+
+
+def test_on_a_cpu_a_step_does_not_copy_the_cache(model):
+    sampler, config = Sampler.create(GenerationConfig(), 272), model.config
+    state, _ = first_token(sampler, KVCache.empty(config, 1, 48), np.zeros((1, 272), np.float32), 9)
+    ngrams = NgramState(np.zeros((1, 49), np.int32), np.int32(1))
+    run = jax.jit(lambda *each: decode_with_ngrams(config, *each, 2, 3), donate_argnums=2)
+    program = run.lower(model.params, sampler, state, ngrams).compile().as_text()
+    keys = re.escape(f"f32[{','.join(map(str, jax.tree.leaves(state.cache.layers)[0].shape))}]")
+    unfused = "".join(each for each in program.split("\n\n") if not each.lstrip().startswith("%fused"))
+    assert re.search(keys, unfused) and not re.search(rf"= {keys}\S* copy\(", unfused)
 
 
 def test_a_draft_model_with_another_tokenizer_is_refused(model):
