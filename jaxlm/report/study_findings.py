@@ -1,15 +1,16 @@
 """What a study found, in plain sentences."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from statistics import median
 from typing import Any
 
 from matplotlib.ticker import EngFormatter
 
-from jaxlm.report.study_results import AVERAGE, Panel, StudyResults, Tested, name_of
+from jaxlm.report.study_results import AVERAGE, Panel, Row, StudyResults, Tested, name_of
 from jaxlm.report.study_statistics import ALPHA, POWER, Estimate
-from jaxlm.report.study_tasks import TaskResults
+from jaxlm.report.study_tasks import TaskResults, task_name
 
 MOST_EPOCHS = 4
 _VERDICTS = {
@@ -22,6 +23,8 @@ _GAPS = {
     "shrinks": "shrinks in",
     "grows": "grows in",
     "reverses": "changes sign in",
+    "improves": "moves in its favour in",
+    "worsens": "moves against it in",
     "within noise": "shows no clear trend in",
     "untested": "is untested, with one seed, in",
 }
@@ -32,7 +35,8 @@ def findings(results: StudyResults, tasks: TaskResults) -> list[str]:
     found = [_winner(main), *([_winner(other)] if other else []), _fairness(results)]
     found += [_against_baseline(results, arm) for arm in main.compared]
     found += [_with_size(results, arm) for arm in main.compared if results.trends]
-    found += [*_tasks(tasks), *_power(main), *_control(results), _other_quantity(main)]
+    found += [*_tasks(tasks), *_power(main), *_trend_power(results)]
+    found += [*_control(results, tasks), _other_quantity(main)]
     if (removed := results.stored["parallel"].get("removed")) and any(removed.values()):
         found.append(
             f"The test text was kept out of training: {removed['documents']:,} document(s) that held "
@@ -58,6 +62,15 @@ def cautions(results: StudyResults) -> list[str]:
         found.append(
             f"The models trained on some of {listed(sorted(seen))}, so those scores may be too good."
         )
+    if lossy := {row["task"] for row in stored["tasks"] if row.get("lossy")}:
+        found.append(
+            f"A tokenizer loses text of {listed(sorted(lossy))}, so those scores do not compare the models."
+        )
+    if uneven := _held_out_differs(stored["scores"]):
+        found.append(
+            f"The models did not all hold out the same text in {listed(map(name_of, uneven))}, "
+            "so their held-out bits per byte do not compare."
+        )
     if (epochs := max(arm["most_epochs"] for arm in stored["arms"])) > MOST_EPOCHS:
         found.append(
             f"The models read some text {epochs:.1f} times, and may have learnt it by heart. "
@@ -70,18 +83,31 @@ def cautions(results: StudyResults) -> list[str]:
     return found
 
 
+def _held_out_differs(scores: Iterable[Row]) -> list[str]:
+    sizes = defaultdict(set)
+    for row in scores:
+        if row["corpus"] == "held-out":
+            sizes[row["size"], row["language"]].add(row["bytes"])
+    return sorted({language for (_, language), found in sizes.items() if len(found) > 1})
+
+
 def _winner(panel: Panel) -> str:
     results = panel.study
     bits = {arm: panel.bits_per_sentence(arm).mean for arm in [results.baseline, *panel.compared]}
-    best, second, *_ = sorted(bits, key=bits.__getitem__)
-    gap = panel.change(best, AVERAGE, against=second)
-    if results.baseline in (best, second):
-        is_clear = panel.changes[second if best == results.baseline else best, AVERAGE].is_shown
-    else:  # as strictly as any other comparison, and any two might have come first
-        is_clear = gap.p_value * max(len(panel.changes), math.comb(len(bits), 2)) < ALPHA
+    best, *rivals = sorted(bits, key=bits.__getitem__)
+
+    def is_beaten(rival: str) -> bool:
+        if results.baseline in (best, rival):
+            return panel.changes[rival if best == results.baseline else best, AVERAGE].is_shown
+        # As strictly as any other comparison, and any two might have come first.
+        comparisons = max(len(panel.changes), math.comb(len(bits), 2))
+        return panel.change(best, AVERAGE, against=rival).p_value * comparisons < ALPHA
+
+    rival = min(rivals, key=is_beaten)  # a noisy arm further back may be unbeaten though the next is beaten
+    gap = panel.change(best, AVERAGE, against=rival)
     if not gap.is_tested:
         verdict, noise = f"{best} leads, untested", "One seed does not show how large the noise is: run more."
-    elif is_clear:
+    elif is_beaten(rival):
         verdict, noise = f"{best} gives the best model", f"That gap, {spell(gap)}, is beyond the noise."
     else:
         verdict = f"no {results.noun} clearly gives the best model"
@@ -89,7 +115,7 @@ def _winner(panel: Panel) -> str:
     return (
         f"At equal {panel.budget} ({SPELLERS[panel.budget](panel.arms[best])}), {verdict}. On average over "
         f"{len(results.languages)} languages, a sentence takes {bits[best]:.1f} bits with {best}, "
-        f"and {bits[second]:.1f} with the next, {second}. {noise}"
+        f"and {bits[rival]:.1f} with {'the next, ' * (rival == rivals[0])}{rival}. {noise}"
     )
 
 
@@ -105,7 +131,7 @@ def _fairness(results: StudyResults) -> str:
 def _against_baseline(results: StudyResults, arm: str) -> str:
     def at(panel: Panel) -> str:
         verdicts = {language: panel.changes[arm, language].verdict for language in results.languages}
-        average = spell(panel.changes[arm, AVERAGE].estimate)
+        average = _judged(panel.changes[arm, AVERAGE])
         return f"At equal {panel.budget} it is {_by_verdict(verdicts, _VERDICTS)}. On average: {average}."
 
     cache, time = (
@@ -124,18 +150,18 @@ def _with_size(results: StudyResults, arm: str) -> str:
     first, last = (spell(panel.changes[arm, AVERAGE].estimate) for panel in (smallest, largest))
     return (
         f"From {smallest.parameters:,} to {largest.parameters:,} parameters, {arm}'s average change "
-        f"goes from {first} to {last}: {spell(results.trends[arm, AVERAGE].estimate)} for each "
-        f"doubling. Its gap to the baseline {_by_verdict(gaps, _GAPS)}."
+        f"goes from {first} to {last}. For each doubling that is {_judged(results.trends[arm, AVERAGE])}. "
+        f"Its gap to the baseline {_by_verdict(gaps, _GAPS)}."
     )
 
 
 def _tasks(tasks: TaskResults) -> Iterator[str]:
     if tasks.rows:
         count = len(tasks.rows) // len(tasks.panel.arms)
-        verdicts = [row["against_baseline"] for row in tasks.rows]
+        verdicts = [row["against_baseline"] for row in tasks.rows if row["tokenizer"] in tasks.panel.compared]
         yield (
-            f"Some model is above chance on {count} of {count + len(tasks.at_chance)} tasks and sets of "
-            f"pairs. Of {sum(map(bool, tasks.changes))} comparisons with the baseline there, "
+            f"Of {count + len(tasks.at_chance)} tasks and sets of pairs, {count} can compare the arms. "
+            f"Of {len(verdicts)} comparisons with the baseline there, "
             f"{verdicts.count('better')} are better and {verdicts.count('worse')} worse."
         )
     elif tasks.at_chance:
@@ -154,12 +180,28 @@ def _power(panel: Panel) -> Iterator[str]:
         )
 
 
-def _control(results: StudyResults) -> Iterator[str]:
+def _trend_power(results: StudyResults) -> Iterator[str]:
+    trends = [each for (_, language), each in results.trends.items() if language is not AVERAGE]
+    if trends and trends[0].estimate.is_tested:
+        smallest = [each.detectable for each in trends]
+        yield (
+            f"The trends rest on {len(trends[0].estimate.influence)} seeds. The smallest that this design "
+            f"finds {POWER:.0%} of the time is {median(smallest):.1%} for each doubling at the median, "
+            f"and {max(smallest):.1%} at worst."
+        )
+
+
+def _control(results: StudyResults, tasks: TaskResults) -> Iterator[str]:
     changes: dict[str | None, Tested] = {
         language: each for (arm, language), each in results.main.changes.items() if arm == results.control
     }
     if changes and len(results.main.seeds) > 1:
         different = [name_of(language) for language, each in changes.items() if each.is_shown]
+        different += [
+            task_name(row["task"], row["language"])
+            for row, change in zip(tasks.rows, tasks.changes, strict=True)
+            if row["tokenizer"] == results.control and change and change.is_shown
+        ]
         verdict = (
             f"is called different in {listed(different)}: distrust these verdicts"
             if different
@@ -184,6 +226,11 @@ def _by_verdict(verdicts: Mapping[str, str], words: Mapping[str, str]) -> str:
         if names := [name_of(language) for language, each in verdicts.items() if each == verdict]:
             parts.append(f"{phrase} {'every language' if len(names) == len(verdicts) else listed(names)}")
     return "; ".join(parts)
+
+
+def _judged(tested: Tested) -> str:
+    """An interval may miss zero though Holm's correction does not let the change stand."""
+    return spell(tested.estimate) + ", within the noise" * (tested.verdict == "within noise")
 
 
 def spell(estimate: Estimate, style: str = ".1%") -> str:

@@ -1,6 +1,5 @@
 """A study's stored results, as changes from the baseline with their intervals and verdicts."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -197,15 +196,15 @@ class StudyResults:
         )
 
     def gap_with_size(self, arm: str, language: Language) -> str:
+        """A change that is within the noise has no known sign, so it can neither grow nor reverse."""
         trend = self.trends[arm, language]
         if not trend.is_shown:
             return trend.verdict
-        first, last = (
-            panel.changes[arm, language].estimate.value for panel in (self.sizes[0], self.sizes[-1])
-        )
-        if first * last < 0:
-            return "reverses"
-        return "grows" if math.copysign(1, first) * trend.estimate.value > 0 else "shrinks"
+        changes = (panel.changes[arm, language] for panel in self.sizes)
+        shown = {change.verdict for change in changes if change.is_shown}
+        if not shown:
+            return "improves" if trend.verdict == "better" else "worsens"
+        return "reverses" if len(shown) > 1 else "grows" if trend.verdict in shown else "shrinks"
 
     def size_rows(self) -> list[Row]:
         return [

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from jaxlm.intervals import FEWEST_ITEMS
 from jaxlm.report.study_results import Panel, Row, Tested, name_of, tested_together
 from jaxlm.report.study_statistics import Estimate, Scores
 
@@ -30,6 +31,9 @@ def compare_tasks(panel: Panel) -> TaskResults:
         task: arms[baseline][panel.seeds[0]] for task, arms in stored.items() if len(arms) == len(panel.arms)
     }
 
+    # A few items may all move alike in every seed, which would look like certainty.
+    testable = {task: row for task, row in about.items() if len(row["totals"]) >= FEWEST_ITEMS}
+
     def scores(task: Task, arm: str, key: str = "totals") -> Scores:
         return np.array([stored[task][arm][seed][key] for seed in panel.seeds])
 
@@ -39,13 +43,13 @@ def compare_tasks(panel: Panel) -> TaskResults:
     over_chance = tested_together(
         {
             (task, arm): excess(task, arm, chance * scores(task, arm, "weights"))
-            for task, row in about.items()
+            for task, row in testable.items()
             for arm in panel.arms
             if (chance := row["chance"]) is not None
         }
     )
     beaten = {task for (task, _), each in over_chance.items() if each.is_shown and each.estimate.value > 0}
-    kept = [task for task, row in about.items() if task in beaten or row["chance"] is None]
+    kept = [task for task, row in testable.items() if task in beaten or row["chance"] is None]
     tested = tested_together(
         {(task, arm): excess(task, arm, scores(task, baseline)) for task in kept for arm in panel.others}
     )
@@ -62,7 +66,12 @@ def compare_tasks(panel: Panel) -> TaskResults:
             }
             rows.append(row | (change.columns("difference") if change else {}))
             changes.append(change)
-    return TaskResults(panel, rows, changes, [task_name(*task[:2]) for task in about if task not in kept])
+    left_out = [
+        task_name(*task[:2]) + " (too few items to tell)" * (task not in testable)
+        for task in about
+        if task not in kept
+    ]
+    return TaskResults(panel, rows, changes, left_out)
 
 
 def task_name(task: str, language: str | None) -> str:

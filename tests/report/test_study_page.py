@@ -26,7 +26,7 @@ def read_rows(path):
         return list(csv.DictReader(file))
 
 
-def made_up(seeds=range(4)):
+def made_up(seeds=range(4), changes=CHANGES):
     """Two arms whose changes are `CHANGES`, a control, a task that they can do and one that they cannot."""
     rng, study = (
         np.random.default_rng(0),
@@ -46,7 +46,7 @@ def made_up(seeds=range(4)):
             for seed in seeds:
                 for language in LANGUAGES:
                     noise = rng.normal(0, 0.003) + rng.normal(0, 0.01, DOCUMENTS)
-                    bits = (lengths * (1 + CHANGES[size].get(name, 0) + noise)).tolist()
+                    bits = (lengths * (1 + changes[size].get(name, 0) + noise)).tolist()
                     found = {"seed": seed, "corpus": "parallel", "language": language, "bits": bits}
                     study["scores"].append(score | where | found)
                 for task, share in ("easy", 0.95 if name == "fades" else 0.7), ("hard", 0.5):
@@ -81,6 +81,63 @@ def test_known_changes_trends_and_tasks_are_found_and_the_control_is_not():
     text = " ".join(findings(results, tasks))
     assert "fades gives the best model" in text
     assert "is not called different anywhere" in text
+    assert "The trends rest on 4 seeds" in text
+    assert "Of 2 comparisons with the baseline there, 1 are better" in text
+
+
+def page_text(study):
+    results = StudyResults(study)
+    return " ".join(findings(results, compare_tasks(results.main)) + cautions(results))
+
+
+def alter(study, kind, arm, key, change):
+    for row in study[kind]:
+        if row["tokenizer"] == arm:
+            row[key] = change(row)
+
+
+@pytest.mark.parametrize(
+    ("small", "main", "gap"),
+    [(-0.2, 0.003, "shrinks"), (-0.003, 0.2, "grows"), (-0.1, 0.1, "reverses"), (0.1, -0.1, "reverses")],
+)
+def test_a_gap_reverses_only_if_both_signs_are_shown(small, main, gap):
+    results = StudyResults(made_up(changes={"small": {"fades": small}, "main": {"fades": main}}))
+    assert results.gap_with_size("fades", AVERAGE) == gap
+
+
+def test_a_gap_of_unknown_sign_has_only_a_direction():
+    study = made_up()
+    alter(study, "scores", "fades", "bits", lambda row: np.add(row["bits"], 400 * (-1) ** row["seed"]))
+    assert StudyResults(study).gap_with_size("fades", AVERAGE) == "worsens"
+
+
+def test_the_best_arm_must_beat_a_noisy_one_further_back():
+    study = made_up()
+    alter(study, "scores", "grows", "bits", lambda row: np.add(row["bits"], 400 * (-1) ** row["seed"]))
+    assert re.search("no tokenizer clearly gives the best model.* with grows. That gap", page_text(study))
+
+
+def test_a_control_that_differs_on_a_task_is_reported():
+    study = made_up()
+    alter(study, "tasks", "control", "totals", lambda row: np.add(row["totals"], 20))
+    assert "is called different in easy" in page_text(study)
+
+
+def test_a_few_items_that_move_alike_show_nothing():
+    study = made_up()
+    for row in study["tasks"]:
+        row |= {"totals": [row["tokenizer"] == "fades"] * 2, "weights": [1, 1]}
+    tasks = compare_tasks(StudyResults(study).main)
+    assert (tasks.rows, tasks.at_chance[0]) == ([], "easy (too few items to tell)")
+
+
+def test_scores_of_other_text_are_cautioned_against():
+    study = made_up()
+    study["scores"] += [row | {"corpus": "held-out"} for row in study["scores"]]
+    assert "compare" not in " ".join(cautions(StudyResults(study)))
+    alter(study, "scores", "fades", "bytes", lambda row: row["bytes"] + 1)
+    alter(study, "tasks", "fades", "lossy", lambda row: row["task"] == "easy")
+    assert re.search("loses text of easy.*did not all hold out the same text", page_text(study))
 
 
 def test_one_seed_is_never_called_noise(tmp_path, cli):
