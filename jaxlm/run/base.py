@@ -13,7 +13,7 @@ from jaxlm.run.loading import checkpoint_step, find_run, load
 from jaxlm.run.plan import Plan
 from jaxlm.tokenizers import new_token_pieces, start_id
 from jaxlm.train.adapt import grow_vocabulary
-from jaxlm.train.extension import draw_snippets, fit_extension, token_counts
+from jaxlm.train.extension import Streams, draw_snippets, fit_extension, token_counts
 
 STATE_DEPENDS_ON = (
     "optimizer.name",
@@ -61,11 +61,21 @@ def first_weights(plan: Plan, base: LanguageModel, origin: Base, frozen: frozens
         return params
     # The base's own layers, since the user's parts have no weights yet.
     body = base.config.model_copy(update={"vocab_size": config.model.vocab_size, "tied_head": False})
-    shares = zip(plan.mixture.sources, plan.mixture.shares(1), strict=True)
-    streams = [(source.documents.tokens, share.share) for source, share in shares if share.share]
-    start = start_id(plan.tokenizer) or 0
+    streams, start = _streams(plan), start_id(plan.tokenizer) or 0
     snippets = draw_snippets(streams, start, config.adapt.fit_tokens, body.context, config.train.seed)
     return fit_extension(body, params, frozen, pieces, snippets, token_counts(streams, body.vocab_dim))
+
+
+def base_tokens_per_token(plan: Plan, base: LanguageModel) -> float:
+    """How many tokens the base needs for each that the run draws."""
+    counts = token_counts(_streams(plan), plan.tokenizer.vocab_size)
+    pieces = new_token_pieces(base.tokenizer, plan.tokenizer)
+    return float(1 + sum(counts[id] * (len(parts) - 1) for id, parts in pieces.items()) / counts.sum())
+
+
+def _streams(plan: Plan) -> Streams:
+    shares = zip(plan.mixture.sources, plan.mixture.shares(1), strict=True)
+    return [(source.documents.tokens, share.share) for source, share in shares if share.share]
 
 
 def trunk_with_state(config: RunConfig, step: int) -> RunFolder:

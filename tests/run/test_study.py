@@ -1,18 +1,23 @@
 import csv
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+import tokenizers
 
 import jaxlm
+from jaxlm.errors import UserError
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.pipeline import Run
 from jaxlm.studies.study.arms import plan_arms
 from jaxlm.studies.study.config import read_study
-from jaxlm.studies.study.parallel import swap_words
+from jaxlm.studies.study.gather import task_rows
+from jaxlm.studies.study.parallel import read_parallel, require_round_trip, sentences, swap_words
 from jaxlm.studies.study.pipeline import cell_order
 
 SMALL = [
@@ -78,8 +83,11 @@ def test_a_study_compares_ways_to_adapt_a_base(finished, cli):
         data.length = 32
         train.batch_size = 2
         replay.share = 0
+        evaluate.pairs = ["a/pairs.csv", "b/pairs.csv"]
+        evaluate.tasks = ["quiz.csv"]
         [study]
         text_bytes = 800
+        both_budgets = true
         seeds = [0]
         control = true
         parallel = "sample"
@@ -88,17 +96,85 @@ def test_a_study_compares_ways_to_adapt_a_base(finished, cli):
         timed_sentences = 1
         arms.whole = {}
         arms.LoRA = {adapt.lora_rank = 2, replay.share = 0.5}
+        [study.arms.extended]
+        tokenizer = {extend = "run/tokenizer", vocab_size = "auto", min_count = 2}
+        replay.share = 0.25
     """)
+    for folder, row in (
+        ("a", "The cat jumps {},Zqx zqx zqxzq {}"),
+        ("b", "Zqx zqx zqxzq {1},The cat jumps {1}"),
+    ):
+        Path(folder).mkdir()
+        Path(folder, "pairs.csv").write_text("\n".join(["good,bad", *(row.format(n, n) for n in range(10))]))
+    Path("quiz.csv").write_text("question,A,B,answer\nThe cat,jumps,zqxzq,A\nA dog,zqxzqx,sleeps,B\n")
     assert cli("run", "adapt.toml", "--out", "study", "--cell", 1)[0] is None
     error, output = cli("run", "adapt.toml", "--out", "study", "--json")
     assert error is None
-    whole, lora, control = json.loads(output)["runs"]
+    whole, lora, extended, control = json.loads(output)["runs"]
     assert lora["learning_parameters"] < whole["learning_parameters"]
     assert lora["step"] == pytest.approx(2 * whole["step"], abs=1)  # replay is not the text
     assert lora["settings"]["optimizer.learning_rate"] > whole["settings"]["optimizer.learning_rate"]
     assert control["settings"] == whole["settings"]
     assert control["val_loss"] != whole["val_loss"]
     assert "Ways to adapt run" in Path("study/index.html").read_text()
+
+    study = json.loads(Path("study/study.json").read_text())
+    right = {row["task"]: sum(row["totals"]) for row in study["tasks"] if row["tokenizer"] == "whole"}
+    assert right == {"pairs.csv": 10, "pairs.csv (2)": 0, "quiz.csv": 2}
+
+    # Distillation reads replay too, and the base reads all of it in its own tokens, here bytes.
+    (size,) = read_study("adapt.toml")
+    _, lora, arm, _ = plan_arms(size, "study", sentences(read_parallel(size.study)))
+    sources, fitted = arm.plan.store.train.values(), extended["settings"]["adapt.fit_tokens"]
+    token_bytes = sum(each.text_bytes for each in sources) / sum(len(each.tokens) for each in sources)
+    assert arm.spent("text", 0) == pytest.approx(0.75 * fitted * token_bytes, rel=0.02)
+    in_tokens = 64 * arm.spent("compute", 0) / (arm.spent("compute", 1) - arm.spent("compute", 0))
+    assert fitted and in_tokens == pytest.approx(fitted * (1 + (0.25 + 0.75 * token_bytes) / 3), rel=0.02)
+
+    # With replay and interpolation too, a branch ends where a run that took every step does.
+    branch, alone = lora.folder("study", 0, "compute"), RunFolder("alone")
+    assert branch.read_metrics()[0]["step"] > 0 and lora.plan.config.optimizer.interpolation < 1
+    run = Run(lora.config(0, "compute"), alone, like=lora.plan)
+    run.start()
+    alone.write_result(branch.read_result("replay"), "replay")
+    run.complete()
+    ours, theirs = (jax.tree.leaves(jaxlm.load(str(each)).params) for each in (branch, alone))
+    for left, right in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(left, right, atol=1e-6)
+
+
+def test_tasks_are_paired_only_where_every_model_was_asked_the_same():
+    def finished(arm, asked):
+        items = {"totals": [1], "weights": [1], "higher_is_better": True}
+        row = {"language": "eng_Latn", "metric": "accuracy", "chance": 0.5}
+        rows = [row | {"task": task, "items": items | {"data": data}} for task, data in asked.items()]
+        arm = SimpleNamespace(name=arm, size=SimpleNamespace(name="main"))
+        return SimpleNamespace(arm=arm, seed=0, where={}, result={"tasks": rows}, parallel={"tasks": []})
+
+    both = {"next-sentence:/data/news/": "a", "true-translation:/data/news/": "b"}
+    runs = [
+        finished("one", both | {"edited.csv": "c", "new": "d"}),
+        finished("two", both | {"edited.csv": "e"}),
+    ]
+    assert [row["task"] for row in task_rows(runs)] == 2 * ["next-sentence:news"] + 2 * [
+        "true-translation:news"
+    ]
+
+
+def test_a_base_may_compose_characters_only_if_every_arm_does(tmp_path):
+    (size,) = read_study("study-quick", SMALL)
+    arms, parallel = plan_arms(size, str(tmp_path)), read_parallel(size.study)
+    parallel = replace(parallel, lines={"ibo_Latn": ["u\u0323lo\u0323"] * len(parallel.document_ids)})
+
+    def composing(arm):
+        tokenizer, record = arm.plan.tokenizer.to_hugging_face(), arm.plan.record
+        tokenizer.pipeline.normalizer = tokenizers.normalizers.NFC()
+        record = record.model_copy(update={"config": record.config.model_copy(update={"base": "a base"})})
+        return replace(arm, plan=replace(arm.plan, tokenizer=tokenizer, record=record))
+
+    with pytest.raises(UserError, match="English BPE composes characters"):
+        require_round_trip([arms[0], composing(arms[1])], parallel)
+    require_round_trip(list(map(composing, arms)), parallel)
 
 
 def test_a_budget_of_compute_is_equal_in_compute_and_not_in_text(tmp_path):
@@ -135,6 +211,8 @@ def test_a_pair_swaps_whole_words(line, swapped):
         (["study.tokenizers.words={kind='word', vocab_size=50}", "study.text_bytes=1e6"], "words loses text"),
         (["study.flops=1e9"], "give one budget"),
         (["train.steps=5"], "sets train.steps itself"),
+        (["study.arms.bytes.train.epochs=2"], "sets train.epochs itself"),
+        (["study.arms.bytes.evaluate.limit=5"], "All arms are measured alike"),
         (["study.arms.bytes.train.seed=5"], "sets train.seed itself"),
         (["tokenizer.vocab_size=4096"], "sets tokenizer itself"),
         (["data.weigh_by=tokens"], "sets data.weigh_by itself"),

@@ -9,7 +9,7 @@ from jaxlm.config import Trust
 from jaxlm.errors import UserError
 from jaxlm.model import flops_per_token
 from jaxlm.report.study_results import CONTROL, MAIN
-from jaxlm.run.base import describe_base, load_base
+from jaxlm.run.base import base_tokens_per_token, describe_base, load_base
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import Settings, merge, nest
 from jaxlm.run.folder import PREPARED, RunFolder
@@ -22,6 +22,8 @@ from jaxlm.studies.sweep import label
 
 CONTROL_SEEDS = 2**31
 """How far the control's seeds lie from the baseline's."""
+FORWARD_SHARE = 1 / 3
+"""Of the operations of a forward and a backward pass."""
 CHOSEN_ONCE = (
     *("data.length", "train.batch_size", "adapt.fit_tokens"),
     *("optimizer.learning_rate", "optimizer.warmup_steps", "optimizer.beta1", "optimizer.interpolation"),
@@ -37,6 +39,8 @@ class Arm:
     settings: Settings
     held_back_all: bool
     """Whether it started with the test text that the study has now."""
+    base_tokens_per_token: float = 1.0
+    """Of its text, if it distils an extended tokenizer from the base."""
     steps: dict[Budget, int] = field(default_factory=dict)
     """The study's own budget comes first."""
 
@@ -55,15 +59,27 @@ class Arm:
         return RunFolder(f"{out}/{name}" if is_own else f"{out}/{name},equal={budget}")
 
     def spent(self, budget: Budget, steps: int) -> float:
-        """Bytes or operations. Replay is compute and not text; the fitting of new rows is both."""
+        """Bytes or operations. Replay is compute and not text, and distillation is both."""
+        config, sources = self.plan.config, self.plan.store.train
+        if budget == "text":
+            return sum(epochs * sources[name].text_bytes for name, epochs in self._epochs(steps).items())
+        # The base reads the distilled text too, forward only and in its own tokens.
+        replay = config.replay.share
+        taught = config.adapt.fit_tokens * (replay + (1 - replay) * self.base_tokens_per_token)
+        return (self._tokens(steps) + FORWARD_SHARE * taught) * flops_per_token(
+            config.model, config.row_length
+        )
+
+    def _tokens(self, steps: int) -> int:
         config = self.plan.config
-        step_tokens = config.train.batch_size * config.row_length
-        fitting = config.adapt.fit_tokens / step_tokens
-        if budget == "compute":
-            return (steps + fitting) * step_tokens * flops_per_token(config.model, config.row_length)
-        shares, sources = self.plan.mixture.shares(1), self.plan.store.train
-        step_bytes = sum(share.epochs * sources[share.source].text_bytes for share in shares)
-        return (steps * (1 - config.replay.share) + fitting) * step_bytes
+        return steps * config.train.batch_size * config.row_length + config.adapt.fit_tokens
+
+    def _epochs(self, steps: int) -> dict[str, float]:
+        """Of each source. Distillation draws from the same mixture as training, replay included."""
+        config = self.plan.config
+        batches = self._tokens(steps) / (config.train.batch_size * config.row_length)
+        drawn = batches * (1 - config.replay.share)
+        return {share.source: drawn * share.epochs for share in self.plan.mixture.shares(1)}
 
     def buying(self, budget: Budget, amount: float) -> "Arm":
         fixed = self.spent(budget, 0)
@@ -77,15 +93,14 @@ class Arm:
 
     def spending(self, budget: Budget) -> dict[str, Any]:
         """Both quantities: the one that was made equal, and the other."""
-        config, steps = self.plan.config, self.steps[budget]
+        steps = self.steps[budget]
         return {
             "vocab_size": self.plan.tokenizer.vocab_size,
             "steps": steps,
-            "tokens": steps * config.train.batch_size * config.row_length + config.adapt.fit_tokens,
+            "tokens": self._tokens(steps),
             "text_bytes": round(self.spent("text", steps)),
             "flops": round(self.spent("compute", steps)),
-            "most_epochs": max(share.epochs for share in self.plan.mixture.shares(steps))
-            * (1 - config.replay.share),
+            "most_epochs": max(self._epochs(steps).values()),
         }
 
 
@@ -149,4 +164,6 @@ def _plan_arm(name: str, size: Size, out: str, test_texts: Sequence[str], trust_
         plan = new_plan(text := text_with(settings, {"tokens": tokens}), base, origin)
     else:
         plan = new_plan(text := text_with(settings, {}))
-    return Arm(name, size, plan, with_choices(plan.config), plan.record.test_texts == text.tests_fingerprint)
+    held_back_all = plan.record.test_texts == text.tests_fingerprint
+    spelling = base_tokens_per_token(plan, base) if base and plan.config.adapt.fit_tokens else 1.0
+    return Arm(name, size, plan, with_choices(plan.config), held_back_all, spelling)

@@ -18,7 +18,7 @@ from jaxlm.tokenizers import TokenizerConfig
 Budget = Literal["text", "compute"]
 
 SET_BY_STUDY = {
-    "train.steps": "from its budget",
+    **dict.fromkeys(("train.steps", "train.tokens", "train.epochs"), "from its budget"),
     "train.seed": "from study.seeds",
     "data.weigh_by": "to bytes",
 }
@@ -140,6 +140,9 @@ def _arm_settings(shared: Settings, study: StudyConfig, name: str) -> Settings:
     settings = merge(shared, study.arms.get(name, {}))
     if "sweep" in settings:
         raise UserError("A study is a sweep over arms and seeds already. Remove [sweep].")
+    own = flatten_dict(study.arms.get(name, {}), sep=".")
+    if key := next((key for key in own if key.startswith("evaluate.") and key != "evaluate.context"), None):
+        raise UserError(f"All arms are measured alike, so move {key} from the arm {name} to [evaluate].")
     given = flatten_dict(settings, sep=".")
     if key := next((key for key in SET_BY_STUDY if key in given), None):
         raise UserError(

@@ -1,6 +1,8 @@
 """From a study's finished runs to `study.json`: all that the report needs, and no path."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,7 +64,7 @@ def gather(arms: Sequence[Arm], parallel: ParallelCorpus, out: str) -> dict[str,
         "base": config.base and Path(config.base).name,
         "seeds": list(dict.fromkeys(run.seed for run in main)),
         "cells_left": sum((size, seed) in unpaired for _, size, seed in cells),
-        "rate_searched": any(run.result.get("rate_search") for run in runs),
+        "rate_searched": all(run.result.get("rate_search") for run in runs),
         "parallel": {
             "name": Path(parallel.name).name,
             "fingerprint": parallel.fingerprint,
@@ -76,7 +78,7 @@ def gather(arms: Sequence[Arm], parallel: ParallelCorpus, out: str) -> dict[str,
         "arms": list(_arms(runs)),
         "costs": _costs([run for run in main if run.seed == main[0].seed], parallel),
         "scores": [row for run in runs for row in _scores(run, parallel)],
-        "tasks": [row for run in runs if run.budget == study.budget for row in _tasks(run)],
+        "tasks": list(task_rows([run for run in runs if run.budget == study.budget])),
     }
 
 
@@ -157,20 +159,39 @@ def _bits_by_document(items: Row, documents: Sequence[str]) -> list[float]:
     return _joined(np.bincount(owners, items["totals"], len(documents)), MOST_DOCUMENTS, digits=1)
 
 
-def _tasks(run: Finished) -> Iterator[Row]:
-    for row in (*run.result.get("tasks", ()), *run.parallel["tasks"]):
-        if (items := row.get("items")) and not row.get("group"):
-            chance = row["chance"] and max(row["chance"], row.get("majority") or 0)
+def task_rows(runs: Sequence[Finished]) -> Iterator[Row]:
+    """Those that every model of a size was asked alike. `[evaluate]` may have changed since some finished."""
+    asked: dict[tuple[Any, ...], dict[tuple[str, int], tuple[Finished, Row]]] = defaultdict(dict)
+    for run in runs:
+        for row in (*run.result.get("tasks", ()), *run.parallel["tasks"]):
+            if row.get("items") and not row.get("group"):
+                questions = *map(row.get, ("language", "metric", "shots")), row["items"]["data"]
+                asked[run.arm.size.name, row["task"], *questions][run.arm.name, run.seed] = run, row
+    models, names = Counter(run.arm.size.name for run in runs), _short_names(task for _, task, *_ in asked)
+    for (size, task, *_), answers in asked.items():
+        for run, row in answers.values() if len(answers) == models[size] else ():
+            items, chance = row["items"], row["chance"] and max(row["chance"], row.get("majority") or 0)
             yield run.where | {
                 "seed": run.seed,
-                "task": Path(row["task"]).name,
+                "task": names[task],
                 "language": row["language"],
                 "metric": row["metric"],
                 "chance": chance,
                 "higher_is_better": items["higher_is_better"],
                 "trained_on": bool(row.get("trained_on")),
+                "lossy": bool(row.get("lossy_documents")),
                 **{key: _joined(items[key], MOST_GROUPS, digits=4) for key in ("totals", "weights")},
             }
+
+
+def _short_names(tasks: Iterable[str]) -> dict[str, str]:
+    """Without their folders, and numbered where two would then be one."""
+    names, uses = {}, Counter[str]()
+    for task in dict.fromkeys(tasks):
+        name = re.sub("[^:]*/", "", task.rstrip("/"))
+        uses[name] += 1
+        names[task] = name if uses[name] == 1 else f"{name} ({uses[name]})"
+    return names
 
 
 def _joined(values: Any, most: int, digits: int) -> list[float]:

@@ -1,8 +1,9 @@
 """A study's parallel text: reading it, what it costs in tokens, and each model's scores on it."""
 
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import asdict, replace
-from itertools import pairwise
+from itertools import pairwise, permutations
 from typing import Any
 
 import regex
@@ -18,7 +19,7 @@ from jaxlm.prepare import holds_test_text, trained_shares
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.loading import load
 from jaxlm.run.plan import Plan
-from jaxlm.studies.study.arms import Arm
+from jaxlm.studies.study.arms import Arm, one_for_each_store
 from jaxlm.studies.study.config import StudyConfig
 
 PARALLEL, WORD_ORDER = "parallel", "word order"
@@ -62,9 +63,21 @@ def learnt_from(arm: Arm, parallel: ParallelCorpus) -> bool:
     return any(map(holds_test_text(texts), sentences(load_parallel(name))))
 
 
-def require_round_trip(arm: Arm, parallel: ParallelCorpus) -> None:
-    """A base's tokenizer may compose characters, as Qwen's does, since it does so in every arm."""
-    tokenizer, store = arm.plan.tokenizer, arm.plan.store
+def require_round_trip(arms: Sequence[Arm], parallel: ParallelCorpus) -> None:
+    """A base's tokenizer may compose characters, as Qwen's does, if every arm of that size does."""
+    composed = {arm.plan.store.fingerprint: _composed(arm, parallel) for arm in one_for_each_store(arms)}
+    for arm, other in permutations(arms, 2):
+        language = composed[arm.plan.store.fingerprint]
+        if language and arm.size.name == other.size.name and not composed[other.plan.store.fingerprint]:
+            raise UserError(
+                f"The tokenizer of {arm.name} composes characters in {language} and that of {other.name} "
+                "does not, so their bits would be for different text. Normalise the text to NFC."
+            )
+
+
+def _composed(arm: Arm, parallel: ParallelCorpus) -> str | None:
+    """A language whose test text the arm's base turns to NFC. Any other loss is refused."""
+    tokenizer, store, composed = arm.plan.tokenizer, arm.plan.store, None
     texts = [(name, parallel.documents(name)) for name in parallel.lines]
     texts += [
         (name, store.validation_texts(name)) for name, each in store.validation.items() if each.scored is None
@@ -73,11 +86,15 @@ def require_round_trip(arm: Arm, parallel: ParallelCorpus) -> None:
         for text, back in zip(
             documents, map(tokenizer.decode, tokenizer.encode_batch(documents)), strict=True
         ):
-            if back != text and not (arm.plan.config.base and back == unicodedata.normalize("NFC", text)):
+            if back == text:
+                continue
+            if not (arm.plan.config.base and back == unicodedata.normalize("NFC", text)):
                 raise UserError(
                     f"The tokenizer {arm.name} loses text in {language}, so its bits would be for other "
                     "text. Use one that round-trips, such as a byte-level BPE without a normaliser."
                 )
+            composed = language
+    return composed
 
 
 def count_tokens(arm: Arm, parallel: ParallelCorpus) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from jaxlm.report.study_results import CONTROL
 from jaxlm.run.pipeline import Result
 from jaxlm.storage import write_record
 from jaxlm.storage.places import place_at
-from jaxlm.studies.study.arms import cell_name, one_for_each_store, plan_arms
+from jaxlm.studies.study.arms import cell_name, plan_arms
 from jaxlm.studies.study.config import Size, read_study
 from jaxlm.studies.study.gather import gather
 from jaxlm.studies.study.parallel import (
@@ -70,8 +70,7 @@ def run_study(
         (arm.name, size.name): arm for size in sizes for arm in plan_arms(size, out, test_texts, trust_code)
     }
     parallel = in_measured_languages(parallel, study, arms[study.baseline_name, sizes[0].name].plan)
-    for arm in one_for_each_store(arms.values()):
-        require_round_trip(arm, parallel)
+    require_round_trip(list(arms.values()), parallel)
     shared = Shared(out, test_texts, trust_code)
 
     def run(cell: Cell) -> Result:

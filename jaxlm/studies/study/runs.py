@@ -13,6 +13,7 @@ from jaxlm.run.identity import settings_identity
 from jaxlm.run.pipeline import Result, Run
 from jaxlm.run.rate import RATE_SEARCH, run_trials, with_rate
 from jaxlm.run.recipe import with_setting
+from jaxlm.run.replay import REPLAY
 from jaxlm.studies.study.arms import Arm, started_runs
 from jaxlm.train import Trainer, TrainState
 from jaxlm.train.checkpoints import Checkpoints
@@ -69,6 +70,12 @@ class ArmRun(Run):
         self.text.also_scored = shared.test_texts  # to keep them out of what the base writes for replay
         objective = arm.plan.record.records == "pairs" and config.dpo
         self.compiled = shared.compiled.setdefault(objective, {})
+
+    def start(self) -> None:
+        """A branch replays its trunk's samples. Its own would be fewer, and so give other batches."""
+        super().start()
+        if self.trunk and not self.folder.read_result(REPLAY) and (samples := self.trunk.read_result(REPLAY)):
+            self.folder.write_result(samples, REPLAY)
 
     def _take_steps(self, checkpoints: Checkpoints, latest: int | None) -> TrainState:
         self.trainer = sharing_step(self.trainer, self.compiled)
