@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -10,6 +11,11 @@ from jaxlm.data.config import DataConfig
 from jaxlm.data.layouts import Layout, Windows, best_fit, document_spans, gather, long_chats, one_per_row
 from jaxlm.errors import UserError
 from jaxlm.prepare.store import TokenizedDocuments
+
+PACKING_KEYS = {"layout", "isolate", "drop_long_chats"}
+_packings: WeakKeyDictionary[TokenizedDocuments, dict[tuple[int, str], tuple[Layout, int, int]]]
+_packings = WeakKeyDictionary()
+"""Packing a large source is slow, and a run asks for it to plan, to add replay and at each validation."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,16 @@ class Source:
 def lay_out(name: str, documents: TokenizedDocuments, config: DataConfig, length: int) -> Source:
     if config.layout == "windows" or (config.layout == "auto" and documents.scored is None):
         return Source(name, documents, _windows(name, documents, config.stride or length, length))
+    known, key = _packings.setdefault(documents, {}), (length, config.model_dump_json(include=PACKING_KEYS))
+    if key not in known:
+        known[key] = _pack(name, documents, config, length)
+    return Source(name, documents, *known[key])
+
+
+def _pack(
+    name: str, documents: TokenizedDocuments, config: DataConfig, length: int
+) -> tuple[Layout, int, int]:
+    """The rows, and how many chats and tokens fit none."""
     if documents.paired:
         if not config.isolate:
             raise UserError("A rejected reply must not read the chosen one. Leave data.isolate on.")
@@ -50,7 +66,7 @@ def lay_out(name: str, documents: TokenizedDocuments, config: DataConfig, length
         )
     spans = np.delete(document_spans(whole.offsets), too_long, axis=0)
     layout = (one_per_row if config.layout == "buckets" else best_fit)(spans, length)
-    return Source(name, documents, layout, len(too_long), int(lengths.sum()))
+    return layout, len(too_long), int(lengths.sum())
 
 
 def _windows(name: str, documents: TokenizedDocuments, stride: int, length: int) -> Windows:

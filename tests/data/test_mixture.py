@@ -128,3 +128,17 @@ def test_long_text_among_chats_is_split_and_not_taken_for_a_chat(drop):
 def test_packing_in_memory_never_cuts_a_reply_from_its_prompt():
     with pytest.raises(UserError, match="such as number 1"):
         pack([[1, 2], [1, 2, 3, 4]], 2, scored=[[False, True], [False, False, False, True]])
+
+
+def test_a_source_is_packed_once_for_each_kind_of_row():
+    split, packed = {"en": source(ENGLISH, [3, 5, 4])}, DataConfig(layout="packed")
+
+    def rows(config, length):
+        return Mixture(split, config, length, 2).sources[0].layout
+
+    assert rows(packed, 8) is rows(DataConfig(layout="packed", weights={"en": 1}), 8)
+    assert [len(rows(packed, 8)), len(rows(packed, 12)), len(rows(DataConfig(layout="buckets"), 8))] == [
+        2,
+        1,
+        3,
+    ]
