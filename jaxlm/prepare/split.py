@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Bool, Int, UInt64
 
+from jaxlm.intervals import FEWEST_ITEMS
 from jaxlm.prepare.config import USUAL_FRACTION, PrepareConfig
 from jaxlm.prepare.duplicates import Pairs, equal_pairs, hash64
 from jaxlm.prepare.index import Index, Piece
@@ -43,7 +44,8 @@ def hold_out(index: Index, copies: Pairs, config: PrepareConfig, folder: Path) -
         if len(long := _texts_to_cut(rows, documents, shortest[families[documents]])):
             is_cut[families[long]] = True
         else:
-            is_held[_families_to_hold(rows, documents, families, draws, config)] = True
+            whole, tails = _families_to_hold(rows, documents, families, draws, shortest, config)
+            is_held[whole], is_cut[tails] = True, True
     is_held &= ~is_cut
     for documents in groups:  # what other languages chose never takes all of one
         if is_held[own := families[documents]].all():
@@ -92,15 +94,25 @@ def _families_to_hold(
     documents: Indices,
     families: Families,
     draws: UInt64[np.ndarray, "documents"],
+    shortest: Int[np.ndarray, "documents"],
     config: PrepareConfig,
-) -> Indices:
+) -> tuple[Indices, Indices]:
+    """Those held out whole, and those that give a tail, where too few for an interval would fill the cap."""
     own, members = np.unique(families[documents], return_inverse=True)
     sizes = np.bincount(members, rows["bytes"][documents])
     order = np.argsort(draws[own], kind="stable")
     order = order[2 * sizes[order] <= sizes.sum()]  # never the one book that is most of its language
     chosen = order[: _how_many(len(own), config)]
-    within_cap = np.count_nonzero(np.cumsum(sizes[chosen]) <= config.max_validation_bytes)
-    return own[chosen[: max(1, within_cap)]]
+    room, cut = float(config.max_validation_bytes), chosen[:0]
+    is_crowded = len(chosen) >= FEWEST_ITEMS and sizes[chosen[:FEWEST_ITEMS]].sum() > room
+    if is_crowded and room >= ENOUGH_PIECES * LONG_DOCUMENT_BYTES:  # a smaller cap asks for little text
+        has_dialogue = np.bincount(members, rows["kind"][documents] != Kind.PROSE) > 0
+        chosen = chosen[:ENOUGH_PIECES]
+        is_long = (shortest[own[chosen]] >= LONG_DOCUMENT_BYTES) & ~has_dialogue[chosen]
+        chosen, cut = chosen[~is_long], chosen[is_long]
+        room -= config.validation_fraction * sizes[cut].sum()
+    within_cap = np.count_nonzero(np.cumsum(sizes[chosen]) <= room)
+    return own[chosen[: within_cap if len(cut) else max(1, within_cap)]], own[cut]
 
 
 def _how_many(count: int, config: PrepareConfig) -> int:

@@ -1,4 +1,5 @@
 import json
+import random
 
 import pytest
 
@@ -37,6 +38,17 @@ def test_each_of_a_few_long_files_gives_its_tail(store_of, prose, texts_of):
     assert heads == [book[: int(0.95 * len(book))] for book in books] and len(pieces) == 20
     assert "".join(pieces) == "".join(book[len(head) :] for book, head in zip(books, heads, strict=True))
     assert store.report["documents_kept"] == 4 and store.report["bytes_kept"] == store.report["bytes_read"]
+
+
+@pytest.mark.parametrize("sizes", [[15_000] * 60, [500, 500, 40_000] * 20])
+def test_long_files_that_would_fill_the_cap_still_give_enough_pieces(store_of, texts_of, sizes):
+    draw = random.Random(0)
+    files = ["".join(draw.choices("abcdefghijklmnop  ", k=size)) + "." for size in sizes]
+    store = store_of(files, validation_fraction=0.05, max_validation_bytes=80_000, deduplicate=False)
+    pieces, trained = store.validation_texts("und"), "".join(texts_of(store.train["und"]))
+    assert len(pieces) >= 20 and sum(map(len, pieces)) <= 80_000
+    assert not any(piece in trained for piece in pieces)
+    assert len(trained) + sum(map(len, pieces)) == store.report["bytes_kept"]
 
 
 @pytest.mark.parametrize(("count", "fraction", "held_out"), [(200, 0.05, 20), (50, 0.05, 10), (200, 0.02, 4)])
