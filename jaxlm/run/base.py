@@ -18,7 +18,9 @@ from jaxlm.train.extension import Streams, draw_snippets, fit_extension, token_c
 STATE_DEPENDS_ON = (
     "optimizer.name",
     "optimizer.interpolation",
-    "adapt.",
+    "adapt.freeze",
+    "adapt.unfreeze",
+    "adapt.lora_",
     "model.vocab_size",
     "model.attention",
     "model.block",

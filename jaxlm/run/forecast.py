@@ -20,6 +20,7 @@ from jaxlm.run.base import trusted_code
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base
 from jaxlm.run.loading import find_run
+from jaxlm.run.plan import trunk_choices
 from jaxlm.run.rate import with_rate
 from jaxlm.run.recipe import Material, settle
 from jaxlm.run.resolve import computes_as_base, resolve
@@ -53,7 +54,7 @@ def forecast(config: RunConfig, trust_code: bool = False) -> dict[str, Any]:
     config = resolve(config, vocab_size, base)
     as_base = not is_extended and computes_as_base(config.model, base)
     material = Material(data_tokens or 0, epoch_steps, has_new_tokens=is_extended, starts_as_base=as_base)
-    config = with_rate(settle(config, material)[0])
+    config = with_rate(settle(config, material, trunk_choices(config))[0])
     mesh = imagined_mesh(config.mesh)
     trainer = Trainer(config.model, config.optimizer, config.train, mesh, config.adapt)
     state, length = trainer.abstract_state, config.row_length

@@ -23,6 +23,7 @@ from jaxlm.run.identity import (
     require_same_code,
     settings_identity,
 )
+from jaxlm.run.loading import find_run
 from jaxlm.run.recipe import Material, settle, values_of, with_steps
 from jaxlm.run.resolve import computes_as_base, resolve
 from jaxlm.tokenizers import Tokenizer, new_token_pieces, start_id
@@ -129,6 +130,19 @@ def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
     return _with_batches(record, plan.tokenizer, plan.store, plan.replay)
 
 
+def trunk_choices(config: RunConfig) -> dict[str, Any]:
+    """With `optimizer.from_base`, what was chosen for the trunk. Its new rows are fitted already."""
+    if not (trunk := find_trunk(config)):
+        return {}
+    record = trunk.read_record()
+    return values_of(record.config, tuple(key for key in record.chosen if key != "adapt.fit_tokens"))
+
+
+def find_trunk(config: RunConfig) -> RunFolder | None:
+    found = find_run(str(config.base)) if config.optimizer.from_base else None
+    return found[0] if found else None
+
+
 def _settle(
     config: RunConfig,
     tokenizer: Tokenizer,
@@ -154,7 +168,8 @@ def _settle(
     )
     if stored and stored.test_texts is None:  # the first format had the same defaults with a base as without
         return with_steps(config, material), ()
-    config, chosen = settle(config, material, values_of(stored.config, stored.chosen) if stored else {})
+    kept = values_of(stored.config, stored.chosen) if stored else trunk_choices(config)
+    config, chosen = settle(config, material, kept)
     if config.adapt.fit_tokens and not material.has_new_tokens:
         raise UserError("adapt.fit_tokens is for the rows of an extended tokenizer. Leave it out.")
     if config.replay.share and material.has_pairs:

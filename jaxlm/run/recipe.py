@@ -60,8 +60,12 @@ def settle(
             chosen.append(key)
 
     train = config.train
-    if config.base is None or config.optimizer.from_base:
+    if config.base is None:
         return with_steps(config, material), ()
+    if config.optimizer.from_base:  # it goes on as its trunk did
+        for key, value in (kept or {}).items():
+            choose(key, value)
+        return with_steps(config, material), tuple(chosen)
     if not (train.tokens or train.epochs or "steps" in train.model_fields_set):
         config = with_setting(config, "train.epochs", 1.0)
     budget = train.tokens or (config.train.epochs or 0) * material.tokens

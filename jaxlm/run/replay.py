@@ -9,8 +9,9 @@ from jaxlm.model import LanguageModel
 from jaxlm.prepare import TokenizedDocuments, holds_test_text
 from jaxlm.prepare.framing import boundaries
 from jaxlm.progress import progress_bar
+from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import RunFolder
-from jaxlm.run.plan import Plan
+from jaxlm.run.plan import Plan, find_trunk
 from jaxlm.train.hosts import from_first_host
 
 REPLAY = "replay"
@@ -32,15 +33,21 @@ def with_replay(
     if stored := from_first_host(lambda: folder.read_result(REPLAY)):
         samples = stored["samples"]
     else:
-        config, is_test_text = plan.config, holds_test_text(test_texts())
-        tokens = config.replay.share * config.train.steps * config.train.batch_size * config.row_length
-        drawn = sample_base(base(), min(MOST_SAMPLED_TOKENS, round(tokens)), config.train.seed)
-        samples = [sample for sample in drawn if not is_test_text(sample[0])]
+        is_test_text = holds_test_text(test_texts())
+        samples = [sample for sample in _new_samples(plan.config, base) if not is_test_text(sample[0])]
         from_first_host(lambda: folder.write_result({"samples": samples}, REPLAY))
     start, end = boundaries(plan.tokenizer)
     documents = [start + plan.tokenizer.encode(text) + end * is_whole for text, is_whole in samples]
     size = sum(len(text.encode()) for text, _ in samples)
     return _mixed_in(plan, {REPLAY: replace(TokenizedDocuments.from_lists(documents), text_bytes=size)})
+
+
+def _new_samples(config: RunConfig, base: Callable[[], LanguageModel]) -> Samples:
+    """A branch takes its trunk's, since its own base is half trained and has begun to forget."""
+    if (trunk := find_trunk(config)) and (stored := from_first_host(lambda: trunk.read_result(REPLAY))):
+        return stored["samples"]
+    tokens = config.replay.share * config.train.steps * config.train.batch_size * config.row_length
+    return sample_base(base(), min(MOST_SAMPLED_TOKENS, max(1, round(tokens))), config.train.seed)
 
 
 def sample_base(base: LanguageModel, tokens: int, seed: int) -> Samples:
