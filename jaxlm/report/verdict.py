@@ -16,7 +16,8 @@ IN_WORDS = {
 }
 REMEDIES = {
     "worse": "Where it is worse, try a lower optimizer.learning_rate, or more replay (not with DPO).",
-    "too few": "A verdict takes ten documents: hold out more, or name other text in evaluate.files.",
+    "too few": "A verdict takes ten documents: give more text, raise prepare.max_validation_bytes or "
+    "evaluate.max_bytes, or name other text in evaluate.files.",
 }
 METHOD = (
     "Before and after are bits per byte on the same text, where lower is better. The interval is paired, "
@@ -30,13 +31,19 @@ def findings(result: Mapping[str, Any]) -> list[str]:
     texts: dict[str, list[str]] = {kind: [] for kind in IN_WORDS}
     for row in result["verdict"]:
         texts[_kind(row)].append(f"{row['language']} ({row['corpus']}, {_percent(row['difference'], row)})")
-    lines = [f"{IN_WORDS[kind]} {', '.join(names)}." for kind, names in texts.items() if names]
+    # A rise that could not be tested goes before a gain elsewhere, too.
+    rises = {_kind(row) for row in result["verdict"] if row["difference"] > 0} - {"not shown"}
+    kinds = sorted(texts, key=lambda kind: kind not in rises)
+    lines = [f"{IN_WORDS[kind]} {', '.join(texts[kind])}." for kind in kinds if texts[kind]]
     lines = lines or ["There is no verdict against the base, since no text was scored with both models."]
     lines += [remedy for kind, remedy in REMEDIES.items() if texts[kind]]
-    if result["best_step"] not in (None, result["step"]):
+    first, best = result["first_val_loss"], result["best_val_loss"]
+    if first is not None and best is not None and first <= best:
+        lines.append("The held-out loss was lowest before training, so checkpoints/best is no gain either.")
+    elif result["best_step"] not in (None, result["step"]):
         lines.append(
             f"This is the last step. The held-out loss was lowest at step {result['best_step']:,}, "
-            "which is kept as checkpoints/best."
+            "which is kept as checkpoints/best and has no verdict."
         )
     return lines
 

@@ -16,6 +16,7 @@ from jaxlm.fertility import measure_fertility
 from jaxlm.generate import generate
 from jaxlm.generate.prefix import prompt_ids
 from jaxlm.model import LanguageModel
+from jaxlm.prepare import TokenStore
 from jaxlm.run.config import RunConfig
 from jaxlm.run.plan import Plan
 from jaxlm.run.report_card import texts_of, trained_on
@@ -31,8 +32,7 @@ class Measurer:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.config = plan, plan.config.evaluate
-        config, store = self.config, plan.store
-        self.held_out = [name for name, documents in store.validation.items() if documents.scored is None]
+        config = self.config
         self.sources, self.parallel = _read_files(plan.config), _read_parallel(plan.config)
         self.custom = {name: import_object(name) for name in config.custom}
         self.prompts = [prompt_ids(plan.with_weights({}), prompt) for prompt in config.prompts]
@@ -41,17 +41,31 @@ class Measurer:
         settings = [config.non_defaults(), plan.config.generate.non_defaults()]
         texts = [d.text for rows in self.sources.values() for documents in rows.values() for d in documents]
         tasks = [task.fingerprint for task in self.tasks]
-        self.fingerprint = fingerprint([*settings, texts, tasks, self.parallel and self.parallel.fingerprint])
+        inputs = [*settings, texts, tasks, self.parallel and self.parallel.fingerprint]
+        base_size = plan.record.base.tokenizer_size if plan.record.base else None
+        if base_size and base_size < plan.tokenizer.vocab_size:  # it decides the base's windows
+            inputs.append(plan.tokenizer.fingerprint)
+        self.fingerprint = fingerprint(inputs)
 
     @cached_property
     def trained_on(self) -> dict[Any, float]:
         """By (corpus, source) or by task's fingerprint. What joined `[evaluate]` late was not removed."""
-        texts: dict[Any, Iterable[str]] = {task.fingerprint: task.texts() for task in self.tasks}
+        texts: dict[Any, list[str]] = {task.fingerprint: list(task.texts()) for task in self.tasks}
         for corpus, rows in self.sources.items():
             for source, documents in rows.items():
                 texts[corpus, source] = texts_of(first_bytes(documents, self.config.max_bytes))
-        shares = from_first_host(lambda: trained_on(self.plan.store, self.plan.tokenizer, [*texts.values()]))
-        return dict(zip(texts, shares, strict=True))
+
+        def held_by(store: TokenStore, texts: Mapping[Any, list[str]]) -> dict[Any, float]:
+            shares = from_first_host(lambda: trained_on(store, self.plan.tokenizer, [*texts.values()]))
+            return dict(zip(texts, shares, strict=True))
+
+        replay_texts = {("replay", name): held_out for name, held_out in _held_out(self.plan.replay).items()}
+        shares = held_by(self.plan.store, texts | replay_texts)
+        if self.plan.replay and self.plan.config.replay.share:
+            shares |= {
+                key: max(share, shares[key]) for key, share in held_by(self.plan.replay, texts).items()
+            }
+        return shares
 
     def premiums(self, tokenizer: Tokenizer) -> Rows:
         if self.parallel is None:
@@ -65,16 +79,20 @@ class Measurer:
         return self._premiums[tokenizer.fingerprint]
 
     def scores(self, model: LanguageModel) -> Rows:
-        held_out = {name: self.plan.store.validation_texts(name) for name in self.held_out}
-        corpora: list[tuple[str, Mapping[str, Any]]] = [("held-out", held_out), *self.sources.items()]
-        if replay := self.plan.replay:
-            raw = [name for name, documents in replay.validation.items() if documents.scored is None]
-            corpora.append(("replay", {name: replay.validation_texts(name) for name in raw}))
-        return [
-            {"corpus": corpus} | asdict(row) | {"trained_on": self.trained_on.get((corpus, row.source), 0.0)}
-            for corpus, sources in corpora
-            for row in bits_per_byte(in_float32(model), sources, self._window(model), self.config.max_bytes)
+        corpora: list[tuple[str, Mapping[str, Any]]] = [
+            ("held-out", _held_out(self.plan.store)),
+            *self.sources.items(),
+            ("replay", _held_out(self.plan.replay)),
         ]
+        rows = []
+        for corpus, sources in corpora:
+            for source, whole in sources.items():
+                documents = list(first_bytes(whole, self.config.max_bytes))
+                window = self._window(model, (document.text for document in documents))
+                (row,) = bits_per_byte(in_float32(model), {source: documents}, window)
+                share = self.trained_on.get((corpus, source), 0.0)
+                rows.append({"corpus": corpus} | asdict(row) | {"trained_on": share})
+        return rows
 
     def task_scores(self, model: LanguageModel) -> Rows:
         if not self.tasks:
@@ -85,13 +103,19 @@ class Measurer:
             {key: value for key, value in row.items() if key != "log_probs"}
             | {"trained_on": self.trained_on[task.fingerprint]}
             for task in self.tasks
-            for row in run_task(model, task, self._window(model), journal)
+            for row in run_task(model, task, self._window(model, task.texts()), journal)
         ]
         journal.discard()
         return rows
 
-    def _window(self, model: LanguageModel) -> int:
-        return min(self.config.context or self.plan.config.row_length, model.config.context)
+    def _window(self, model: LanguageModel, texts: Iterable[str]) -> int:
+        """A base reads as much text at once as its extension, or it would lose by reading less."""
+        window, extended = self.config.context or self.plan.config.row_length, self.plan.tokenizer
+        if not self.config.context and model.tokenizer.vocab_size < extended.vocab_size:
+            listed = list(texts)
+            theirs, ours = (sum(map(len, each.encode_batch(listed))) for each in (model.tokenizer, extended))
+            window = max(window, window * round(8 * theirs / max(1, ours)) // 8)  # in eighths, for few shapes
+        return min(window, model.config.context)
 
     def samples(self, model: LanguageModel) -> Rows:
         if not self.prompts:
@@ -124,6 +148,15 @@ def scored_texts(config: RunConfig) -> Iterator[str]:
 def in_float32(model: LanguageModel) -> LanguageModel:
     """Computing in float32, however the model was trained, so that scores do not depend on the hardware."""
     return replace(model, config=model.config.for_inference().model_copy(update={"dtype": "float32"}))
+
+
+def _held_out(store: TokenStore | None) -> dict[str, list[str]]:
+    """Its raw text, by source."""
+    if store is None:
+        return {}
+    return {
+        name: store.validation_texts(name) for name, each in store.validation.items() if each.scored is None
+    }
 
 
 def _read_files(config: RunConfig) -> dict[str, dict[str, list[Document]]]:

@@ -6,6 +6,7 @@ from typing import Any
 from jaxlm.corpus.languages import find_language, language_name
 from jaxlm.intervals import compare_rows
 from jaxlm.run.folder import RunFolder, RunRecord
+from jaxlm.run.resolve import computes_as_base
 
 Row = dict[str, Any]
 NOTE = (
@@ -41,9 +42,17 @@ def _results(result: dict[str, Any], record: RunRecord) -> list[dict[str, str]]:
     before, rows = _figures(result.get("before") or {}), []
     if (loss := result["val_loss"]) is not None:
         measure = {"pairs": "DPO loss", "text": "loss per token"}.get(record.records, "loss per reply token")
-        first = result["first_val_loss"] if record.base else None
+        first = result["first_val_loss"] if _starts_as_base(result, record) else None
         rows.append(_row("held-out", measure, {"value": loss}, first and {"value": first}))
     return rows + [_row(*key, row, before.get(key)) for key, row in _figures(result).items()]
+
+
+def _starts_as_base(result: dict[str, Any], record: RunRecord) -> bool:
+    """After an extension or with other parts, the first loss is a damaged model's, and easily beaten."""
+    config, base = record.config, record.base
+    if base is None or not computes_as_base(config.model, base):
+        return False
+    return not config.tokenizer or result["vocab_size"] <= (base.tokenizer_size or base.model.vocab_dim)
 
 
 def _figures(measured: dict[str, Any]) -> dict[tuple[str, str], Row]:
@@ -51,7 +60,7 @@ def _figures(measured: dict[str, Any]) -> dict[tuple[str, str], Row]:
     texts = {
         (f"{_name(row['corpus'])}, {_name(row['source'])}", "bits per byte"): row
         | {"value": row["bits_per_byte"]}
-        for row in measured.get("scores", ())
+        for row in (*measured.get("scores", ()), *measured.get("replies", ()))
     }
     return texts | {
         (", ".join(filter(None, (_name(row["task"]), row["language"]))), row["metric"]): row

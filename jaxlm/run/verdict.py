@@ -14,7 +14,9 @@ from jaxlm.generate import generate
 from jaxlm.intervals import Items, compare_rows
 from jaxlm.model import LanguageModel, ModelConfig
 from jaxlm.run.plan import Plan
+from jaxlm.tokenizers import new_token_pieces
 from jaxlm.train.adapt import VOCABULARY_TABLES
+from jaxlm.train.extension import Pieces
 
 Rows = list[dict[str, Any]]
 TIMED_TOKENS, TIMED_ROUNDS = 24, 3
@@ -45,16 +47,20 @@ def verdict(before: Mapping[str, Any], after: Mapping[str, Any], seconds: tuple[
 
 
 def reply_scores(model: LanguageModel, plan: Plan) -> Rows:
-    """Bits per byte of the held-out replies, as the run lays them out, if the model has all their tokens."""
+    """Bits per byte of the held-out replies, as the run lays them out. A base reads new tokens in pieces."""
     rows = []
     for name, held_out in plan.store.validation.items():
-        if held_out.scored is None or held_out.paired or held_out.tokens.max() >= model.tokenizer.vocab_size:
+        if held_out.scored is None or held_out.paired:
             continue
         spans = [slice(*bounds) for bounds in pairwise(held_out.offsets)]
         is_text = held_out.scored & ~np.isin(held_out.tokens, list(plan.tokenizer.control_tokens.values()))
-        marked = [(held_out.tokens[span].tolist(), is_text[span].tolist()) for span in spans]
+        pieces = new_token_pieces(model.tokenizer, plan.tokenizer)
+        marked = [_spelt(held_out.tokens[span].tolist(), is_text[span].tolist(), pieces) for span in spans]
         replies = [held_out.tokens[span][is_text[span]].tolist() for span in spans]
-        scores = score_tokens(model, marked, min(plan.config.row_length, model.config.context))
+        growth = max(
+            len(ids) - length for (ids, _), length in zip(marked, held_out.lengths.tolist(), strict=True)
+        )
+        scores = score_tokens(model, marked, min(plan.config.row_length + growth, model.config.context))
         items = Items(
             totals=[-float(score.log_probs.sum()) / math.log(2) for score in scores],
             weights=[max(1, len(plan.tokenizer.decode(ids).encode())) for ids in replies],
@@ -62,9 +68,15 @@ def reply_scores(model: LanguageModel, plan: Plan) -> Rows:
             data=plan.record.store,
             higher_is_better=False,
         )
-        figures = {"tokens": sum(map(len, replies)), "bits_per_byte": items.value, "items": asdict(items)}
+        tokens = sum(len(score.log_probs) for score in scores)
+        figures = {"tokens": tokens, "bits_per_byte": items.value, "items": asdict(items)}
         rows.append({"corpus": "held-out replies", "source": name, **figures})
     return rows
+
+
+def _spelt(ids: list[int], scored: list[bool], pieces: Pieces) -> tuple[list[int], list[bool]]:
+    pairs = [(part, flag) for id, flag in zip(ids, scored, strict=True) for part in pieces.get(id, [id])]
+    return [part for part, _ in pairs], [flag for _, flag in pairs]
 
 
 def seconds_per_token(model: LanguageModel, base: ModelConfig) -> tuple[float, float]:

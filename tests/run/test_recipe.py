@@ -10,13 +10,17 @@ import pytest
 import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.report.verdict import findings
+from jaxlm.run.folder import RunFolder
+from jaxlm.run.pipeline import Run
 from jaxlm.run.recipe import Material, settle
 from jaxlm.run.replay import sample_base
 from jaxlm.run.resolve import resolve
+from jaxlm.run.verdict import reply_scores
 from jaxlm.train.rate_search import search_rate
 
 LINES = jaxlm.load_parallel("sample", ["tr", "es"]).lines
 ADAPT = ["base=base", "corpus.files=my-text"]
+EXTENDED = ["tokenizer.extend=base", "tokenizer.vocab_size=400"]
 
 
 @pytest.fixture
@@ -104,13 +108,80 @@ def test_the_search_backs_away_from_rates_that_diverge():
         search_rate(lambda rate: math.nan, 1e-3)
 
 
-def test_a_loss_is_named_before_any_gain_and_seen_text_earns_no_gain():
-    def row(language, verdict, difference, trained_on=False):
-        figures = {"before": 2.0, "difference": difference, "verdict": verdict, "trained_on": trained_on}
-        return {"language": language, "corpus": "news", **figures}
+def row(language, verdict, difference, trained_on=False):
+    figures = {"before": 2.0, "difference": difference, "verdict": verdict, "trained_on": trained_on}
+    return {"language": language, "corpus": "news", **figures}
 
+
+def in_words(rows, first_val_loss=3.0):
+    losses = {"first_val_loss": first_val_loss, "best_val_loss": 2.0}
+    return findings({"verdict": rows, "best_step": 5, "step": 9, **losses})
+
+
+def planned(*overrides):
+    run = Run(jaxlm.read_config("adapt", [*ADAPT, *overrides]), RunFolder("run"))
+    run.start()
+    return run
+
+
+def test_neither_an_untested_rise_nor_the_least_bad_checkpoint_reads_as_a_success():
+    lines = in_words([row("eng", "better", -0.1), row("tur", "too few", 0.5)], first_val_loss=1.9)
+    assert lines[0].startswith("Too few") and lines[1].startswith("Better")
+    assert "lowest before training" in lines[-1] and "step 5" not in " ".join(lines)
+    assert in_words([row("eng", "better", -0.1), row("tur", "too few", -0.5)])[0].startswith("Better")
+
+
+@pytest.mark.slow
+def test_a_base_is_scored_on_as_much_text_at_once_as_its_extension(base):
+    run = planned(*EXTENDED, "data.length=8")
+    rows = {row["source"]: row for row in run.measurer.scores(base)}
+    texts = run.plan.store.validation_texts("tur_Latn")
+    tokens = sum(len(run.plan.tokenizer.encode(text)) for text in texts)
+    assert 8 < rows["tur_Latn"]["window"] == pytest.approx(8 * rows["tur_Latn"]["tokens"] / tokens, abs=0.5)
+
+
+@pytest.mark.slow
+def test_a_base_is_scored_on_replies_that_hold_new_tokens(base, tmp_path):
+    pairs = [{"prompt": f"{n}?", "response": line[:12]} for n, line in enumerate(LINES["tur_Latn"])]
+    (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    extended = ["tokenizer.extend=base", "tokenizer.vocab_size=290"]
+    plan = planned("corpus.files=pairs.jsonl", *extended).plan
+    (held_out,), (found,) = plan.store.validation.values(), reply_scores(base, plan)
+    assert held_out.tokens[held_out.scored].max() >= base.tokenizer.vocab_size
+
+    texts = plan.store.validation_texts(found["source"])
+    documents = jaxlm.corpus.read_documents(jaxlm.CorpusConfig(files="pairs.jsonl"))
+    (expected,) = jaxlm.bits_per_byte(base, {"": [each for each in documents if each.text in texts]})
+    assert found["tokens"] == expected.tokens
+    assert found["bits_per_byte"] == pytest.approx(expected.bits_per_byte, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_text_that_is_replayed_or_that_replay_shares_with_the_corpus_counts_as_trained_on(base, tmp_path):
+    (tmp_path / "more").mkdir()
+    for language, lines in jaxlm.load_parallel("sample", ["en", "tr"]).lines.items():
+        records = "".join(json.dumps({"text": line}) + "\n" for line in lines)
+        (tmp_path / f"more/{language}.jsonl").write_text(records)
+    shares = planned("replay.files=more").measurer.trained_on
+    assert shares["sample", "eng_Latn"] > 0.5 and shares["replay", "tur_Latn"] > 0.5
+    assert shares["replay", "eng_Latn"] == 0
+
+
+@pytest.mark.slow
+def test_a_branch_goes_on_as_its_trunk_did_and_no_card_calls_a_damaged_start_its_base(base):
+    trunk = [*EXTENDED, "train.steps=4", "train.batch_size=2", "train.keep_every=2", "evaluate.max_bytes=99"]
+    jaxlm.run_config("adapt", "trunk", [*ADAPT, *trunk])
+    branch = ["base=trunk/checkpoints/2", "optimizer.from_base=true", *trunk[len(EXTENDED) :]]
+    jaxlm.run_config("adapt", "branch", [*ADAPT, *branch])
+    ours, theirs = jaxlm.load("branch"), jaxlm.load("trunk")
+    jax.tree.map(np.testing.assert_array_equal, ours.params, theirs.params)
+    before = {row["Measure"]: row["Before"] for row in theirs.card["results"]}
+    assert before["bits per byte"] and not before["loss per token"]
+
+
+def test_a_loss_is_named_before_any_gain_and_seen_text_earns_no_gain():
     rows = [row("tur", "better", -0.2), row("eng", "worse", 0.1), row("ibo", "better", -1, trained_on=True)]
-    lines = findings({"verdict": rows, "best_step": 5, "step": 9})
+    lines = in_words(rows)
     assert lines[:2] == [
         "Worse than its base in eng (news, +5.0%).",
         "Better than its base in tur (news, −10.0%).",
