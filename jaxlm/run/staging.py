@@ -15,8 +15,8 @@ from jaxlm.train.hosts import is_first_host
 
 
 def open_shared_store(location: str, tokenizer: Tokenizer) -> TokenStore:
-    """The first host verifies the tokens for all."""
-    return open_store(location, tokenizer, verify=is_first_host())
+    """The first host verifies a bucket's tokens for all. On a disk, each host may have a copy of its own."""
+    return open_store(location, tokenizer, verify=is_first_host() or not is_url(location))
 
 
 def make_shared_store(location: str, make: Callable[[Path], object]) -> bool:

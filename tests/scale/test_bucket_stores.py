@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from jaxlm.data import DataConfig
 from jaxlm.data.layouts import STEPS_AHEAD
 from jaxlm.data.mixture import Mixture
 from jaxlm.prepare import PrepareConfig, open_store, prepare, without_test_text
-from jaxlm.run.staging import make_shared_store
+from jaxlm.run.staging import make_shared_store, open_shared_store
 from jaxlm.storage import Damaged, ranges
 
 BYTES = load_tokenizer("bytes")
@@ -117,6 +118,18 @@ def test_tokens_are_verified_once_and_again_when_they_change(
     fake_gcs.files.pipe(f"{uploaded}/tokens.bin", sound[:-2])
     with pytest.raises(Damaged, match=f"{uploaded}/tokens.bin is missing or cut short"):
         open_store(uploaded, BYTES, verify=False)
+
+
+def test_a_later_host_verifies_its_copy_on_a_disk_but_not_the_bucket(
+    local, uploaded, fake_gcs, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("jaxlm.run.staging.is_first_host", lambda: False)
+    tokens = shutil.copytree(local.folder, tmp_path / "copy") / "tokens.bin"
+    tokens.write_bytes(bytes(tokens.stat().st_size))
+    with pytest.raises(Damaged, match="their checksum differs"):
+        open_shared_store(str(tokens.parent), BYTES)
+    open_shared_store(uploaded, BYTES)
+    assert fake_gcs.moved("test", "read", "tokens.bin") < tokens.stat().st_size / 10
 
 
 def test_a_copy_without_test_text_goes_to_the_bucket_and_leaves_the_disk(
