@@ -15,6 +15,11 @@ class Listed(NamedTuple):
     checksum: str | None = None
     """The service's own: `crc32c:BASE64` on Google Cloud Storage, and else `etag:TAG`."""
 
+    @property
+    def has_crc(self) -> bool:
+        """A CRC follows from the content. An ETag may change when the object is copied or its metadata is."""
+        return (self.checksum or "").startswith("crc32c:")
+
 
 def as_listed(details: Mapping[str, Any]) -> Listed:
     """From fsspec's description of an object."""

@@ -6,6 +6,7 @@ folder of its own, and moves only its own chunks.
 
 import itertools
 import json
+import posixpath
 from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
 from typing import Any
@@ -97,8 +98,14 @@ class StagedArrays(DirectArrays):
 
 
 def arrays_at(place: Place) -> DirectArrays:
-    is_staged = isinstance(place, Bucket) and not place.url.startswith("gs://")
+    is_staged = isinstance(place, Bucket) and not _orbax_reaches(place.url)
     return StagedArrays(place) if is_staged else DirectArrays(place)
+
+
+def _orbax_reaches(url: str) -> bool:
+    """It tidies `//` away and cuts a URL at `?` or `#`, and so would put the arrays outside their step."""
+    scheme, _, path = url.partition("://")
+    return scheme == "gs" and posixpath.normpath(path) == path and not {"?", "#"} & set(path)
 
 
 def _others_chunks(leaf: Any, chunk_shape: list[int]) -> set[str]:

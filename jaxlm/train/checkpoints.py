@@ -13,7 +13,7 @@ from jaxlm.errors import UserError
 from jaxlm.model import Params
 from jaxlm.progress import console
 from jaxlm.storage import Damaged, as_damage, read_record, write_record
-from jaxlm.storage.places import Place, place_at
+from jaxlm.storage.places import Bucket, Place, place_at
 from jaxlm.train.adapt import without
 from jaxlm.train.checkpoint_arrays import Gather, arrays_at
 from jaxlm.train.hosts import from_first_host, gatherer, is_first_host
@@ -171,14 +171,12 @@ class Checkpoints:
                     self.place.remove(f"{FOLDER}/{old.step}")
 
     def _checksums(self, name: str, fingerprints: dict[str, str]) -> Checksums:
-        """A file is read only if neither its writer nor its bucket has given a checksum."""
-        checksums = {
-            file: [each for each in (fingerprints.get(file), listed.checksum) if each]
-            for file, listed in sorted(self.place.listing(name).items())
-            if not file.endswith(ORBAX_MARK)
-        }
-        read = self.place.read_checksums(name, [file for file, known in checksums.items() if not known])
-        return checksums | {file: [fingerprint] for file, (fingerprint, _) in read.items()}
+        """A file is read only if neither its writer nor its bucket gives a checksum that a copy keeps."""
+        listed = {f: each for f, each in self.place.listing(name).items() if not f.endswith(ORBAX_MARK)}
+        unknown = [file for file, each in listed.items() if not (file in fingerprints or each.has_crc)]
+        read = {file: found for file, (found, _) in self.place.read_checksums(name, unknown).items()}
+        known = fingerprints | read
+        return {file: [*filter(None, (known.get(file), listed[file].checksum))] for file in sorted(listed)}
 
     def _read(self, step: int, item: str, like: Any) -> Any:
         if damage := self._damage(step, [item]):
@@ -252,6 +250,8 @@ class Checkpoints:
                 if verb == "write"
                 else "Restore it, or remove it to use an earlier one"
             )
+            if isinstance(self.place, Bucket):  # TensorStore may be refused where the listing was not
+                remedy = f"Check your access to the bucket, and the room in {self.place.path}"
             raise UserError(
                 f"Cannot {verb} checkpoint {self.place}/{FOLDER}/{step} ({cause}). {remedy}, and run again."
             ) from error

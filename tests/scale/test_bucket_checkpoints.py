@@ -9,7 +9,7 @@ import pytest
 
 import jaxlm
 from jaxlm.storage import Damaged
-from jaxlm.storage.checksums import checksums_of
+from jaxlm.storage.checksums import Listed, checksums_of
 from jaxlm.train.checkpoints import Checkpoints
 from jaxlm.train.step import TrainState
 
@@ -89,6 +89,32 @@ def test_a_step_moves_between_a_disk_and_a_bucket_and_is_still_checked(any_bucke
     for place in (tmp_path / "down", f"{url}/up"):
         with pytest.raises(Damaged, match="_METADATA fails its checksum"):
             weights(place, 1)
+
+
+@pytest.mark.parametrize("name", ["sweep//cell", "try#2", "wider?"])
+def test_steps_stay_apart_at_an_address_that_orbax_would_respell(gs_bucket, fake_gcs, name):
+    """A sweep whose --out ends in a slash has cells of the first kind."""
+    save(url := f"{gs_bucket}/{name}", 1, 2, 3)
+    assert [weights(url, step)[0] for step in Checkpoints(url).steps] == [2, 3]
+    steps = tuple(f"{url.removeprefix('gs://')}/checkpoints/{step}/" for step in (2, 3))
+    assert all(key.startswith(steps) for key in fake_gcs.objects)
+
+
+def test_a_step_that_was_listed_with_only_etags_is_whole_when_they_change(gs_bucket, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxlm.storage.places.as_listed", lambda details: Listed(details["size"], "etag:1"))
+        save(gs_bucket, 1)
+    assert Checkpoints(gs_bucket).latest_whole() == 1
+
+
+def test_a_refused_read_does_not_advise_removing_the_step(gs_bucket, monkeypatch):
+    def refuse(*_):
+        raise ValueError("PERMISSION_DENIED")
+
+    save(gs_bucket, 1)
+    monkeypatch.setattr("jaxlm.train.checkpoint_arrays._restore", refuse)
+    with pytest.raises(jaxlm.UserError, match=r"PERMISSION_DENIED\). Check your access"):
+        weights(gs_bucket, 1)
 
 
 def test_the_kept_example_of_version_4_opens():
