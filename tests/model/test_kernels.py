@@ -165,6 +165,9 @@ def compare_on_eight_devices():
     with jax.set_mesh(mesh):
         gradient = jax.grad(lambda params, batch: cross_entropy(fused, params, batch, logits_at_once=128)[0])
         assert_close(jax.jit(gradient)(*placed), expected)
+        remat = config.model_copy(update={"remat": True})
+        gradient = jax.grad(lambda params, batch: cross_entropy(remat, params, batch)[0])
+        assert_close(jax.jit(gradient)(*placed), expected)
 
     def on_one_row_and_head(queries, keys, values, mask):
         assert queries.shape[:2] == keys.shape[:2] == (1, 1)
