@@ -38,7 +38,8 @@ def decode_forms() -> DecodeForms:
 
 def only_if(needed: Bool[Array, ""], update: Callable[[State], State], state: State) -> State:
     """As a loop of one turn or none, which updates the cache in place. XLA copies it for a `lax.switch`."""
-    return jax.lax.while_loop(lambda each: each[0], lambda each: (False, update(each[1])), (needed, state))[1]
+    turn = jax.lax.while_loop(lambda each: each[0], lambda each: (~each[0], update(each[1])), (needed, state))
+    return turn[1]
 
 
 def cut_off(

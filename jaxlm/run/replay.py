@@ -44,7 +44,8 @@ def with_replay(
 
 def _new_samples(config: RunConfig, base: Callable[[], LanguageModel]) -> Samples:
     """A branch takes its trunk's, since its own base is half trained and has begun to forget."""
-    if (trunk := find_trunk(config)) and (stored := from_first_host(lambda: trunk.read_result(REPLAY))):
+    trunk = find_trunk(config)
+    if stored := from_first_host(lambda: trunk.read_result(REPLAY) if trunk else None):
         return stored["samples"]
     tokens = config.replay.share * config.train.steps * config.train.batch_size * config.row_length
     return sample_base(base(), min(MOST_SAMPLED_TOKENS, max(1, round(tokens))), config.train.seed)
