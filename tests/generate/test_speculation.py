@@ -165,7 +165,7 @@ def test_the_command_takes_drafts_from_ngrams_or_a_model(cli, monkeypatch, scrip
     monkeypatch.setattr("jaxlm.cli.generate.load_model", lambda *_: model)
     for flags, passes in (
         ([], 24),
-        (["--draft", "N-gram"], 7),
+        (["--draft", "N-gram"], 6),
         (["--draft", "small", "--draft-tokens", 11], 3),
     ):
         _, printed = cli("generate", "large", prompt, "--max-new-tokens", 24, "--json", *flags)
