@@ -6,8 +6,6 @@ import sys
 
 import jax
 
-from jaxlm.model import flops_per_token as flops_per_token
-
 # Dense bfloat16, as the makers state it. The first name in the device's kind, as whole words, counts.
 PEAK_TFLOPS = {
     "H100 PCIe": 756,
