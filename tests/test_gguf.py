@@ -118,15 +118,21 @@ def assert_same_ids(llama_cpp, tokenizer, folder, text=TEXT):
     assert their_ids(llama_cpp, folder / "model.gguf", text) == tokenizer.encode(text)
 
 
+def ids_read(llama_cpp, path, options, prompt):
+    """From the saved state, since llama.cpp may exit before its log is written."""
+    state = path.with_name("state.bin")
+    options = f"{EXACT} {options} --temp 0 --prompt-cache-all --prompt-cache"
+    llama_cpp("llama-completion", path, options, state, "-p", prompt)
+    _magic, _version, count = np.fromfile(state, np.int32, 3)
+    ids = np.fromfile(state, np.int32, count, offset=12).tolist()
+    state.unlink()
+    return ids
+
+
 def assert_same_greedy_tokens(llama_cpp, model, path, prompt):
     new = generate(model, prompt, max_new_tokens=32, temperature=0).completions[0].ids
     assert len(new) == 32
-    session = path.with_name("session.bin")  # it lists the ids, after three words of header
-    options = f"{EXACT} -n 33 --temp 0 -no-cnv --prompt-cache-all --prompt-cache"
-    llama_cpp("llama-completion", path, options, session, "-p", prompt)
-    ours = [*model.encode_prompt(prompt), *new]
-    assert np.fromfile(session, np.int32, len(ours), offset=12).tolist() == ours
-    session.unlink()
+    assert ids_read(llama_cpp, path, "-n 33 -no-cnv", prompt) == [*model.encode_prompt(prompt), *new]
 
 
 def trained(vocab_size=3000, **settings):
@@ -286,10 +292,8 @@ def test_llama_cpp_prompts_a_chat_as_training_did(llama_cpp, thinks, tmp_path):
     settings = ChatConfig(variables={"enable_thinking": thinks})
     tokenizer = with_chat(with_template(load_tokenizer("bytes"), template), settings)
     export_gguf(dataclasses.replace(random_model(tokenizer), adds_start=True), tmp_path / "chat.gguf")
-    options = f"{EXACT} --jinja -cnv -st -n 1 --verbose-prompt -p Hi"
-    log = llama_cpp("llama-completion", tmp_path / "chat.gguf", options).stderr.decode(errors="replace")
     expected = encode_chat(tokenizer, [{"role": "user", "content": "Hi"}], True).ids
-    assert [int(id) for id in re.findall(r" (\d+) -> '", log)] == expected
+    assert ids_read(llama_cpp, tmp_path / "chat.gguf", "--jinja -cnv -st -n 1", "Hi") == expected
 
 
 def test_a_window_that_llama_cpp_would_ignore_limits_the_context(tmp_path):
