@@ -65,7 +65,7 @@ def first_weights(plan: Plan, base: LanguageModel, origin: Base, frozen: frozens
     body = base.config.model_copy(update={"vocab_size": config.model.vocab_size, "tied_head": False})
     streams, start = _streams(plan), start_id(plan.tokenizer) or 0
     snippets = draw_snippets(streams, start, config.adapt.fit_tokens, body.context, config.train.seed)
-    return fit_extension(body, params, frozen, pieces, snippets, token_counts(streams, body.vocab_dim))
+    return fit_extension(body, params, frozen, pieces, snippets, streams, config.train.seed)
 
 
 def base_tokens_per_token(plan: Plan, base: LanguageModel) -> float:

@@ -6,6 +6,7 @@ that it has come to give. A row that reads a token well does not predict it well
 
 import collections
 import functools
+import math
 from collections.abc import Mapping, Sequence
 
 import jax
@@ -13,21 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax.traverse_util import flatten_dict
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jaxlm.kernels.pointwise import soft_cap
 from jaxlm.kernels.products import full_precision
-from jaxlm.model import Decoder, ModelConfig, Params, logits
+from jaxlm.model import Decoder, ModelConfig, Params
 from jaxlm.progress import track
 from jaxlm.train.adapt import overlay, without
 from jaxlm.train.config import OptimizerConfig
+from jaxlm.train.head_fit import continuations, fit_head
 from jaxlm.train.optimizer import make_schedule
 
 Pieces = Mapping[int, Sequence[int]]
 """For each new token, the base's tokens for the same text."""
 Streams = Sequence[tuple[Int[np.ndarray, " stream"], float]]
 """Each source's tokens, and its share of the mixture."""
-Rows = Float[Array, "rows width"]
 Snippets = Int[np.ndarray, "snippets time"]
 States = Float[Array, "snippets time width"]
 
@@ -38,9 +38,6 @@ ROW_RATE, LAYER_RATE = 0.2, 1e-3
 MATCHED_DEPTHS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
 """Mostly early ones, which say best what a new row should be."""
 MOST_HEAD_STATES = 2**17
-LOGIT_CHANGE = 3.0
-"""How far, as a standard deviation, a fitted logit is expected to lie from its first guess."""
-HEAD_STEPS, HEAD_RATE, STATES_AT_ONCE = 100, 0.01, 2048
 
 
 def fit_extension(
@@ -49,13 +46,17 @@ def fit_extension(
     frozen: frozenset[str],
     pieces: Pieces,
     snippets: Snippets,
-    counts: Float[np.ndarray, " vocab"],
+    streams: Streams,
+    seed: int,
 ) -> Params:
     """`params` are the base's, with an untied head and first guesses for the new rows."""
+    corpus = np.concatenate([stream[: math.ceil(share * COUNTED_TOKENS)] for stream, share in streams])
+    counts, first_pieces = token_counts(streams, config.vocab_dim), {id: pieces[id][0] for id in pieces}
     with full_precision(config.compute_dtype):
         params, states = distil(config, params, frozen, pieces, snippets)
-        labels = snippets[-len(states) :, 1:]
-        return params | {"head": fit_head(config, params, pieces, states[:, :-1], labels, counts)}
+        labels = continuations(corpus, snippets[-len(states) :], min(pieces), seed)
+        head = fit_head(config, params["head"], first_pieces, states[:, :-1], labels, counts)
+    return params | {"head": head}
 
 
 def draw_snippets(streams: Streams, start: int, tokens: int, context: int, seed: int) -> Snippets:
@@ -150,77 +151,6 @@ def _states(config: ModelConfig, params: Params, tokens: Array) -> Float[Array, 
 
 def _unit(states: Float[Array, "... width"]) -> Float[Array, "... width"]:
     return states * jax.lax.rsqrt(jnp.square(states).sum(axis=-1, keepdims=True) + 1e-12)
-
-
-def fit_head(
-    config: ModelConfig,
-    params: Params,
-    pieces: Pieces,
-    states: States,
-    labels: Snippets,
-    counts: Float[np.ndarray, " vocab"],
-) -> Rows:
-    """The head, with new rows that predict the labels from the states.
-
-    What the base gives a first piece is shared out by `counts` among the tokens that begin with it. A
-    regression then moves those rows as far as the labels bear out.
-    """
-    head, parent = params["head"], {id: parts[0] for id, parts in pieces.items()}
-    changed = np.array(sorted({*parent, *parent.values()}))
-    parents = np.array([parent.get(id, id) for id in changed.tolist()])
-    seen = counts[changed] + 0.5
-    log_shares = np.log(seen / np.bincount(parents, seen)[parents]).astype(np.float32)
-    places = np.full(len(head), -1)
-    places[changed] = np.arange(len(changed))
-
-    others = _log_sum(config, head, places < 0, states).ravel()
-    inputs = states.reshape(-1, config.width) * config.logit_scale
-    rows = _regress(config.logit_soft_cap, head[parents], log_shares, inputs, others, places[labels.ravel()])
-    return head.at[changed].set(rows)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _log_sum(
-    config: ModelConfig, head: Rows, among: Bool[Array, " vocab"], states: States
-) -> Float[Array, "snippets time"]:
-    def of_snippet(states: Rows) -> Array:
-        return jax.nn.logsumexp(logits(config, {"head": head}, states), axis=-1, where=among)
-
-    return jax.lax.map(of_snippet, states, batch_size=SNIPPETS_AT_ONCE)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _regress(
-    cap: float | None,
-    parent_rows: Rows,
-    log_shares: Float[Array, " rows"],
-    states: Float[Array, "tokens width"],
-    others: Float[Array, " tokens"],
-    labels: Int[Array, " tokens"],
-) -> Rows:
-    """Softmax regression with a Gaussian prior. A label of -1 is a token whose row stays."""
-    count, width = states.shape
-    variances, axes = jnp.linalg.eigh(states.T @ states / count)
-    whiten = axes * jax.lax.rsqrt(variances + 1e-2 * jnp.median(variances) + 1e-6 * variances[-1])
-    # A head has no bias, but along one direction the states are nearly constant.
-    constant = whiten @ (states @ whiten).mean(axis=0)
-    guess = parent_rows + log_shares[:, None] * constant
-    optimizer = optax.adam(optax.linear_schedule(HEAD_RATE, 0, HEAD_STEPS))
-
-    def loss(change: Rows, batch: Int[Array, " batch"]) -> Array:
-        logits = soft_cap(states[batch] @ (guess + change @ whiten.T).T, cap)
-        right = (logits * jax.nn.one_hot(labels[batch], len(guess))).sum(axis=1)
-        surprise = jnp.logaddexp(jax.nn.logsumexp(logits, axis=1), others[batch]) - right
-        return surprise.mean() + width / LOGIT_CHANGE**2 * jnp.square(change).sum() / (2 * count)
-
-    def step(carry: tuple[Rows, optax.OptState], batch: Array) -> tuple[tuple[Rows, optax.OptState], None]:
-        updates, moments = optimizer.update(jax.grad(loss)(carry[0], batch), carry[1])
-        return (carry[0] + updates, moments), None
-
-    change = jnp.zeros_like(guess)
-    batches = jnp.arange(HEAD_STEPS * min(count, STATES_AT_ONCE)).reshape(HEAD_STEPS, -1) % count
-    (change, _), _ = jax.lax.scan(step, (change, optimizer.init(change)), batches)
-    return guess + change @ whiten.T
 
 
 def _spell(snippets: Snippets, pieces: Pieces, context: int) -> tuple[Snippets, Snippets]:

@@ -7,7 +7,8 @@ from flax.traverse_util import flatten_dict
 
 import jaxlm
 from jaxlm.train.adapt import grow_vocabulary
-from jaxlm.train.extension import distil, fit_head
+from jaxlm.train.extension import distil
+from jaxlm.train.head_fit import BACK_OFF, continuations, fit_head
 
 PIECES = {8: [1, 2], 9: [1, 3], 10: [4, 5, 6]}
 SHAPE = {"vocab_size": 11, "context": 32, "layers": 2, "width": 16, "heads": 2, "tied_head": False}
@@ -51,9 +52,26 @@ def test_the_head_shares_a_first_piece_by_frequency_and_learns_what_the_states_t
     params["head"] = params["head"].at[1].set(0.5)  # the base expects their first piece
     states = (1 + 0.3 * np.random.default_rng(0).normal(size=(256, 8, 16))).astype(np.float32)
     labels = np.where(states[..., 0] > 0.8, 8, 9)
-    head = fit_head(config, params, PIECES, states, labels, np.bincount(labels.ravel(), minlength=11))
+    first_pieces, counts = {id: PIECES[id][0] for id in PIECES}, np.bincount(labels.ravel(), minlength=11)
+    head = fit_head(config, params["head"], first_pieces, states, labels[..., None], counts)
     eight = jax.nn.softmax(jaxlm.model.logits(config, {"head": head}, states)[..., 8:10])[..., 0]
     assert eight.mean() == pytest.approx((labels == 8).mean(), abs=0.06)
     assert eight[labels == 8].mean() > eight[labels == 9].mean() + 0.2
     untouched = np.array([0, 2, 3, 5, 6, 7])
     np.testing.assert_array_equal(head[untouched], params["head"][untouched])
+
+
+def test_labels_are_drawn_from_an_interpolated_n_gram_model():
+    corpus, context = np.random.default_rng(0).choice([7, 8, 9], 200), [9, 7, 7]
+    expected = np.zeros(10)
+    for length in (1, 2, 3):
+        ends = [end for end in range(length, 200) if corpus[end - length : end].tolist() == context[-length:]]
+        weight = len(ends) / (len(ends) + BACK_OFF) if length > 1 else 1
+        expected = (1 - weight) * expected + weight * np.bincount(corpus[ends], minlength=10) / len(ends)
+    labels = continuations(corpus, np.tile([*context, 0], (1000, 1)), first_new=8, seed=0)[:, -1]
+    np.testing.assert_allclose(np.bincount(labels.ravel(), minlength=10) / labels.size, expected, atol=0.01)
+
+
+def test_a_label_stays_after_old_tokens_alone_and_after_a_token_that_the_corpus_lacks():
+    labels = continuations(np.array([1, 2, 8, 2] * 50), np.array([[1, 1, 1, 8, 9, 3]]), first_new=8, seed=0)
+    assert [set(each) for each in labels[0].tolist()] == [{1}, {1}, {8}, {2}, {3}]
