@@ -112,9 +112,7 @@ class Measurer:
         """A base reads as much text at once as its extension, or it would lose by reading less."""
         window, extended = self.config.context or self.plan.config.row_length, self.plan.tokenizer
         if not self.config.context and model.tokenizer.vocab_size < extended.vocab_size:
-            listed = list(texts)
-            theirs, ours = (sum(map(len, each.encode_batch(listed))) for each in (model.tokenizer, extended))
-            window = max(window, window * round(8 * theirs / max(1, ours)) // 8)  # in eighths, for few shapes
+            window = int(window * extension_gain(model.tokenizer, extended, texts))
         return min(window, model.config.context)
 
     def samples(self, model: LanguageModel) -> Rows:
@@ -133,6 +131,13 @@ class Measurer:
             "samples": self.samples(model),
             "custom": {name: evaluation(model) for name, evaluation in self.custom.items()},
         }
+
+
+def extension_gain(base: Tokenizer, extended: Tokenizer, texts: Iterable[str]) -> float:
+    """How many times more text a window holds with the extension. In eighths, so that few shapes compile."""
+    listed = list(texts)
+    theirs, ours = (sum(map(len, each.encode_batch(listed))) for each in (base, extended))
+    return max(1, round(8 * theirs / max(1, ours)) / 8)
 
 
 def scored_texts(config: RunConfig) -> Iterator[str]:

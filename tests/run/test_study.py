@@ -122,6 +122,12 @@ def test_a_study_compares_ways_to_adapt_a_base(finished, cli):
     right = {row["task"]: sum(row["totals"]) for row in study["tasks"] if row["tokenizer"] == "whole"}
     assert right == {"pairs.csv": 10, "pairs.csv (2)": 0, "quiz.csv": 2}
 
+    windows = [
+        {row["source"]: row["window"] for row in RunFolder(folder).read_measurement("parallel")["scores"]}
+        for folder in ("study/whole,seed=0", "study/extended,seed=0")
+    ]
+    assert windows[0]["zho_Hant"] == 32 > windows[1]["zho_Hant"]
+
     # Distillation reads replay too, and the base reads all of it in its own tokens, here bytes.
     (size,) = read_study("adapt.toml")
     _, lora, arm, _ = plan_arms(size, "study", sentences(read_parallel(size.study)))

@@ -1,7 +1,7 @@
 """A study's parallel text: reading it, what it costs in tokens, and each model's scores on it."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from itertools import pairwise, permutations
 from typing import Any
@@ -18,6 +18,7 @@ from jaxlm.model.cache import cache_bytes_per_token
 from jaxlm.prepare import holds_test_text, trained_shares
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.loading import load
+from jaxlm.run.measure import extension_gain
 from jaxlm.run.plan import Plan
 from jaxlm.studies.study.arms import Arm, one_for_each_store
 from jaxlm.studies.study.config import StudyConfig
@@ -151,12 +152,15 @@ def stored_scores(folder: RunFolder, arm: Arm, parallel: ParallelCorpus) -> dict
 def score_parallel(folder: RunFolder, arm: Arm, parallel: ParallelCorpus, with_pairs: bool) -> dict[str, Any]:
     if stored := stored_scores(folder, arm, parallel):
         return stored
-    model, window = load(str(folder), dtype="float32", trust_code=True), _window(arm)
-    rows = bits_per_byte(
-        model, {language: parallel.documents(language) for language in parallel.lines}, window
-    )
+    model = load(str(folder), dtype="float32", trust_code=True)
+    texts = {language: parallel.documents(language) for language in parallel.lines}
+    rows = [bits_per_byte(model, {name: each}, _window(arm, each))[0] for name, each in texts.items()]
     pairs = order_pairs(parallel, arm.size.study.order_pairs if with_pairs else 0)
-    tasks = [row | {"log_probs": None} for task in pairs for row in run_task(model, task, window)]
+    tasks = [
+        row | {"log_probs": None}
+        for task in pairs
+        for row in run_task(model, task, _window(arm, task.texts()))
+    ]
     stored = {
         "measured_with": _measured_with(arm, parallel),
         "scores": list(map(asdict, rows)),
@@ -170,5 +174,8 @@ def _measured_with(arm: Arm, parallel: ParallelCorpus) -> list[Any]:
     return [parallel.fingerprint, _window(arm), arm.size.study.order_pairs]
 
 
-def _window(arm: Arm) -> int:
-    return arm.plan.config.evaluate.context or arm.plan.config.row_length
+def _window(arm: Arm, texts: Iterable[str] = ()) -> int:
+    """An extended arm reads no more text at once than its base's tokens hold, or it would win by that."""
+    config, base = arm.plan.config, arm.base_tokenizer
+    gain = extension_gain(base, arm.plan.tokenizer, texts) if base else 1
+    return config.evaluate.context or round(config.row_length / gain)
