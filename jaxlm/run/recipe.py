@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxlm.data.batch import bucket
+from jaxlm.errors import UserError
 from jaxlm.model.sharding import devices_along, imagined_mesh
 from jaxlm.run.config import RunConfig
 
@@ -113,6 +114,8 @@ def with_steps(config: RunConfig, material: Material) -> RunConfig:
     """A budget of tokens covers all that the model reads: padding, replay and the fitting of new rows."""
     train, steps = config.train, config.train.steps
     if train.tokens:
+        if config.adapt.fit_tokens >= train.tokens:
+            raise UserError("train.tokens includes adapt.fit_tokens, which leaves none to train on.")
         steps = (train.tokens - config.adapt.fit_tokens) // (train.batch_size * config.row_length)
     elif train.epochs:
         steps = math.ceil(train.epochs * material.epoch_steps(config) / (1 - config.replay.share))

@@ -16,7 +16,7 @@ from jaxlm.intervals import beside
 from jaxlm.model import LanguageModel
 from jaxlm.prepare import TokenStore, document_texts, trained_shares
 from jaxlm.run.loading import find_run, load
-from jaxlm.run.stores import reachable_store
+from jaxlm.run.stores import trained_stores
 from jaxlm.tokenizers import Tokenizer, start_id
 
 Card = dict[str, Any]
@@ -82,18 +82,16 @@ def _measure(
     results += [run_task(model, task, config.context, journal) for task in tasks]
 
     run = find_run(name)
-    shares: Sequence[float | None] = [None] * len(results)
-    store = reachable_store(run[0]) if run else None
-    if store:
-        shares = trained_on(
-            store, model.tokenizer, [*map(texts_of, sources.values()), *(t.texts() for t in tasks)]
-        )
+    stores = trained_stores(run[0]) if run else []
+    groups = [*map(texts_of, sources.values()), *(list(task.texts()) for task in tasks)]
+    found = [trained_on(store, model.tokenizer, groups) for store in stores if store]
+    shares = [max((each[index] for each in found), default=None) for index in range(len(results))]
     start = start_id(model.tokenizer)
     description = {
         "name": name,
         "parameters": model.parameter_count,
         "start_token": None if start is None else model.tokenizer.decode([start]),
-        "store_is_missing": bool(run and not store),
+        "store_is_missing": len(found) < len(stores),
     }
     rows = [row | {"trained_on": share} for rows, share in zip(results, shares, strict=True) for row in rows]
     return description, rows, journal

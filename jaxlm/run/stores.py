@@ -42,6 +42,14 @@ def reachable_store(folder: RunFolder) -> TokenStore | None:
     return find_store(folder, record.store, folder.read_tokenizer(), None, record.config.store)
 
 
+def trained_stores(folder: RunFolder) -> list[TokenStore | None]:
+    """The run's own store, and that of `replay.files` if it drew on them. None for one that is gone."""
+    record, stores = folder.read_record(), [reachable_store(folder)]
+    if record.replay_store and record.config.replay.share:
+        stores.append(find_store(folder, record.replay_store, folder.read_tokenizer(), None, None))
+    return stores
+
+
 def store_fingerprint(location: str) -> str:
     place = place_at(location)
     with as_damage(f"{place}/{MANIFEST}"):

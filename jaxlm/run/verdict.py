@@ -48,13 +48,12 @@ def verdict(before: Mapping[str, Any], after: Mapping[str, Any], seconds: tuple[
 
 def reply_scores(model: LanguageModel, plan: Plan) -> Rows:
     """Bits per byte of the held-out replies, as the run lays them out. A base reads new tokens in pieces."""
-    rows = []
+    rows, pieces = [], new_token_pieces(model.tokenizer, plan.tokenizer)
     for name, held_out in plan.store.validation.items():
         if held_out.scored is None or held_out.paired:
             continue
         spans = [slice(*bounds) for bounds in pairwise(held_out.offsets)]
         is_text = held_out.scored & ~np.isin(held_out.tokens, list(plan.tokenizer.control_tokens.values()))
-        pieces = new_token_pieces(model.tokenizer, plan.tokenizer)
         marked = [_spelt(held_out.tokens[span].tolist(), is_text[span].tolist(), pieces) for span in spans]
         replies = [held_out.tokens[span][is_text[span]].tolist() for span in spans]
         growth = max(

@@ -9,11 +9,13 @@ import pytest
 
 import jaxlm
 from jaxlm.errors import UserError
+from jaxlm.evaluate import EvaluationConfig
 from jaxlm.report.verdict import findings
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.pipeline import Run
 from jaxlm.run.recipe import Material, settle
 from jaxlm.run.replay import sample_base
+from jaxlm.run.report_card import report_card
 from jaxlm.run.resolve import resolve
 from jaxlm.run.verdict import reply_scores
 from jaxlm.train.rate_search import search_rate
@@ -61,6 +63,11 @@ def test_a_budget_of_tokens_is_never_passed_and_pays_for_fitting_too(budget):
     config = settled(f"train.tokens={budget}", has_new_tokens=True)
     assert 0.98 * budget < drawn(config) + config.adapt.fit_tokens <= budget
     assert config.adapt.fit_tokens and not config.model.tied_head
+
+
+def test_fitting_cannot_take_the_whole_budget():
+    with pytest.raises(UserError, match="leaves none to train on"):
+        settled("train.tokens=5000", "adapt.fit_tokens=6000", has_new_tokens=True)
 
 
 def test_what_a_config_says_wins_and_chats_get_rows_that_hold_them():
@@ -229,6 +236,8 @@ def test_the_users_other_text_is_replayed_and_judged_and_the_rate_is_searched(ba
     assert len(search["trials"]) >= 3 and 0.5 < search["learning_rate"] / best["learning_rate"] < 2
     assert search["learning_rate"] != pytest.approx(3e-3)
     assert jaxlm.run_config("adapt", "run", settings) == result
+    (replayed,) = report_card("run", EvaluationConfig(files=["other"]))["rows"]
+    assert replayed["trained_on"] > 0.5
     (tmp_path / "other/more.txt").write_text("Otra frase.")
     with pytest.raises(UserError, match="the text to replay"):
         jaxlm.run_config("adapt", "run", settings)
