@@ -99,12 +99,12 @@ def test_auto_sizes_a_step_on_preference_pairs_too():
 
 
 def test_running_out_of_memory_is_one_line_that_says_what_to_change():
-    def allocate_an_exabyte():
-        return jax.numpy.zeros((2**29, 2**29)).block_until_ready()
+    def allocate_a_petabyte():
+        return jax.numpy.zeros((2**24, 2**24)).block_until_ready()
 
-    assert not fits_in_memory(allocate_an_exabyte)
+    assert not fits_in_memory(allocate_a_petabyte)
     said = r'^The CPU ran out of memory\. Lower train\.micro_batch_size from 12 or make it "auto", or .*\.$'
     with pytest.raises(UserError, match=said), tuning.explaining_memory(trainer()):
-        allocate_an_exabyte()
+        allocate_a_petabyte()
     with pytest.raises(ValueError, match="other"), tuning.explaining_memory(trainer()):
         raise ValueError("other")
