@@ -162,7 +162,7 @@ def _tasks(tasks: TaskResults) -> Iterator[str]:
         yield (
             f"Of {count + len(tasks.at_chance)} tasks and sets of pairs, {count} can compare the arms. "
             f"Of {len(verdicts)} comparisons with the baseline there, "
-            f"{verdicts.count('better')} are better and {verdicts.count('worse')} worse."
+            f"{verdicts.count('better')} came out better and {verdicts.count('worse')} worse."
         )
     elif tasks.at_chance:
         yield "No model is shown to be above chance on any task or pairs, so those cannot compare the arms."

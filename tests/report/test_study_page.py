@@ -82,7 +82,7 @@ def test_known_changes_trends_and_tasks_are_found_and_the_control_is_not():
     assert "fades gives the best model" in text
     assert "is not called different anywhere" in text
     assert "The trends rest on 4 seeds" in text
-    assert "Of 2 comparisons with the baseline there, 1 are better" in text
+    assert "Of 2 comparisons with the baseline there, 1 came out better" in text
 
 
 def page_text(study):
