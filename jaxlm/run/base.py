@@ -64,8 +64,9 @@ def first_weights(plan: Plan, base: LanguageModel, origin: Base, frozen: frozens
     # The base's own layers, since the user's parts have no weights yet.
     body = base.config.model_copy(update={"vocab_size": config.model.vocab_size, "tied_head": False})
     streams, start = _streams(plan), start_id(plan.tokenizer) or 0
-    snippets = draw_snippets(streams, start, config.adapt.fit_tokens, body.context, config.train.seed)
-    return fit_extension(body, params, frozen, pieces, snippets, streams, config.train.seed)
+    adapt, seed = config.adapt, config.train.seed
+    snippets = draw_snippets(streams, start, adapt.fit_tokens, body.context, seed)
+    return fit_extension(body, params, frozen, pieces, snippets, streams, adapt.label_tokens, seed)
 
 
 def base_tokens_per_token(plan: Plan, base: LanguageModel) -> float:

@@ -108,3 +108,5 @@ class AdaptConfig(Config):
     """Patterns of the kernels that get an addition."""
     fit_tokens: NonNegativeInt = 0
     """Tokens on which an extended model is distilled from its base first. This unties the head."""
+    label_tokens: NonNegativeInt = 10_000_000
+    """Of the mixture, whose n-grams then label the fit of the head. No model reads them."""

@@ -47,10 +47,11 @@ def fit_extension(
     pieces: Pieces,
     snippets: Snippets,
     streams: Streams,
+    label_tokens: int,
     seed: int,
 ) -> Params:
     """`params` are the base's, with an untied head and first guesses for the new rows."""
-    corpus = np.concatenate([stream[: math.ceil(share * COUNTED_TOKENS)] for stream, share in streams])
+    corpus = np.concatenate([stream[: math.ceil(share * label_tokens)] for stream, share in streams])
     counts, first_pieces = token_counts(streams, config.vocab_dim), {id: pieces[id][0] for id in pieces}
     with full_precision(config.compute_dtype):
         params, states = distil(config, params, frozen, pieces, snippets)

@@ -33,10 +33,12 @@ def continuations(
     nothing, so a few states can stand for all of the text. After old tokens alone the base knows better than
     an n-gram, and the labels stay the snippet's own.
     """
+    labels = np.repeat(snippets[:, 1:, None], LABELS_PER_STATE, axis=-1)
+    if len(corpus) < 2:
+        return labels
     random, seen, wanted = np.random.default_rng(seed), _contexts(corpus[:-1]), _contexts(snippets[:, :-1])
     order = np.argsort(seen, kind="stable")
     seen, following = seen[order], corpus[1:][order]
-    labels = np.repeat(snippets[:, 1:, None], LABELS_PER_STATE, axis=-1)
     is_new = _contexts(snippets[:, :-1] >= first_new) > 0
     for length in range(1, CONTEXT_TOKENS + 1):
         ignored = ID_BITS * (CONTEXT_TOKENS - length)

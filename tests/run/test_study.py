@@ -131,6 +131,7 @@ def test_a_study_compares_ways_to_adapt_a_base(finished, cli):
     # Distillation reads replay too, and the base reads all of it in its own tokens, here bytes.
     (size,) = read_study("adapt.toml")
     _, lora, arm, _ = plan_arms(size, "study", sentences(read_parallel(size.study)))
+    assert arm.config(0, "text").adapt.label_tokens == 0  # or it would learn from more text than the others
     sources, fitted = arm.plan.store.train.values(), extended["settings"]["adapt.fit_tokens"]
     token_bytes = sum(each.text_bytes for each in sources) / sum(len(each.tokens) for each in sources)
     assert arm.spent("text", 0) == pytest.approx(0.75 * fitted * token_bytes, rel=0.02)

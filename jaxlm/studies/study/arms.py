@@ -149,6 +149,9 @@ def _plan_arm(name: str, size: Size, out: str, test_texts: Sequence[str], trust_
     base = load_base(config, trust_code) if config.base else None
     origin = describe_base(base, config) if base else None
 
+    if base and (study.text_bytes or study.both_budgets):  # n-grams would bring in text beyond the budget
+        settings = merge({"adapt": {"label_tokens": 0}}, settings)
+
     def text_with(settings: Settings, train: Settings) -> Text:
         return Text(RunConfig.parse(merge(settings, {"train": train})), f"{out}/{PREPARED}", test_texts)
 
