@@ -90,8 +90,8 @@ def save_size_figure(results: StudyResults, stem: Path) -> None:
             axes.grid(axis="y", linewidth=0.5)
         for axes in grid[len(languages) :]:
             axes.remove()
-        figure.supxlabel("Parameters of the baseline's model", fontsize=9.5)
-        figure.supylabel("Change in bits per sentence, %", fontsize=9.5)
+        figure.supxlabel(f"Parameters of the baseline's model, at equal {results.main.budget}", fontsize=9.5)
+        figure.supylabel(plain(f"Bits per sentence against {results.baseline}, %"), fontsize=9.5)
         _add_legend(figure, results, arms)
         save_figure(figure, stem, results.size_rows())
 

@@ -150,7 +150,7 @@ def _with_size(results: StudyResults, arm: str) -> str:
     first, last = (spell(panel.changes[arm, AVERAGE].estimate) for panel in (smallest, largest))
     return (
         f"From {smallest.parameters:,} to {largest.parameters:,} parameters, {arm}'s average change "
-        f"goes from {first} to {last}. For each doubling that is {_judged(results.trends[arm, AVERAGE])}. "
+        f"goes from {first} to {last}. Each doubling moves it by {_judged(results.trends[arm, AVERAGE])}. "
         f"Its gap to the baseline {_by_verdict(gaps, _GAPS)}."
     )
 
@@ -230,7 +230,13 @@ def _by_verdict(verdicts: Mapping[str, str], words: Mapping[str, str]) -> str:
 
 def _judged(tested: Tested) -> str:
     """An interval may miss zero though Holm's correction does not let the change stand."""
-    return spell(tested.estimate) + ", within the noise" * (tested.verdict == "within noise")
+    if tested.verdict != "within noise":
+        return spell(tested.estimate)
+    if abs(tested.estimate.value) <= tested.estimate.margin():
+        return f"{spell(tested.estimate)}, within the noise"
+    return (
+        f"{spell(tested.estimate)}, not shown among {tested.family} comparisons (p = {tested.adjusted_p:.2f})"
+    )
 
 
 def spell(estimate: Estimate, style: str = ".1%") -> str:
