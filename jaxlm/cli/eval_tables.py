@@ -68,4 +68,6 @@ def _table(cells: Sequence[Mapping[str, str]], labels: int, title: str | None = 
     result.collapse_padding = "Verdict" in cells[0]
     for column in result.columns[labels:]:
         column.no_wrap = True
+        if column.header == "Bits per byte" and result.collapse_padding:  # or a language's code folds
+            column.header = "Bits/byte"
     return result
