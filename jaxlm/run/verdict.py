@@ -48,10 +48,12 @@ def verdict(before: Mapping[str, Any], after: Mapping[str, Any], seconds: tuple[
 
 def reply_scores(model: LanguageModel, plan: Plan) -> Rows:
     """Bits per byte of the held-out replies, as the run lays them out. A base reads new tokens in pieces."""
-    rows, pieces = [], new_token_pieces(model.tokenizer, plan.tokenizer)
+    rows, pieces = [], None
     for name, held_out in plan.store.validation.items():
         if held_out.scored is None or held_out.paired:
             continue
+        if pieces is None:  # it compares whole vocabularies, which a run on raw text has no need of
+            pieces = new_token_pieces(model.tokenizer, plan.tokenizer)
         spans = [slice(*bounds) for bounds in pairwise(held_out.offsets)]
         is_text = held_out.scored & ~np.isin(held_out.tokens, list(plan.tokenizer.control_tokens.values()))
         marked = [_spelt(held_out.tokens[span].tolist(), is_text[span].tolist(), pieces) for span in spans]

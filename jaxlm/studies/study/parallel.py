@@ -171,11 +171,13 @@ def score_parallel(folder: RunFolder, arm: Arm, parallel: ParallelCorpus, with_p
 
 
 def _measured_with(arm: Arm, parallel: ParallelCorpus) -> list[Any]:
-    return [parallel.fingerprint, _window(arm), arm.size.study.order_pairs]
+    config = arm.plan.config
+    return [parallel.fingerprint, config.evaluate.context or config.row_length, arm.size.study.order_pairs]
 
 
-def _window(arm: Arm, texts: Iterable[str] = ()) -> int:
+def _window(arm: Arm, texts: Iterable[str]) -> int:
     """An extended arm reads no more text at once than its base's tokens hold, or it would win by that."""
     config, base = arm.plan.config, arm.base_tokenizer
-    gain = extension_gain(base, arm.plan.tokenizer, texts) if base else 1
-    return config.evaluate.context or round(config.row_length / gain)
+    if config.evaluate.context or not base or base.vocab_size >= arm.plan.tokenizer.vocab_size:
+        return config.evaluate.context or config.row_length
+    return round(config.row_length / extension_gain(base, arm.plan.tokenizer, texts))
