@@ -63,7 +63,7 @@ def first_weights(plan: Plan, base: LanguageModel, origin: Base, frozen: frozens
         return params
     # The base's own layers, since the user's parts have no weights yet.
     body = base.config.model_copy(update={"vocab_size": config.model.vocab_size, "tied_head": False})
-    streams, start = _streams(plan), start_id(plan.tokenizer) or 0
+    streams, start = mixture_streams(plan), start_id(plan.tokenizer) or 0
     adapt, seed = config.adapt, config.train.seed
     snippets = draw_snippets(streams, start, adapt.fit_tokens, body.context, seed)
     return fit_extension(body, params, frozen, pieces, snippets, streams, adapt.label_tokens, seed)
@@ -71,12 +71,12 @@ def first_weights(plan: Plan, base: LanguageModel, origin: Base, frozen: frozens
 
 def base_tokens_per_token(plan: Plan, base: LanguageModel) -> float:
     """How many tokens the base needs for each that the run draws."""
-    counts = token_counts(_streams(plan), plan.tokenizer.vocab_size)
+    counts = token_counts(mixture_streams(plan), plan.tokenizer.vocab_size)
     pieces = new_token_pieces(base.tokenizer, plan.tokenizer)
     return float(1 + sum(counts[id] * (len(parts) - 1) for id, parts in pieces.items()) / counts.sum())
 
 
-def _streams(plan: Plan) -> Streams:
+def mixture_streams(plan: Plan) -> Streams:
     shares = zip(plan.mixture.sources, plan.mixture.shares(1), strict=True)
     return [(source.documents.tokens, share.share) for source, share in shares if share.share]
 

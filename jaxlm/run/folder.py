@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from jaxlm.train.checkpoints import Checkpoints
 
 VERSION, RESULT_VERSION = 2, 1
-PREPARED, PAGE = "prepared", "report.html"
+PREPARED, PAGE, BASE_TOKENIZER = "prepared", "report.html", "base_tokenizer"
 LIBRARIES = ("jaxlm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "tokenizers", "numpy")
 
 Contents = dict[str, str | None]
@@ -123,14 +123,14 @@ class RunFolder:
         """The record's, with the changes of later starts."""
         return RunConfig.parse(read_toml(self.place.fetch("config.toml")))
 
-    def start(self, record: RunRecord, tokenizer: Tokenizer) -> None:
+    def start(self, record: RunRecord, tokenizer: Tokenizer, base_tokenizer: Tokenizer | None = None) -> None:
         """Begin or resume. `config.toml` has the latest settings, such as a new mesh or other paths."""
         if not self.is_run:
             self._write("run", VERSION, record.model_dump(mode="json") | {"versions": _versions()})
         if not self.has_tokenizer:
-            self.place.remove("tokenizer")
-            save_tokenizer(tokenizer, self.path / "tokenizer")
-            self.place.publish("tokenizer")
+            self._save_tokenizer(tokenizer, "tokenizer")
+            if base_tokenizer:  # scoring needs it, when the base may be gone
+                self._save_tokenizer(base_tokenizer, BASE_TOKENIZER)
         settings = record.config.model_dump(mode="json", exclude_none=True)
         write_text(self.path / "config.toml", tomli_w.dumps(settings))
         self.place.publish("config.toml")
@@ -142,6 +142,14 @@ class RunFolder:
 
     def read_tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.place.fetch("tokenizer"))
+
+    def read_base_tokenizer(self) -> Tokenizer | None:
+        return load_tokenizer(self.place.fetch(BASE_TOKENIZER)) if self.place.exists(BASE_TOKENIZER) else None
+
+    def _save_tokenizer(self, tokenizer: Tokenizer, name: str) -> None:
+        self.place.remove(name)
+        save_tokenizer(tokenizer, self.path / name)
+        self.place.publish(name)
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return self.logs.read()

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from jaxlm.config import import_object
-from jaxlm.corpus import Document, ParallelCorpus, language_label, load_parallel
+from jaxlm.corpus import Document, ParallelCorpus, find_among, language_label, load_parallel
 from jaxlm.corpus.named import is_named
 from jaxlm.evaluate import bits_per_byte, read_sources, read_tasks, run_task
 from jaxlm.evaluate.bits import first_bytes
@@ -41,11 +41,7 @@ class Measurer:
         settings = [config.non_defaults(), plan.config.generate.non_defaults()]
         texts = [d.text for rows in self.sources.values() for documents in rows.values() for d in documents]
         tasks = [task.fingerprint for task in self.tasks]
-        inputs = [*settings, texts, tasks, self.parallel and self.parallel.fingerprint]
-        base_size = plan.record.base.tokenizer_size if plan.record.base else None
-        if base_size and base_size < plan.tokenizer.vocab_size:  # it decides the base's windows
-            inputs.append(plan.tokenizer.fingerprint)
-        self.fingerprint = fingerprint(inputs)
+        self.fingerprint = fingerprint([*settings, texts, tasks, self.parallel and self.parallel.fingerprint])
 
     @cached_property
     def trained_on(self) -> dict[Any, float]:
@@ -88,7 +84,7 @@ class Measurer:
         for corpus, sources in corpora:
             for source, whole in sources.items():
                 documents = list(first_bytes(whole, self.config.max_bytes))
-                window = self._window(model, (document.text for document in documents))
+                window = scoring_window(self.plan, model, (document.text for document in documents))
                 (row,) = bits_per_byte(in_float32(model), {source: documents}, window)
                 share = self.trained_on.get((corpus, source), 0.0)
                 rows.append({"corpus": corpus} | asdict(row) | {"trained_on": share})
@@ -103,17 +99,10 @@ class Measurer:
             {key: value for key, value in row.items() if key != "log_probs"}
             | {"trained_on": self.trained_on[task.fingerprint]}
             for task in self.tasks
-            for row in run_task(model, task, self._window(model, task.texts()), journal)
+            for row in run_task(model, task, scoring_window(self.plan, model, task.texts()), journal)
         ]
         journal.discard()
         return rows
-
-    def _window(self, model: LanguageModel, texts: Iterable[str]) -> int:
-        """A base reads as much text at once as its extension, or it would lose by reading less."""
-        window, extended = self.config.context or self.plan.config.row_length, self.plan.tokenizer
-        if not self.config.context and model.tokenizer.vocab_size < extended.vocab_size:
-            window = int(window * extension_gain(model.tokenizer, extended, texts))
-        return min(window, model.config.context)
 
     def samples(self, model: LanguageModel) -> Rows:
         if not self.prompts:
@@ -133,11 +122,16 @@ class Measurer:
         }
 
 
-def extension_gain(base: Tokenizer, extended: Tokenizer, texts: Iterable[str]) -> float:
-    """How many times more text a window holds with the extension. In eighths, so that few shapes compile."""
+def scoring_window(plan: Plan, model: LanguageModel, texts: Iterable[str]) -> int:
+    """An extension reads no more text at once than its base does, or it would win by that."""
+    config, base = plan.config, plan.base_tokenizer
+    window = min(config.evaluate.context or config.row_length, model.config.context)
+    if config.evaluate.context or not base or model.tokenizer.vocab_size < plan.tokenizer.vocab_size:
+        return window
     listed = list(texts)
-    theirs, ours = (sum(map(len, each.encode_batch(listed))) for each in (base, extended))
-    return max(1, round(8 * theirs / max(1, ours)) / 8)
+    theirs, ours = (sum(map(len, each.encode_batch(listed))) for each in (base, model.tokenizer))
+    gain = max(1, round(8 * theirs / max(1, ours)) / 8)  # in eighths, so that few shapes compile
+    return max(2, round(window / gain))
 
 
 def scored_texts(config: RunConfig) -> Iterator[str]:
@@ -182,4 +176,8 @@ def _read_tasks(config: RunConfig) -> list[Task]:
 def _read_parallel(config: RunConfig) -> ParallelCorpus | None:
     if not (name := config.evaluate.premium_on):
         return None
-    return load_parallel(name, config.evaluate.languages or None, reference="eng_Latn")
+    languages = config.evaluate.languages
+    if name == "sample" and languages:  # a base brings it in, and it has only a dozen languages
+        known = load_parallel(name).lines
+        languages = tuple(each for each in languages if find_among(each, known)) or ("eng_Latn",)
+    return load_parallel(name, languages or None, reference="eng_Latn")

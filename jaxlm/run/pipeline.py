@@ -140,7 +140,7 @@ class Run:
         if config.optimizer.from_base and self.needs_base:
             trunk_with_state(config, self.plan.record.first_step)
         if is_first_host():
-            self.folder.start(self.plan.record, self.plan.tokenizer)
+            self.folder.start(self.plan.record, self.plan.tokenizer, self.plan.base_tokenizer)
 
     def resume_point(self, checkpoints: Checkpoints) -> int | None:
         """The last whole checkpoint. A result stands only if that is its step, and its logs are whole."""

@@ -1,7 +1,7 @@
 """All that is settled before training. In a folder that holds a run, each stage must agree with that run."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -44,6 +44,8 @@ class Plan:
     store: TokenStore
     mixture: Mixture
     replay: TokenStore | None = None
+    base_tokenizer: Tokenizer | None = None
+    """If the run's own extends it."""
 
     @property
     def config(self) -> RunConfig:
@@ -92,7 +94,7 @@ def new_plan(text: "Text", base: LanguageModel | None = None, origin: Base | Non
     )
     if replay := text.replay_store(None, record, tokenizer, store):
         record = record.model_copy(update={"replay_store": replay.fingerprint})
-    return _with_batches(record, tokenizer, store, replay)
+    return Plan(record, tokenizer, store, _mixture(config, store), replay, _extended_by(tokenizer, base))
 
 
 def resumed_plan(
@@ -110,7 +112,9 @@ def resumed_plan(
     config, _ = _settle(config, tokenizer, store, origin, stored)
     require_same(settings_identity(stored.config), settings_identity(config), folder)
     replay = text.replay_store(folder, stored, tokenizer, store)
-    return _with_batches(stored.model_copy(update={"config": config}), tokenizer, store, replay)
+    base_tokenizer = _extended_by(tokenizer, base) if base else folder.read_base_tokenizer()
+    record = stored.model_copy(update={"config": config})
+    return Plan(record, tokenizer, store, _mixture(config, store), replay, base_tokenizer)
 
 
 def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
@@ -127,7 +131,7 @@ def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
         require_same(theirs, ours, folder)
         require_same(settings_identity(stored.config), settings_identity(config), folder)
         require_same_code(stored.code, record.code or {}, folder)
-    return _with_batches(record, plan.tokenizer, plan.store, plan.replay)
+    return replace(plan, record=record, mixture=_mixture(config, plan.store))
 
 
 def trunk_choices(config: RunConfig) -> dict[str, Any]:
@@ -215,10 +219,8 @@ def _has_only_templated_chats(config: RunConfig, tokenizer: Tokenizer, store: To
     return has_only_chats and bool(tokenizer.chat_template) and config.prepare.chat_template
 
 
-def _with_batches(
-    record: RunRecord, tokenizer: Tokenizer, store: TokenStore, replay: TokenStore | None
-) -> Plan:
-    return Plan(record, tokenizer, store, _mixture(record.config, store), replay)
+def _extended_by(tokenizer: Tokenizer, base: LanguageModel | None) -> Tokenizer | None:
+    return base.tokenizer if base and base.tokenizer.vocab_size < tokenizer.vocab_size else None
 
 
 def _mixture(config: RunConfig, store: TokenStore) -> Mixture:

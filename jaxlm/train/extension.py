@@ -51,13 +51,26 @@ def fit_extension(
     seed: int,
 ) -> Params:
     """`params` are the base's, with an untied head and first guesses for the new rows."""
-    corpus = np.concatenate([stream[: math.ceil(share * label_tokens)] for stream, share in streams])
-    counts, first_pieces = token_counts(streams, config.vocab_dim), {id: pieces[id][0] for id in pieces}
     with full_precision(config.compute_dtype):
         params, states = distil(config, params, frozen, pieces, snippets)
-        labels = continuations(corpus, snippets[-len(states) :], min(pieces), seed)
-        head = fit_head(config, params["head"], first_pieces, states[:, :-1], labels, counts)
-    return params | {"head": head}
+        return with_fitted_head(config, params, pieces, snippets, states, streams, label_tokens, seed)
+
+
+def with_fitted_head(
+    config: ModelConfig,
+    params: Params,
+    pieces: Pieces,
+    snippets: Snippets,
+    states: States,
+    streams: Streams,
+    label_tokens: int,
+    seed: int,
+) -> Params:
+    """`states` are those of the last snippets."""
+    corpus = np.concatenate([stream[: math.ceil(share * label_tokens)] for stream, share in streams])
+    counts, first_pieces = token_counts(streams, config.vocab_dim), {id: pieces[id][0] for id in pieces}
+    labels = continuations(corpus, snippets[-len(states) :], min(pieces), seed)
+    return params | {"head": fit_head(config, params["head"], first_pieces, states[:, :-1], labels, counts)}
 
 
 def draw_snippets(streams: Streams, start: int, tokens: int, context: int, seed: int) -> Snippets:

@@ -12,6 +12,7 @@ from jaxlm.errors import UserError
 from jaxlm.evaluate import EvaluationConfig
 from jaxlm.report.verdict import findings
 from jaxlm.run.folder import RunFolder
+from jaxlm.run.measure import scoring_window
 from jaxlm.run.pipeline import Run
 from jaxlm.run.recipe import Material, settle
 from jaxlm.run.replay import sample_base
@@ -139,12 +140,21 @@ def test_neither_an_untested_rise_nor_the_least_bad_checkpoint_reads_as_a_succes
 
 
 @pytest.mark.slow
-def test_a_base_is_scored_on_as_much_text_at_once_as_its_extension(base):
-    run = planned(*EXTENDED, "data.length=8")
-    rows = {row["source"]: row for row in run.measurer.scores(base)}
-    texts = run.plan.store.validation_texts("tur_Latn")
-    tokens = sum(len(run.plan.tokenizer.encode(text)) for text in texts)
-    assert 8 < rows["tur_Latn"]["window"] == pytest.approx(8 * rows["tur_Latn"]["tokens"] / tokens, abs=0.5)
+def test_an_extension_is_scored_on_no_more_text_at_once_than_its_base(base):
+    plan, texts = planned(*EXTENDED).plan, LINES["tur_Latn"]
+    model = plan.with_weights({})
+    theirs, ours = (sum(map(len, each.tokenizer.encode_batch(texts))) for each in (base, model))
+    assert RunFolder("run").read_base_tokenizer().fingerprint == base.tokenizer.fingerprint
+    assert scoring_window(plan, base, texts) == 32
+    assert 24 > scoring_window(plan, model, texts) == pytest.approx(32 * ours / theirs, abs=1.5)
+
+
+@pytest.mark.slow
+def test_a_language_that_the_packaged_sample_lacks_can_be_scored(base, tmp_path):
+    (tmp_path / "news.csv").write_text("en,ig\nGood morning,Ụtụtụ ọma\n", encoding="utf-8")
+    measurer = planned("evaluate.files=news.csv", "evaluate.languages=[ig]").measurer
+    assert list(measurer.sources["news.csv"]) == ["ibo_Latn"]
+    assert [row["language"] for row in measurer.premiums(base.tokenizer)] == ["eng_Latn"]
 
 
 @pytest.mark.slow

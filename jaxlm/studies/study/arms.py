@@ -19,7 +19,6 @@ from jaxlm.run.text import BYTES_PER_TOKEN, Text
 from jaxlm.storage.places import place_at
 from jaxlm.studies.study.config import Budget, Size
 from jaxlm.studies.sweep import label
-from jaxlm.tokenizers import Tokenizer
 
 CONTROL_SEEDS = 2**31
 """How far the control's seeds lie from the baseline's."""
@@ -40,7 +39,6 @@ class Arm:
     settings: Settings
     held_back_all: bool
     """Whether it started with the test text that the study has now."""
-    base_tokenizer: Tokenizer | None = None
     base_tokens_per_token: float = 1.0
     """Of its text, if it distils an extended tokenizer from the base."""
     steps: dict[Budget, int] = field(default_factory=dict)
@@ -171,6 +169,4 @@ def _plan_arm(name: str, size: Size, out: str, test_texts: Sequence[str], trust_
         plan = new_plan(text := text_with(settings, {}))
     held_back_all = plan.record.test_texts == text.tests_fingerprint
     spelling = base_tokens_per_token(plan, base) if base and plan.config.adapt.fit_tokens else 1.0
-    return Arm(
-        name, size, plan, with_choices(plan.config), held_back_all, base.tokenizer if base else None, spelling
-    )
+    return Arm(name, size, plan, with_choices(plan.config), held_back_all, spelling)

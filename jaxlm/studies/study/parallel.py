@@ -1,7 +1,8 @@
 """A study's parallel text: reading it, what it costs in tokens, and each model's scores on it."""
 
+import functools
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import pairwise, permutations
 from typing import Any
@@ -18,7 +19,7 @@ from jaxlm.model.cache import cache_bytes_per_token
 from jaxlm.prepare import holds_test_text, trained_shares
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.loading import load
-from jaxlm.run.measure import extension_gain
+from jaxlm.run.measure import scoring_window
 from jaxlm.run.plan import Plan
 from jaxlm.studies.study.arms import Arm, one_for_each_store
 from jaxlm.studies.study.config import StudyConfig
@@ -154,12 +155,11 @@ def score_parallel(folder: RunFolder, arm: Arm, parallel: ParallelCorpus, with_p
         return stored
     model = load(str(folder), dtype="float32", trust_code=True)
     texts = {language: parallel.documents(language) for language in parallel.lines}
-    rows = [bits_per_byte(model, {name: each}, _window(arm, each))[0] for name, each in texts.items()]
+    window = functools.partial(scoring_window, arm.plan, model)
+    rows = [bits_per_byte(model, {name: each}, window(each))[0] for name, each in texts.items()]
     pairs = order_pairs(parallel, arm.size.study.order_pairs if with_pairs else 0)
     tasks = [
-        row | {"log_probs": None}
-        for task in pairs
-        for row in run_task(model, task, _window(arm, task.texts()))
+        row | {"log_probs": None} for task in pairs for row in run_task(model, task, window(task.texts()))
     ]
     stored = {
         "measured_with": _measured_with(arm, parallel),
@@ -173,11 +173,3 @@ def score_parallel(folder: RunFolder, arm: Arm, parallel: ParallelCorpus, with_p
 def _measured_with(arm: Arm, parallel: ParallelCorpus) -> list[Any]:
     config = arm.plan.config
     return [parallel.fingerprint, config.evaluate.context or config.row_length, arm.size.study.order_pairs]
-
-
-def _window(arm: Arm, texts: Iterable[str]) -> int:
-    """An extended arm reads no more text at once than its base's tokens hold, or it would win by that."""
-    config, base = arm.plan.config, arm.base_tokenizer
-    if config.evaluate.context or not base or base.vocab_size >= arm.plan.tokenizer.vocab_size:
-        return config.evaluate.context or config.row_length
-    return round(config.row_length / extension_gain(base, arm.plan.tokenizer, texts))
