@@ -11,6 +11,7 @@ import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.run.base import describe_base
+from jaxlm.run.folder import RunFolder
 from jaxlm.run.plan import new_plan
 from jaxlm.run.text import Text
 from jaxlm.tokenizers import new_token_pieces
@@ -111,6 +112,9 @@ def test_an_extended_run_reports_before_and_after_keeps_frozen_bits_and_outlives
     (project / "run/result.json").unlink()
     error, output = cli("run", "tiny.toml", *overrides, "--out", "run")
     assert (error, "Before" in output) == (None, True)
+    windows = [row["window"] for row in RunFolder("run").read_result()["scores"]]
+    assert windows == [row["window"] for row in result["scores"]]
+    assert min(windows) < min(row["window"] for row in before["scores"])
     assert not changed(jaxlm.load("run"), model)
 
 
