@@ -52,7 +52,7 @@ def main() -> None:
     result = jaxlm.run_config("adapt", given.runs / name, settings, on_plan=share_base_scores)
 
     kept = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-    kept[name] = {key: result[key] for key in ("vocab_size", "settings", "verdict")}
+    kept[name] = {key: result[key] for key in ("vocab_size", "settings", "computed_on", "verdict")}
     RESULTS.write_text(json.dumps(kept, indent=1) + "\n")
     print("\n".join(findings(result)))
 
