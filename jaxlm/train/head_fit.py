@@ -19,8 +19,10 @@ CONTEXT_TOKENS, ID_BITS = 3, 21
 """So that a context fits in one integer."""
 BACK_OFF = 10
 """A context that was seen this often gives half of the labels, and a shorter one the rest."""
-LOGIT_CHANGE = 5.0
-"""How far, as a standard deviation, a fitted logit is expected to lie from its first guess."""
+OLD_TEXT_WEIGHT = 30.0
+"""In the prior, of snippets with no new token, such as replay. Their few labels do not hold their logits."""
+LOGIT_CHANGE = (5.0, 15.0)
+"""A fitted logit's expected distance from its first guess: with no such text, and with enough to hold it."""
 STEPS, RATE, STATES_AT_ONCE = 100, 0.02, 2048
 
 
@@ -83,7 +85,10 @@ def fit_head(
     others = _log_sum(config, head, places < 0, states).ravel()
     inputs = states.reshape(-1, config.width) * config.logit_scale
     wanted = places[labels.reshape(len(inputs), -1)]
-    rows = _regress(config.logit_soft_cap, head[parents], log_shares, inputs, others, wanted)
+    is_old = np.repeat((labels < min(first_pieces)).all(axis=(1, 2)), states.shape[1])
+    weights = np.where(is_old, OLD_TEXT_WEIGHT, 1) / np.bincount(is_old)[is_old.astype(int)]
+    spread = np.interp(is_old.sum(), [0, 2 * config.width], LOGIT_CHANGE)
+    rows = _regress(config.logit_soft_cap, head[parents], log_shares, inputs, others, wanted, weights, spread)
     return head.at[changed].set(rows)
 
 
@@ -105,13 +110,18 @@ def _regress(
     states: Float[Array, "tokens width"],
     others: Float[Array, " tokens"],
     labels: Int[Array, "tokens labels"],
+    weights: Float[Array, " tokens"],
+    spread: float,
 ) -> Rows:
-    """Softmax regression with a Gaussian prior. A label of -1 is a token whose row stays."""
+    """Softmax regression, with a Gaussian prior of this `spread` on how far the weighted states' logits move.
+
+    A label of -1 is a token whose row stays.
+    """
     count, width = states.shape
-    variances, axes = jnp.linalg.eigh(states.T @ states / count)
+    variances, axes = jnp.linalg.eigh(states.T * weights @ states)
     whiten = axes * jax.lax.rsqrt(variances + 1e-2 * jnp.median(variances) + 1e-6 * variances[-1])
     # A head has no bias, but along one direction the states are nearly constant.
-    constant = whiten @ (states @ whiten).mean(axis=0)
+    constant = whiten @ (weights @ states @ whiten)
     guess = parent_rows + log_shares[:, None] * constant
     optimizer = optax.adam(optax.linear_schedule(RATE, 0, STEPS))
 
@@ -119,7 +129,7 @@ def _regress(
         logits = soft_cap(states[batch] @ (guess + change @ whiten.T).T, cap)
         right = jnp.take_along_axis(logits, labels[batch], axis=1) * (labels[batch] >= 0)
         surprise = jnp.logaddexp(jax.nn.logsumexp(logits, axis=1), others[batch]) - right.mean(axis=1)
-        return surprise.mean() + width / LOGIT_CHANGE**2 * jnp.square(change).sum() / (2 * count)
+        return surprise.mean() + width / spread**2 * jnp.square(change).sum() / (2 * count)
 
     def step(carry: tuple[Rows, optax.OptState], batch: Array) -> tuple[tuple[Rows, optax.OptState], None]:
         updates, moments = optimizer.update(jax.grad(loss)(carry[0], batch), carry[1])

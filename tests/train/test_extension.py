@@ -61,6 +61,27 @@ def test_the_head_shares_a_first_piece_by_frequency_and_learns_what_the_states_t
     np.testing.assert_array_equal(head[untouched], params["head"][untouched])
 
 
+def test_the_head_leaves_the_logits_of_text_without_new_tokens(monkeypatch):
+    """A few snippets of another language, whose states vary where the corpus's hardly do."""
+    config, params = extended()
+    random, scales = np.random.default_rng(0), np.repeat([1, 0.1], 8)
+    corpus, other = (
+        1 + scales * random.normal(size=(90, 8, 16)),
+        scales[::-1] * random.normal(size=(60, 8, 16)),
+    )
+    labels = np.concatenate([random.choice([1, 8, 9], (90, 8, 1)), random.choice(8, (10, 8, 1))])
+    first_pieces, counts = {id: PIECES[id][0] for id in PIECES}, np.bincount(labels.ravel(), minlength=11)
+
+    def movement():
+        states = np.concatenate([corpus, other[:10]]).astype(np.float32)
+        head = fit_head(config, params["head"], first_pieces, states, labels, counts)
+        return np.std(other[10:] @ (head[1] - params["head"][1]))
+
+    held = movement()
+    monkeypatch.setattr("jaxlm.train.head_fit.OLD_TEXT_WEIGHT", 0.1)  # about their share of the states
+    assert held < 0.5 * movement()
+
+
 def test_labels_are_drawn_from_an_interpolated_n_gram_model():
     corpus, context = np.random.default_rng(0).choice([7, 8, 9], 200), [9, 7, 7]
     expected = np.zeros(10)
