@@ -1,7 +1,8 @@
 """The products with weights and with the cache, where nearly all the time goes.
 
 A decode step has so few rows that it takes as long as reading the weights does. On CPU, XLA picks the
-routine by how a product is written, so for few rows it is written in the way that measured fastest.
+routine by how a product is written, so for few rows it is written in the way that measured fastest. It uses
+a CPU's bfloat16 instructions only for a float32 result, and a left factor that is not transposed.
 """
 
 import contextlib
@@ -37,7 +38,8 @@ def project_to_vocabulary(
         if 1 < len(rows) <= FEW_ROWS and _is_float32_on_cpu(rows):  # a left factor is read as it lies
             logits = jax.lax.optimization_barrier(head @ _as_columns(rows)).T
             return logits.reshape(*hidden.shape[:-1], -1)
-        return jnp.einsum("...d,vd->...v", hidden, head, preferred_element_type=dtype)
+        result = jnp.float32 if _is_bfloat16_on_cpu(rows) else dtype
+        return jnp.einsum("...d,vd->...v", hidden, head, preferred_element_type=result).astype(dtype)
 
 
 def product_per_head(
@@ -75,12 +77,46 @@ def _project_rows(
     rows: Float[Array, "rows width"], kernel: Float[Array, "width features"]
 ) -> Float[Array, "rows features"]:
     width, features = kernel.shape
+    if len(rows) > FEW_ROWS and _is_bfloat16_on_cpu(rows):
+        return _bfloat16_product(rows, kernel)
     if len(rows) <= FEW_ROWS and _is_float32_on_cpu(rows):
         if len(rows) == 1 and width % 2 == 0:  # one product runs on one core, and a batch of two on two
             return (rows.reshape(2, 1, -1) @ kernel.reshape(2, -1, features)).sum(axis=0)
         if len(rows) > 2:  # columns go to Eigen, which streams the kernel where YNNPACK strides through it
             return jax.lax.dot_general(_as_columns(rows), kernel, (((0,), (0,)), ((), ())))
     return rows @ kernel
+
+
+def sum_over_rows(left: Float[Array, "rows a"], right: Float[Array, "rows b"]) -> Float[Array, "a b"]:
+    """`left.T @ right` in float32, for a weight's gradient."""
+    if not _is_bfloat16_on_cpu(left):
+        return jnp.einsum("ra,rb->ab", left, right, preferred_element_type=jnp.float32)
+    return _in_memory(jnp.matmul(_in_memory(left.T), right, preferred_element_type=jnp.float32))
+
+
+@jax.custom_vjp
+def _bfloat16_product(
+    rows: Float[Array, "rows width"], kernel: Float[Array, "width features"]
+) -> Float[Array, "rows features"]:
+    return jnp.matmul(rows, kernel, preferred_element_type=jnp.float32).astype(rows.dtype)
+
+
+def _bfloat16_gradients(factors: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    rows, kernel = factors
+    of_rows = jnp.einsum("rf,wf->rw", gradient, kernel, preferred_element_type=jnp.float32)
+    return of_rows.astype(rows.dtype), sum_over_rows(rows, gradient).astype(kernel.dtype)
+
+
+_bfloat16_product.defvjp(lambda *factors: (_bfloat16_product(*factors), factors), _bfloat16_gradients)
+
+
+def _in_memory(matrix: Float[Array, "a b"]) -> Float[Array, "a b"]:
+    """No transposition is folded across this. XLA would widen such a product's factors, or fail to run it."""
+    return jax.lax.optimization_barrier(matrix.ravel()).reshape(matrix.shape)
+
+
+def _is_bfloat16_on_cpu(array: Array) -> bool:
+    return array.dtype == jnp.bfloat16 and jax.default_backend() == "cpu"
 
 
 def _is_float32_on_cpu(array: Array) -> bool:

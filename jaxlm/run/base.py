@@ -62,7 +62,8 @@ def first_weights(plan: Plan, base: LanguageModel, origin: Base, frozen: frozens
     if not (config.adapt.fit_tokens and pieces):
         return params
     # The base's own layers, since the user's parts have no weights yet.
-    body = base.config.model_copy(update={"vocab_size": config.model.vocab_size, "tied_head": False})
+    shared = {"vocab_size": config.model.vocab_size, "dtype": config.model.dtype, "tied_head": False}
+    body = base.config.model_copy(update=shared)
     streams, start = mixture_streams(plan), start_id(plan.tokenizer) or 0
     adapt, seed = config.adapt, config.train.seed
     snippets = draw_snippets(streams, start, adapt.fit_tokens, body.context, seed)

@@ -53,6 +53,7 @@ def fit_extension(
     """`params` are the base's, with an untied head and first guesses for the new rows."""
     with full_precision(config.compute_dtype):
         params, states = distil(config, params, frozen, pieces, snippets)
+    with full_precision(jnp.float32):
         return with_fitted_head(config, params, pieces, snippets, states, streams, label_tokens, seed)
 
 

@@ -48,7 +48,8 @@ def test_the_loss_and_its_gradients_equal_the_plain_ones(params, plain, loss):
     jax.tree.map(close, differentiate(loss, params), plain)
 
 
-def test_in_bfloat16_training_no_product_writes_float32_logits_and_sums_stay_exact():
+def test_in_bfloat16_on_an_accelerator_no_product_writes_float32_logits_and_sums_stay_exact(monkeypatch):
+    monkeypatch.setattr("jaxlm.kernels.products._is_bfloat16_on_cpu", lambda array: False)
     head, hidden = np.zeros((5000, 16), np.float32), jnp.ones((2, 7, 16), jnp.bfloat16)
     loss = jax.jit(
         jax.value_and_grad(lambda head: summed_loss(2**20, None, head, hidden, BATCH.labels, BATCH.weights))

@@ -10,6 +10,7 @@ import pytest
 
 from jaxlm.data import shift
 from jaxlm.errors import UserError
+from jaxlm.kernels.products import project, sum_over_rows
 from jaxlm.model import ModelConfig, choose_kernel, cross_entropy, forward, init_params, token_losses
 from jaxlm.train import init_state, train_step
 
@@ -55,6 +56,22 @@ def test_adapters_beside_a_bfloat16_kernel_give_the_merged_model(random_params):
 
 
 @pytest.mark.slow
+def test_a_bfloat16_product_and_its_gradients_are_the_exact_ones_rounded():
+    random = np.random.default_rng(0)
+    x, kernel, g = (
+        jnp.array(random.integers(-3, 4, size), jnp.bfloat16) for size in ((256, 64), (64, 96), (256, 96))
+    )
+
+    @jax.jit
+    def products(x, kernel, g):
+        y, backward = jax.vjp(project, x, kernel)
+        return y, *backward(g), sum_over_rows(x, g).T
+
+    a, w, b = (np.asarray(each, np.float32) for each in (x, kernel, g))
+    for found, exact in zip(products(x, kernel, g), (a @ w, b @ w.T, a.T @ b, b.T @ a), strict=True):
+        np.testing.assert_array_equal(found, exact.astype(found.dtype))
+
+
 def test_training_in_bfloat16_follows_float32():
     sparse = CAPPED.model_copy(
         update={"layers": 2, "experts": 3, "expert_layers": (1,), "logit_soft_cap": 20.0}
