@@ -12,7 +12,7 @@ Array = jax.Array | np.ndarray
 class Batch(NamedTuple):
     inputs: Int[Array, "batch time"]
     labels: Int[Array, "batch time"]
-    """The token that follows each input."""
+    """The token that follows each input. The loss also takes several for each, along a last axis."""
     positions: Int[Array, "batch time"]
     """Counts from 0 in each row and each document."""
     segment_ids: Int[Array, "batch time"]

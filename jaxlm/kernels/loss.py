@@ -5,17 +5,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int
 
 from jaxlm.kernels.pointwise import soft_cap
-from jaxlm.kernels.products import full_precision, project_to_vocabulary
+from jaxlm.kernels.products import full_precision, project, project_to_vocabulary, sum_over_rows
 
 Scalar = Float[Array, ""]
 Hidden = Float[Array, "batch time width"]
 Head = Float[Array, "vocab width"]
-Labels = Int[Array, "batch time"]
+Labels = Int[Array, "batch time *draws"]
+"""One for each token, or several whose losses are averaged."""
 PerToken = Float[Array, "batch time"]
 
 LOGITS_AT_ONCE = 2**27
@@ -24,7 +24,7 @@ LOGITS_AT_ONCE = 2**27
 
 def plain_losses(cap: float | None, head: Head, hidden: Hidden, labels: Labels) -> PerToken:
     logits = soft_cap(project_to_vocabulary(hidden, head), cap)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return jax.nn.logsumexp(logits, axis=-1) - _label_logits(logits, labels)
 
 
 def chunked_losses(
@@ -55,14 +55,14 @@ def _summed_loss_jvp(
         # The logits go to memory in the hidden states' dtype. All that is computed from them is float32.
         logits = soft_cap(project_to_vocabulary(hidden, cast_head, hidden.dtype).astype(jnp.float32), cap)
         log_sum = jax.nn.logsumexp(logits, axis=1, keepdims=True)
-        losses = log_sum - jnp.take_along_axis(logits, labels[:, None], axis=1)
-        residuals = jnp.exp(logits - log_sum) - jax.nn.one_hot(labels, len(head))
+        losses = log_sum[:, 0] - _label_logits(logits, labels)
+        residuals = _less_labels(jnp.exp(logits - log_sum), labels)
         if cap is not None:
             residuals *= 1 - (logits / cap) ** 2
         logits_grad = (weights[:, None] * residuals).astype(hidden.dtype)
         if head_grad is not None:
-            head_grad += jnp.einsum("tv,td->vd", logits_grad, hidden, preferred_element_type=jnp.float32)
-        return head_grad, (losses[:, 0], logits_grad @ cast_head)
+            head_grad += sum_over_rows(logits_grad, hidden)
+        return head_grad, (losses, project(logits_grad, cast_head))
 
     chunks = _chunks(logits_at_once, head, hidden, labels, weights)
     with full_precision(hidden.dtype):
@@ -74,6 +74,16 @@ def _summed_loss_jvp(
         jnp.sum(gradient * tangent) for gradient, tangent in pairs if not isinstance(tangent, SymbolicZero)
     ]
     return jnp.sum(weights * losses), sum(terms, jnp.zeros((), jnp.float32))
+
+
+def _label_logits(logits: Float[Array, "*tokens vocab"], labels: Array) -> Float[Array, " *tokens"]:
+    return jnp.take_along_axis(logits, labels.reshape(*logits.shape[:-1], -1), axis=-1).mean(axis=-1)
+
+
+def _less_labels(probabilities: Float[Array, "tokens vocab"], labels: Array) -> Float[Array, "tokens vocab"]:
+    if labels.ndim == 1:  # this fuses with the softmax, and a scatter does not
+        return probabilities - jax.nn.one_hot(labels, probabilities.shape[1])
+    return jax.vmap(lambda row, drawn: row.at[drawn].add(-1 / len(drawn)))(probabilities, labels)
 
 
 def _chunks(logits_at_once: int, head: Head, *arrays: Array) -> tuple[Array, ...]:
@@ -91,5 +101,5 @@ def _chunks(logits_at_once: int, head: Head, *arrays: Array) -> tuple[Array, ...
 
 
 def _joined(chunks: Float[Array, "chunks tokens *rest"], like: Labels) -> Float[Array, "batch time *rest"]:
-    (batch, time), rest = like.shape, chunks.shape[2:]
+    (batch, time), rest = like.shape[:2], chunks.shape[2:]
     return chunks.reshape(len(chunks), batch, -1, *rest).swapaxes(0, 1).reshape(batch, -1, *rest)[:, :time]

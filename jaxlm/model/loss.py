@@ -104,7 +104,8 @@ def _read(
     inputs, labels, positions, segment_ids, weights = map(jnp.asarray, batch)
     hidden, recorded = hidden_and_records(config, params, inputs, positions, segment_ids, dropout_key)
     head = config.logit_soft_cap, head_matrix(config, params), hidden * config.logit_scale
-    return (*head, jnp.where(weights != 0, labels, 0)), weights.astype(jnp.float32), recorded
+    is_scored = (weights != 0).reshape(weights.shape + (1,) * (labels.ndim - weights.ndim))
+    return (*head, jnp.where(is_scored, labels, 0)), weights.astype(jnp.float32), recorded
 
 
 def _weighted(collection: Any, weights: PerToken) -> dict[str, list[Any]]:

@@ -56,6 +56,8 @@ class RunConfig(Config):
             raise ValueError("a branch with optimizer.from_base needs a number for its learning_rate")
         if self.base is None and (self.replay.share or self.replay.files or self.adapt.fit_tokens):
             raise ValueError("[replay] and adapt.fit_tokens need a base")
+        if self.replay.divergence and (self.replay.files or self.train.loss):
+            raise ValueError("replay.divergence goes with neither replay.files nor train.loss")
         if self.store and self.tokenizer and self.tokenizer.name is None:
             raise ValueError("a store is tokenized already, so give the tokenizer.name that made it")
         return self

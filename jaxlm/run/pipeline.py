@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxlm.config import Trust, require_trust
+from jaxlm.data import Batch
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, Params
 from jaxlm.model.sharding import make_mesh
@@ -25,10 +26,11 @@ from jaxlm.run.borrowing import addresses, shared_names, weights_fingerprint
 from jaxlm.run.code import code_fingerprints
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import read_config
+from jaxlm.run.divergence import batches_with_divergence
 from jaxlm.run.folder import Base, RunFolder
 from jaxlm.run.loading import with_borrowed
 from jaxlm.run.measure import Measurer, in_float32
-from jaxlm.run.plan import Plan, new_plan, resumed_plan, sibling_plan
+from jaxlm.run.plan import Plan, find_trunk, new_plan, resumed_plan, sibling_plan
 from jaxlm.run.preferences import preference_batches, preference_objective
 from jaxlm.run.rate import RATE_SEARCH, run_trials, with_rate
 from jaxlm.run.replay import with_replay
@@ -196,7 +198,7 @@ class Run:
             return self.weights_at(checkpoints, latest)
         earlier = None if latest is None else from_first_host(self.folder.logs.last_computed_on)
         pairs = self.plan.record.records == "pairs"
-        self.trainer = tune(self.trainer, config.row_length, self.plan.mixture.part, earlier, pairs)
+        self.trainer = tune(self.trainer, config.row_length, self.read_part, earlier, pairs)
         with explaining_memory(self.trainer):
             return merge_adapters(self._take_steps(checkpoints, latest).params, config.adapt)
 
@@ -214,6 +216,18 @@ class Run:
         if not self.origin:
             return None
         return verdict(before, after, seconds_per_token(model, self.origin.model)) if before else []
+
+    @functools.cached_property
+    def read_part(self) -> Callable[[int, int, int], Batch]:
+        def base() -> LanguageModel | None:
+            return self.base() if self.needs_base or self._base_is_unchanged else None
+
+        return batches_with_divergence(self.plan, self.folder, base, self.trunk)
+
+    @functools.cached_property
+    def trunk(self) -> RunFolder | None:
+        """The run that this one branches from."""
+        return find_trunk(self.plan.config)
 
     @property
     def rate_search(self) -> Result | None:
@@ -261,7 +275,7 @@ class Run:
         self.base.cache_clear()  # or its weights would take memory all through training
 
         profile = folder.path / PROFILE if config.train.profile and is_first_host() else None
-        read_part: Callable[[int, int, int], Any] = plan.mixture.part
+        read_part: Callable[[int, int, int], Any] = self.read_part
         validation: Callable[[], Any] = functools.partial(plan.validation, trainer.micro_batch_size)
         if plan.record.records == "pairs":
             first_params = (

@@ -17,10 +17,12 @@ from jaxlm.run.config import RunConfig
 ROW_TOKENS, STEP_TOKENS, LARGEST_STEP_TOKENS = 256, 1024, 2**19
 RATE_TIMES_WIDTH = 0.024
 """At `STEP_TOKENS` a step: 4e-5 for a model that is 576 wide."""
-LORA_BOOST, NEW_TOKENS_BOOST = 10, 2.5
+LORA_BOOST, NEW_TOKENS_BOOST = 10, 2
 PAIRS_RATE_SHARE, FEWEST_PAIR_ROWS = 0.1, 8
 """A pair gives one number to learn from, where a reply gives one for each token."""
 REPLAY_SHARE, FIT_SHARE, MOST_FIT_TOKENS = 0.1, 0.35, 1_000_000
+DIVERGENCE, DIVERGENCE_BOOST = 4.0, 2.5
+"""Forgetting is what limits the rate, and a divergence holds the base's knowledge better than labels do."""
 MOMENTUM_SHARE = 0.02
 """Of a run's steps. A trained model's loss is sharp, and a longer memory overshoots."""
 INTERPOLATION, MOST_INTERPOLATED_TOKENS = 0.7, 10_000_000
@@ -80,6 +82,8 @@ def settle(
 
     is_text = not material.longest_chat
     choose("replay.share", REPLAY_SHARE if is_text or config.replay.files else 0.0)
+    if is_text and config.replay.share and not (config.replay.files or train.loss):
+        choose("replay.divergence", DIVERGENCE)
     budget = budget or train.steps * config.train.batch_size * config.row_length
     if material.has_new_tokens and is_text:
         choose("adapt.fit_tokens", min(MOST_FIT_TOKENS, round(FIT_SHARE * budget)))
@@ -104,10 +108,12 @@ def settle(
 
 
 def usual_rate(config: RunConfig, has_new_tokens: bool = False) -> float:
-    """For a trained model: lower for a wider one, and higher for a larger batch, LoRA or new tokens."""
+    """For a trained model: lower for a wider one, and higher with a larger batch or a boost."""
     batch = min(4, max(0.5, math.sqrt(config.train.batch_size * config.row_length / STEP_TOKENS)))
     boost = LORA_BOOST if config.adapt.lora_rank else NEW_TOKENS_BOOST if has_new_tokens else 1
-    return float(f"{min(3e-3, RATE_TIMES_WIDTH / config.model.width * batch * boost):.1g}")
+    rate = float(f"{min(3e-3, RATE_TIMES_WIDTH / config.model.width * batch * boost):.1g}")
+    is_held = config.replay.share and config.replay.divergence and not config.adapt.lora_rank
+    return float(f"{rate * DIVERGENCE_BOOST:.2g}") if is_held else rate
 
 
 def with_steps(config: RunConfig, material: Material) -> RunConfig:

@@ -91,6 +91,8 @@ class ReplayConfig(Config):
     """Of the tokens. If unset with a base, 0.1 for raw text or with `files`."""
     files: Names = ()
     """Text to replay, read like the corpus. If empty, the base writes it."""
+    divergence: NonNegativeFloat = 0.0
+    """The weight of a divergence from the base on what it writes, in place of the plain loss. 4 if unset."""
 
 
 class AdaptConfig(Config):

@@ -62,7 +62,7 @@ def tune(
 
     @functools.cache
     def fits(size: int) -> bool:
-        return _step_fits(settled(size), length, pairs)
+        return _step_fits(settled(size), length, read_part(0, 0, devices).labels.shape[2:], pairs)
 
     # What fitted before may not now, if `remat` has been switched off.
     for size in (kept.get("micro_batch_size"), batch_size):
@@ -102,10 +102,11 @@ def _products(trainer: Trainer, tokens: int, kept: str | None) -> str:
     return fastest_products(tokens, model.width, groups, model.compute_dtype)
 
 
-def _step_fits(trainer: Trainer, length: int, pairs: bool) -> bool:
+def _step_fits(trainer: Trainer, length: int, draws: tuple[int, ...], pairs: bool) -> bool:
     ones = np.ones((1, length + 1), np.int32)
     shape = trainer.config.batch_size, length
     batch = jax.tree.map(lambda row: jax.ShapeDtypeStruct(shape, row.dtype), shift(ones, ones))
+    batch = batch._replace(labels=jax.ShapeDtypeStruct((*shape, *draws), np.int32))
     if pairs:
         batch = PreferenceBatch._make(
             [*batch, jax.ShapeDtypeStruct((shape[0], most_documents(length)), np.float32)]

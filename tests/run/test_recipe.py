@@ -1,21 +1,27 @@
 """Adapting with nothing but a base and text: defaults, budgets, replay, the rate search and the verdict."""
 
+import dataclasses
 import json
 import math
+from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 import pytest
+from jax.flatten_util import ravel_pytree
 
 import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.evaluate import EvaluationConfig
+from jaxlm.model import cross_entropy, forward
 from jaxlm.report.verdict import findings
+from jaxlm.run.divergence import batches_with_divergence
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.measure import scoring_window
 from jaxlm.run.pipeline import Run
 from jaxlm.run.recipe import Material, settle
-from jaxlm.run.replay import sample_base
+from jaxlm.run.replay import sample_base, with_replay
 from jaxlm.run.report_card import report_card
 from jaxlm.run.resolve import resolve
 from jaxlm.run.verdict import reply_scores
@@ -56,7 +62,16 @@ def drawn(config):
 def test_with_no_budget_the_text_is_read_once_beside_its_replay():
     config = settled()
     assert drawn(config) * (1 - config.replay.share) == pytest.approx(10**6, rel=0.01)
-    assert config.optimizer.learning_rate < 1e-4 and config.optimizer.warmup_steps < config.train.steps / 5
+    assert config.optimizer.warmup_steps < config.train.steps / 5
+
+
+@pytest.mark.parametrize(
+    "setting", ["replay.files=other", "replay.share=0", "replay.divergence=0", "train.loss=a:b"]
+)
+def test_only_a_divergence_from_the_base_earns_a_higher_rate(setting):
+    held, loose = settled(), settled(setting)
+    assert held.replay.divergence and not loose.replay.divergence
+    assert loose.optimizer.learning_rate < 1e-4 < held.optimizer.learning_rate
 
 
 @pytest.mark.parametrize("budget", [10**5, 10**7, 10**10])
@@ -275,3 +290,49 @@ def test_fitted_rows_start_lower_than_the_mean_and_export_as_an_ordinary_checkpo
     theirs = transformers.AutoModelForCausalLM.from_pretrained("exported")(torch.tensor(ids)).logits
     ours, _ = jaxlm.forward(model.config, model.params, np.array(ids))
     np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)
+
+
+def test_the_loss_on_the_bases_labels_is_the_divergence_from_it(base):
+    def planned(*settings):
+        run = Run(jaxlm.read_config("adapt", [*ADAPT, "replay.share=0.5", *settings]), RunFolder("run"))
+        run.start()
+        run.plan = with_replay(run.plan, run.folder, run.base, list)
+        return run
+
+    sharp = jax.tree.map(lambda leaf: 8 * leaf, base.params)  # or every token would be about as likely
+    jaxlm.export(dataclasses.replace(base, params=sharp), "sharp")
+    run = planned("base=sharp")
+    plain, batch = run.plan.mixture[0], run.read_part(0, 0, 1)
+    is_replay = batch.weights.max(axis=1) == run.plan.config.replay.divergence
+    assert is_replay.mean() == pytest.approx(0.5, abs=0.05)
+    assert (batch.labels[~is_replay] == plain.labels[~is_replay, :, None]).all()
+    np.testing.assert_array_equal(run.read_part(0, 1, 2).labels, np.split(batch.labels, 2)[1])
+
+    replayed = jax.tree.map(lambda rows: rows[is_replay], batch)
+
+    def log_probs(params):
+        inputs = replayed.inputs, replayed.positions, replayed.segment_ids
+        return jax.nn.log_softmax(forward(base.config, params, *inputs)[0])
+
+    def exact(params):
+        return -((np.exp(log_probs(sharp)) * log_probs(params)).sum(axis=-1) * replayed.weights).sum()
+
+    def of(batch):
+        return lambda params: cross_entropy(base.config, params, batch)[0]
+
+    other = jax.tree.map(lambda leaf: leaf / 2, sharp)
+    np.testing.assert_allclose(of(replayed)(other), exact(other), rtol=0.005)
+    wanted, found = (ravel_pytree(jax.grad(loss)(other))[0] for loss in (exact, of(replayed)))
+    assert np.linalg.norm(found - wanted) < 0.03 * np.linalg.norm(wanted)
+    # At the base the divergence has no gradient, so what is found there is noise.
+    one_label = replayed._replace(labels=plain.labels[is_replay])
+    quiet, noisy = (optax.tree.norm(jax.grad(of(each))(sharp)) for each in (replayed, one_label))
+    assert quiet < noisy / 10
+
+    # The run keeps its labels, and draws them again if they are damaged.
+    Path("run/replay_labels.safetensors").write_bytes(b"cut")
+    np.testing.assert_array_equal(planned("base=sharp").read_part(0, 0, 1).labels, batch.labels)
+    stored = batches_with_divergence(run.plan, run.folder, lambda: None, None)
+    np.testing.assert_array_equal(stored(0, 0, 1).labels, batch.labels)
+    with pytest.raises(UserError, match=r"neither replay\.files"):
+        planned("replay.divergence=1", "replay.files=other")

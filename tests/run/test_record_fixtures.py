@@ -12,8 +12,10 @@ import pytest
 from jaxlm.data import Batch
 from jaxlm.data.pairs import with_reference
 from jaxlm.intervals import Items, compare_rows
+from jaxlm.prepare import TokenizedDocuments
 from jaxlm.report import card
 from jaxlm.report.card_tables import task_cells, text_cells
+from jaxlm.run.divergence import read_labels
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.preferences import REFERENCE
 from jaxlm.run.rate import RATE_SEARCH
@@ -42,6 +44,14 @@ def test_the_replay_and_the_rate_search_open(folder):
     search = folder.read_result(RATE_SEARCH)
     assert search["learning_rate"] == 0.003
     assert [trial["val_loss"] for trial in search["trials"]] == [2.5, 2.25, None]
+
+
+def test_the_labels_of_the_replay_open_for_their_own_tokens_alone(folder):
+    def labels_for(ids):
+        return read_labels(folder, TokenizedDocuments.from_lists([ids]))
+
+    assert labels_for([1, 2, 3]).tolist() == [[2, 4], [3, 3], [1, 1]]
+    assert labels_for([1, 2, 4]) is None
 
 
 def test_stored_reference_scores_are_found_by_their_replies(folder):

@@ -122,7 +122,7 @@ class ArmRun(Run):
             config,
             self._tuned_trainer,
             state,
-            plan.mixture.part,
+            self.read_part,
             validation,
             study.trial_share,
             self.compiled,
