@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     segment_ids: Int[Array, "batch time"]
     """Numbers a row's documents from 1. Padding is 0."""
     weights: Float[Array, "batch time"]
-    """1 where the label is scored, else 0."""
+    """0 where the label is not scored, and otherwise 1 as a rule."""
 
 
 def shift(

@@ -84,6 +84,10 @@ def document_spans(offsets: Int[np.ndarray, " documents+1"]) -> Spans:
     return np.stack([offsets[:-1], offsets[1:]], axis=1)
 
 
+def places_of(spans: Spans) -> Int[np.ndarray, " tokens"]:
+    return np.concatenate([np.arange(start, stop) for start, stop in spans])
+
+
 def long_chats(documents: TokenizedDocuments, length: int) -> list[int]:
     """The documents that have a prompt and fit no row. Cut up, their replies would lose their prompts."""
     if (scored := documents.scored) is None:
@@ -147,7 +151,7 @@ def gather(rows: Sequence[tuple[TokenizedDocuments, Spans]], length: int, isolat
     for row, (documents, spans) in enumerate(rows):
         if not len(spans):
             continue
-        places = np.concatenate([np.arange(start, stop) for start, stop in spans])
+        places = places_of(spans)
         filled = (row, slice(len(places)))
         tokens[filled] = np.concatenate([documents.tokens[start:stop] for start, stop in spans])
         owners[filled] = np.searchsorted(documents.offsets, places, side="right") if isolate else 1

@@ -54,7 +54,7 @@ class RunConfig(Config):
             raise ValueError("optimizer.from_base needs a base, such as RUN/checkpoints/STEP")
         if self.optimizer.from_base and self.optimizer.learning_rate == "auto":
             raise ValueError("a branch with optimizer.from_base needs a number for its learning_rate")
-        if self.base is None and (self.replay.share or self.replay.files or self.adapt.fit_tokens):
+        if self.base is None and (self.replay != ReplayConfig() or self.adapt.fit_tokens):
             raise ValueError("[replay] and adapt.fit_tokens need a base")
         if self.replay.divergence and (self.replay.files or self.train.loss):
             raise ValueError("replay.divergence goes with neither replay.files nor train.loss")

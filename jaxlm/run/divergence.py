@@ -14,13 +14,13 @@ from jaxtyping import Array, Float, Int
 from safetensors.numpy import load_file, save_file
 
 from jaxlm.data import Batch
-from jaxlm.data.layouts import Spans, gather
+from jaxlm.data.layouts import gather, places_of
 from jaxlm.data.mixture import Mixture
 from jaxlm.data.sources import Source
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, ModelConfig, Params, hidden_states, logits
 from jaxlm.prepare import TokenizedDocuments
-from jaxlm.progress import track
+from jaxlm.progress import console, track
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.plan import Plan
 from jaxlm.run.replay import REPLAY
@@ -35,18 +35,23 @@ Labels = Int[np.ndarray, "stream labels"]
 
 
 def batches_with_divergence(
-    plan: Plan, folder: RunFolder, base: Callable[[], LanguageModel | None], trunk: RunFolder | None
+    plan: Plan,
+    folder: RunFolder,
+    base: Callable[[], LanguageModel | None],
+    find_trunk: Callable[[], RunFolder | None],
 ) -> Callable[[int, int, int], Batch]:
     """As `Mixture.part`. The labels stay in the run, which then resumes without its base.
 
-    A branch takes those of its `trunk`, whose base is the one to stay close to.
+    A branch takes those of its trunk, whose base is the one to stay close to.
     """
     config, mixture = plan.config, plan.mixture
     if not (config.replay.share and config.replay.divergence):
         return mixture.part
     (source,) = (each for each in mixture.sources if each.name == REPLAY)
     if (labels := read_labels(folder, source.documents)) is None:
-        if (labels := read_labels(trunk, source.documents) if trunk else None) is None:
+        if (trunk := find_trunk()) and (labels := read_labels(trunk, source.documents)) is None:
+            console.print(f"Warning: {trunk} has no labels for this replay, so the branch's base draws them.")
+        if labels is None:
             if (teacher := base()) is None:
                 raise UserError(f"{folder}/{LABELS}.safetensors is gone or damaged. Restore it, or the base.")
             labels = draw_labels(teacher, source, mixture)
@@ -58,8 +63,9 @@ def draw_labels(base: LanguageModel, source: Source, mixture: Mixture) -> Labels
     """The base reads each row as training will. A row with a new token keeps its own labels."""
     tokens, random = source.documents.tokens, np.random.default_rng(mixture.seed)
     labels = np.repeat(np.roll(tokens, -1)[:, None], LABELS_PER_TOKEN, axis=1)
-    rows = [source.layout[row] for row in range(len(source.layout))]
-    rows = [spans for spans in rows if tokens[_places(spans)].max() < base.tokenizer.vocab_size]
+    # Backwards, so that where windows overlap, the labels that stay come from the most context.
+    rows = [source.layout[row] for row in reversed(range(len(source.layout)))]
+    rows = [spans for spans in rows if tokens[places_of(spans)].max() < base.tokenizer.vocab_size]
     size = max(1, TOKENS_AT_ONCE // mixture.length)
     starts = range(0, len(rows), size)
     for start in track(starts, "Labelling the replay with the base", len(starts)):
@@ -72,7 +78,7 @@ def draw_labels(base: LanguageModel, source: Source, mixture: Mixture) -> Labels
         drawn = np.asarray(_draw(base.config, base.params, base.tokenizer.vocab_size, batch, offsets))
         for spans, row, weights in zip(group, drawn, batch.weights, strict=False):
             scored = np.flatnonzero(weights)
-            labels[_places(spans)[scored]] = row[scored]
+            labels[places_of(spans)[scored]] = row[scored]
     return labels
 
 
@@ -104,14 +110,10 @@ def _part(
     for row, (documents, spans) in enumerate(mine):
         if documents is source.documents:
             scored = np.flatnonzero(weights[row])
-            labels[row, scored] = draws = drawn[_places(spans)[scored]]
+            labels[row, scored] = draws = drawn[places_of(spans)[scored]]
             has_own_labels = (draws == batch.labels[row, scored, None]).all()  # too noisy to weigh more
             weights[row] *= 1 if has_own_labels else weight
     return batch._replace(labels=labels, weights=weights)
-
-
-def _places(spans: Spans) -> Int[np.ndarray, " tokens"]:
-    return np.concatenate([np.arange(start, stop) for start, stop in spans])
 
 
 def write_labels(folder: RunFolder, samples: TokenizedDocuments, labels: Labels) -> None:

@@ -222,11 +222,9 @@ class Run:
         def base() -> LanguageModel | None:
             return self.base() if self.needs_base or self._base_is_unchanged else None
 
-        return batches_with_divergence(self.plan, self.folder, base, self.trunk)
+        return batches_with_divergence(self.plan, self.folder, base, self._branches_from)
 
-    @functools.cached_property
-    def trunk(self) -> RunFolder | None:
-        """The run that this one branches from."""
+    def _branches_from(self) -> RunFolder | None:
         return find_trunk(self.plan.config)
 
     @property

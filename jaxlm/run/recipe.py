@@ -30,7 +30,8 @@ INTERPOLATION, MOST_INTERPOLATED_TOKENS = 0.7, 10_000_000
 VALIDATIONS = 4
 SHOWN_SETTINGS = (
     *("base", "train.steps", "train.batch_size", "data.length", "optimizer.learning_rate"),
-    *("optimizer.warmup_steps", "optimizer.interpolation", "replay.share", "adapt.fit_tokens"),
+    *("optimizer.warmup_steps", "optimizer.interpolation", "replay.share", "replay.divergence"),
+    "adapt.fit_tokens",
 )
 
 
@@ -63,11 +64,13 @@ def settle(
             chosen.append(key)
 
     train = config.train
+    may_diverge = not (config.replay.files or train.loss)
     if config.base is None:
         return with_steps(config, material), ()
     if config.optimizer.from_base:  # it goes on as its trunk did
         for key, value in (kept or {}).items():
-            choose(key, value)
+            if key != "replay.divergence" or may_diverge:
+                choose(key, value)
         return with_steps(config, material), tuple(chosen)
     if not (train.tokens or train.epochs or "steps" in train.model_fields_set):
         config = with_setting(config, "train.epochs", 1.0)
@@ -82,7 +85,7 @@ def settle(
 
     is_text = not material.longest_chat
     choose("replay.share", REPLAY_SHARE if is_text or config.replay.files else 0.0)
-    if is_text and config.replay.share and not (config.replay.files or train.loss):
+    if is_text and config.replay.share and may_diverge:
         choose("replay.divergence", DIVERGENCE)
     budget = budget or train.steps * config.train.batch_size * config.row_length
     if material.has_new_tokens and is_text:
@@ -112,7 +115,7 @@ def usual_rate(config: RunConfig, has_new_tokens: bool = False) -> float:
     batch = min(4, max(0.5, math.sqrt(config.train.batch_size * config.row_length / STEP_TOKENS)))
     boost = LORA_BOOST if config.adapt.lora_rank else NEW_TOKENS_BOOST if has_new_tokens else 1
     rate = float(f"{min(3e-3, RATE_TIMES_WIDTH / config.model.width * batch * boost):.1g}")
-    is_held = config.replay.share and config.replay.divergence and not config.adapt.lora_rank
+    is_held = config.replay.share and config.replay.divergence >= DIVERGENCE and not config.adapt.lora_rank
     return float(f"{rate * DIVERGENCE_BOOST:.2g}") if is_held else rate
 
 

@@ -92,7 +92,7 @@ class ReplayConfig(Config):
     files: Names = ()
     """Text to replay, read like the corpus. If empty, the base writes it."""
     divergence: NonNegativeFloat = 0.0
-    """The weight of a divergence from the base on what it writes, in place of the plain loss. 4 if unset."""
+    """Weight of a divergence from the base on its samples; 0 is the plain loss. 4 if unset for raw text."""
 
 
 class AdaptConfig(Config):

@@ -55,7 +55,6 @@ def test_adapters_beside_a_bfloat16_kernel_give_the_merged_model(random_params):
     assert_close(logits(adapted), logits(merged))
 
 
-@pytest.mark.slow
 def test_a_bfloat16_product_and_its_gradients_are_the_exact_ones_rounded():
     random = np.random.default_rng(0)
     x, kernel, g = (
@@ -72,6 +71,7 @@ def test_a_bfloat16_product_and_its_gradients_are_the_exact_ones_rounded():
         np.testing.assert_array_equal(found, exact.astype(found.dtype))
 
 
+@pytest.mark.slow
 def test_training_in_bfloat16_follows_float32():
     sparse = CAPPED.model_copy(
         update={"layers": 2, "experts": 3, "expert_layers": (1,), "logit_soft_cap": 20.0}

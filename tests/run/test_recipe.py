@@ -12,11 +12,13 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jaxlm
+from jaxlm.data.config import DataConfig
+from jaxlm.data.mixture import Mixture
 from jaxlm.errors import UserError
 from jaxlm.evaluate import EvaluationConfig
 from jaxlm.model import cross_entropy, forward
 from jaxlm.report.verdict import findings
-from jaxlm.run.divergence import batches_with_divergence
+from jaxlm.run.divergence import batches_with_divergence, draw_labels
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.measure import scoring_window
 from jaxlm.run.pipeline import Run
@@ -292,6 +294,25 @@ def test_fitted_rows_start_lower_than_the_mean_and_export_as_an_ordinary_checkpo
     np.testing.assert_allclose(ours, theirs.detach(), atol=1e-4)
 
 
+def test_a_branch_with_text_to_replay_does_not_inherit_the_divergence():
+    def divergence(*settings):
+        config = jaxlm.read_config("adapt", [*ADAPT, "optimizer.from_base=true", *settings])
+        kept = {"replay.share": 0.1, "replay.divergence": 4.0}
+        return settle(config, Material(1, lambda config: 1), kept)[0].replay.divergence
+
+    assert (divergence(), divergence("replay.files=other"), divergence("train.loss=a:b")) == (4, 0, 0)
+
+
+def test_where_windows_overlap_the_base_labels_from_the_most_context(base):
+    base = dataclasses.replace(base, params=jax.tree.map(lambda leaf: 40 * leaf, base.params))
+    ids = np.random.default_rng(0).integers(270, size=(1, 65))
+    samples = {"replay": jaxlm.prepare.TokenizedDocuments.from_lists(ids.tolist())}
+    mixture = Mixture(samples, DataConfig(stride=8), length=32, batch_size=1)
+    counts = jax.nn.one_hot(draw_labels(base, mixture.sources[0], mixture)[:32], 270).sum(axis=1)
+    wanted = 64 * jax.nn.softmax(forward(base.config, base.params, ids[:, :32])[0][0])
+    np.testing.assert_allclose(counts, wanted, atol=1.01)
+
+
 def test_the_loss_on_the_bases_labels_is_the_divergence_from_it(base):
     def planned(*settings):
         run = Run(jaxlm.read_config("adapt", [*ADAPT, "replay.share=0.5", *settings]), RunFolder("run"))
@@ -332,7 +353,7 @@ def test_the_loss_on_the_bases_labels_is_the_divergence_from_it(base):
     # The run keeps its labels, and draws them again if they are damaged.
     Path("run/replay_labels.safetensors").write_bytes(b"cut")
     np.testing.assert_array_equal(planned("base=sharp").read_part(0, 0, 1).labels, batch.labels)
-    stored = batches_with_divergence(run.plan, run.folder, lambda: None, None)
+    stored = batches_with_divergence(run.plan, run.folder, lambda: None, lambda: None)
     np.testing.assert_array_equal(stored(0, 0, 1).labels, batch.labels)
     with pytest.raises(UserError, match=r"neither replay\.files"):
         planned("replay.divergence=1", "replay.files=other")

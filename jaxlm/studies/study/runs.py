@@ -77,6 +77,9 @@ class ArmRun(Run):
         if self.trunk and not self.folder.read_result(REPLAY) and (samples := self.trunk.read_result(REPLAY)):
             self.folder.write_result(samples, REPLAY)
 
+    def _branches_from(self) -> RunFolder | None:
+        return self.trunk or super()._branches_from()
+
     def _take_steps(self, checkpoints: Checkpoints, latest: int | None) -> TrainState:
         self.trainer = sharing_step(self.trainer, self.compiled)
         return super()._take_steps(checkpoints, latest)
