@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", help="further settings, such as replay.share=0")
     parser.add_argument("--tokens", type=int, default=100_000)
     parser.add_argument("--extend", metavar="VOCAB_SIZE", help="a number, or auto")
+    parser.add_argument("--dtype", default="auto", help="of training; bfloat16 is faster on a recent CPU")
     parser.add_argument("--scored-bytes", type=int, default=40_000, help="of each text")
     parser.add_argument("--runs", type=Path, default=Path("runs/adaptation"))
     given = parser.parse_args()
@@ -31,6 +32,7 @@ def main() -> None:
     settings = [
         f"base={BASE}",
         f"corpus.files={given.wikipedia / given.language}.jsonl.gz",
+        f"model.dtype={given.dtype}",
         f"train.tokens={given.tokens}",
         "train.validate_every=1000",
         f"prepare.max_validation_bytes={given.scored_bytes}",
