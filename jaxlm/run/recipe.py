@@ -17,12 +17,12 @@ from jaxlm.run.config import RunConfig
 ROW_TOKENS, STEP_TOKENS, LARGEST_STEP_TOKENS = 256, 1024, 2**19
 RATE_TIMES_WIDTH = 0.024
 """At `STEP_TOKENS` a step: 4e-5 for a model that is 576 wide."""
-LORA_BOOST, NEW_TOKENS_BOOST = 10, 2
+LORA_BOOST, BOOST = 10, 2.5
+"""The second is for new tokens, which need it, or for a divergence from the base, which makes it safe."""
 PAIRS_RATE_SHARE, FEWEST_PAIR_ROWS = 0.1, 8
 """A pair gives one number to learn from, where a reply gives one for each token."""
 REPLAY_SHARE, FIT_SHARE, MOST_FIT_TOKENS = 0.1, 0.35, 1_000_000
-DIVERGENCE, DIVERGENCE_BOOST = 4.0, 2.5
-"""Forgetting is what limits the rate, and a divergence holds the base's knowledge better than labels do."""
+DIVERGENCE = 4.0
 MOMENTUM_SHARE = 0.02
 """Of a run's steps. A trained model's loss is sharp, and a longer memory overshoots."""
 INTERPOLATION, MOST_INTERPOLATED_TOKENS = 0.7, 10_000_000
@@ -113,10 +113,10 @@ def settle(
 def usual_rate(config: RunConfig, has_new_tokens: bool = False) -> float:
     """For a trained model: lower for a wider one, and higher with a larger batch or a boost."""
     batch = min(4, max(0.5, math.sqrt(config.train.batch_size * config.row_length / STEP_TOKENS)))
-    boost = LORA_BOOST if config.adapt.lora_rank else NEW_TOKENS_BOOST if has_new_tokens else 1
-    rate = float(f"{min(3e-3, RATE_TIMES_WIDTH / config.model.width * batch * boost):.1g}")
-    is_held = config.replay.share and config.replay.divergence >= DIVERGENCE and not config.adapt.lora_rank
-    return float(f"{rate * DIVERGENCE_BOOST:.2g}") if is_held else rate
+    lora = LORA_BOOST if config.adapt.lora_rank else 1
+    rate = float(f"{min(3e-3, RATE_TIMES_WIDTH / config.model.width * batch * lora):.1g}")
+    is_held = config.replay.share and config.replay.divergence >= DIVERGENCE
+    return float(f"{rate * BOOST:.2g}") if (is_held or has_new_tokens) and lora == 1 else rate
 
 
 def with_steps(config: RunConfig, material: Material) -> RunConfig:
