@@ -87,9 +87,8 @@ def _draw(
     config: ModelConfig, params: Params, vocab_size: int, batch: Batch, offsets: Float[Array, "batch time"]
 ) -> Int[Array, "batch time labels"]:
     """At evenly spaced quantiles, so that a likely token's count is within one of its share."""
-    hidden, _ = hidden_states(
-        config, params, *map(jnp.asarray, (batch.inputs, batch.positions, batch.segment_ids))
-    )
+    inputs, _, positions, segment_ids, _ = map(jnp.asarray, batch)
+    hidden, _ = hidden_states(config, params, inputs, positions, segment_ids)
 
     def of_token(token: tuple[Array, Array]) -> Array:
         state, offset = token
