@@ -186,7 +186,7 @@ class Run:
     def measure_base(self) -> Result | None:
         if not self.origin:
             return None
-        if (before := self.stored("before")) is None and (self.needs_base or self._base_is_unchanged):
+        if (before := self.stored("before")) is None and self._can_read_base():
             before = self.measure(self.base())
             from_first_host(lambda: self.folder.write_result(before, "before"))
         return before
@@ -220,7 +220,7 @@ class Run:
     @functools.cached_property
     def read_part(self) -> Callable[[int, int, int], Batch]:
         def base() -> LanguageModel | None:
-            return self.base() if self.needs_base or self._base_is_unchanged else None
+            return self.base() if self._can_read_base() else None
 
         return batches_with_divergence(self.plan, self.folder, base, self._branches_from)
 
@@ -244,6 +244,9 @@ class Run:
         folder = self.folder
         saved = folder.checkpoints().steps
         return bool(saved) and folder.is_run and folder.read_record().config.base == self.config.base
+
+    def _can_read_base(self) -> bool:
+        return self.needs_base or self._base_is_unchanged
 
     @functools.cached_property
     def _base_is_unchanged(self) -> bool:

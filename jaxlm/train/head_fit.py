@@ -20,7 +20,7 @@ CONTEXT_TOKENS, ID_BITS = 3, 21
 BACK_OFF = 10
 """A context that was seen this often gives half of the labels, and a shorter one the rest."""
 OLD_TEXT_WEIGHT = 30.0
-"""In the prior, of all snippets with no new token against all the others. Their few labels hold no logit."""
+"""In the prior, of snippets with no new token as a group. Their labels are too few to hold their logits."""
 LOGIT_CHANGE = (5.0, 15.0)
 """A fitted logit's expected distance from its first guess: with no such text, and with enough to hold it."""
 STEPS, RATE, STATES_AT_ONCE = 100, 0.02, 2048
