@@ -28,9 +28,18 @@ _FALLBACK_FONTS = (
 )
 
 
+def installed_fonts() -> set[str]:
+    """Matplotlib lists fonts once and for all, and would miss the Noto fonts if they were installed since."""
+    listed = {font.fname for font in font_manager.fontManager.ttflist}
+    for path in sorted(set(font_manager.findSystemFonts()) - listed):
+        if Path(path).name.startswith(("NotoSans", "NotoSerif")):
+            font_manager.fontManager.addfont(path)
+    return set(font_manager.get_font_names())
+
+
 @cache
 def _style() -> dict[Any, Any]:
-    installed = set(font_manager.get_font_names())
+    installed = installed_fonts()
     return {
         "font.family": [font for font in ("Noto Sans", "DejaVu Sans", *_FALLBACK_FONTS) if font in installed],
         "font.size": 9.5,

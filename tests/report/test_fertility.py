@@ -6,6 +6,7 @@ import warnings
 from dataclasses import replace
 
 import pytest
+from matplotlib import font_manager
 from matplotlib.figure import Figure
 
 from jaxlm.corpus import ParallelCorpus, load_parallel
@@ -15,7 +16,7 @@ from jaxlm.report import fertility_figures
 from jaxlm.report.fertility import write_fertility_report
 from jaxlm.report.fertility_figures import draw_languages
 from jaxlm.report.fertility_findings import caveats, findings
-from jaxlm.report.figures import paper_figure, plain, save_figure
+from jaxlm.report.figures import installed_fonts, paper_figure, plain, save_figure
 from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer
 from jaxlm.tokenizers.ranks import RankTokenizer
 
@@ -144,6 +145,13 @@ def test_figures_have_glyphs_for_chinese_arabic_and_thai(tmp_path):
         warnings.filterwarnings("error", "Glyph")
         save_figure(figure, tmp_path / "scripts", [])
     assert (tmp_path / "scripts.pdf").read_bytes().count(b"/FontFile") >= 3
+
+
+def test_a_font_is_found_that_was_installed_after_matplotlib_made_its_list(tmp_path, monkeypatch):
+    font = shutil.copy(font_manager.findfont("DejaVu Serif"), str(tmp_path / "NotoSans-New.ttf"))
+    monkeypatch.setattr(font_manager.fontManager, "ttflist", [])
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [font])
+    assert installed_fonts() == {"DejaVu Serif"}
 
 
 def test_text_that_is_not_parallel_replaces_the_figures_that_need_alignment(report, tmp_path, cli):
