@@ -24,14 +24,16 @@ from jaxlm.run.replay import with_replay
 from jaxlm.tokenizers import new_token_pieces, start_id
 from jaxlm.train.adapt import grow_vocabulary
 from jaxlm.train.allocator import reuse_step_memory
-from jaxlm.train.extension import distil, draw_snippets, with_fitted_head
+from jaxlm.train.copying import with_copying
+from jaxlm.train.extension import distil, draw_fitting_text, with_fitted_head
 
 
 def stages(plan: Plan, base: jaxlm.LanguageModel) -> Iterator[tuple[str, dict]]:
     """Each adds one idea to the one before."""
     model, adapt, seed = plan.config.model, plan.config.adapt, plan.config.train.seed
     pieces, streams = new_token_pieces(base.tokenizer, plan.tokenizer), mixture_streams(plan)
-    snippets = draw_snippets(streams, start_id(plan.tokenizer), adapt.fit_tokens, model.context, seed)
+    start = start_id(plan.tokenizer)
+    snippets, repeats = draw_fitting_text(streams, pieces, start, adapt.fit_tokens, model.context, seed)
 
     means = grow_vocabulary(base.params, pieces, model.vocab_dim)
     means |= {"head": means["embedding"]}
@@ -43,7 +45,9 @@ def stages(plan: Plan, base: jaxlm.LanguageModel) -> Iterator[tuple[str, dict]]:
 
     params, states = distil(model, means, frozenset(), pieces, snippets)
     for idea, labels in ("layers are distilled too", 0), ("labels come from n-grams", adapt.label_tokens):
-        yield idea, with_fitted_head(model, params, pieces, snippets, states, streams, labels, seed)
+        fitted = with_fitted_head(model, params, pieces, snippets, states, streams, labels, seed)
+        yield idea, fitted
+    yield "the head can copy", with_copying(model, fitted, repeats, states)
 
 
 def main() -> None:

@@ -13,7 +13,7 @@ from jaxlm.run.loading import checkpoint_step, find_run, load
 from jaxlm.run.plan import Plan
 from jaxlm.tokenizers import new_token_pieces, start_id
 from jaxlm.train.adapt import grow_vocabulary
-from jaxlm.train.extension import Streams, draw_snippets, fit_extension, token_counts
+from jaxlm.train.extension import Streams, fit_extension, token_counts
 
 STATE_DEPENDS_ON = (
     "optimizer.name",
@@ -65,9 +65,7 @@ def first_weights(plan: Plan, base: LanguageModel, origin: Base, frozen: frozens
     shared = {"vocab_size": config.model.vocab_size, "dtype": config.model.dtype, "tied_head": False}
     body = base.config.model_copy(update=shared)
     streams, start = mixture_streams(plan), start_id(plan.tokenizer) or 0
-    adapt, seed = config.adapt, config.train.seed
-    snippets = draw_snippets(streams, start, adapt.fit_tokens, body.context, seed)
-    return fit_extension(body, params, frozen, pieces, snippets, streams, adapt.label_tokens, seed)
+    return fit_extension(body, params, frozen, pieces, streams, start, config.adapt, config.train.seed)
 
 
 def base_tokens_per_token(plan: Plan, base: LanguageModel) -> float:

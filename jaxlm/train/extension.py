@@ -20,7 +20,8 @@ from jaxlm.kernels.products import full_precision
 from jaxlm.model import Decoder, ModelConfig, Params
 from jaxlm.progress import track
 from jaxlm.train.adapt import overlay, without
-from jaxlm.train.config import OptimizerConfig
+from jaxlm.train.config import AdaptConfig, OptimizerConfig
+from jaxlm.train.copying import Repeats, draw_repeats, repeat_count, with_copying
 from jaxlm.train.head_fit import continuations, fit_head
 from jaxlm.train.optimizer import make_schedule
 
@@ -31,7 +32,7 @@ Streams = Sequence[tuple[Int[np.ndarray, " stream"], float]]
 Snippets = Int[np.ndarray, "snippets time"]
 States = Float[Array, "snippets time width"]
 
-SNIPPET_TOKENS, SNIPPETS_AT_ONCE = 64, 4
+SNIPPET_TOKENS, SNIPPETS_AT_ONCE, SHORT_FIT_SNIPPETS = 64, 4, 512
 COUNTED_TOKENS = 10_000_000
 ROW_RATE, LAYER_RATE = 0.2, 1e-3
 """As shares of a parameter's typical entry, since that differs tenfold between models."""
@@ -45,16 +46,18 @@ def fit_extension(
     params: Params,
     frozen: frozenset[str],
     pieces: Pieces,
-    snippets: Snippets,
     streams: Streams,
-    label_tokens: int,
+    start: int,
+    adapt: AdaptConfig,
     seed: int,
 ) -> Params:
     """`params` are the base's, with an untied head and first guesses for the new rows."""
+    snippets, repeats = draw_fitting_text(streams, pieces, start, adapt.fit_tokens, config.context, seed)
     with full_precision(config.compute_dtype):
         params, states = distil(config, params, frozen, pieces, snippets)
     with full_precision(jnp.float32):
-        return with_fitted_head(config, params, pieces, snippets, states, streams, label_tokens, seed)
+        params = with_fitted_head(config, params, pieces, snippets, states, streams, adapt.label_tokens, seed)
+        return with_copying(config, params, repeats, states)
 
 
 def with_fitted_head(
@@ -74,12 +77,25 @@ def with_fitted_head(
     return params | {"head": fit_head(config, params["head"], first_pieces, states[:, :-1], labels, counts)}
 
 
-def draw_snippets(streams: Streams, start: int, tokens: int, context: int, seed: int) -> Snippets:
+def draw_fitting_text(
+    streams: Streams, pieces: Pieces, start: int, tokens: int, context: int, seed: int
+) -> tuple[Snippets, Repeats]:
+    """About `tokens` in all."""
+    length, distilled = min(SNIPPET_TOKENS, context), distilled_tokens(len(pieces), tokens, context)
+    repeats = draw_repeats(np.array(sorted(pieces)), start, tokens, length, seed)
+    return draw_snippets(streams, start, distilled, length, seed), repeats
+
+
+def distilled_tokens(entries: int, tokens: int, context: int) -> int:
+    """Those of the `tokens` for fitting that are text. The rest are repeats, which teach the head to copy."""
+    length = min(SNIPPET_TOKENS, context)
+    return tokens - length * repeat_count(entries, tokens, length)
+
+
+def draw_snippets(streams: Streams, start: int, tokens: int, length: int, seed: int) -> Snippets:
     """About `tokens` from random places, each snippet after the start token."""
-    random, length = np.random.default_rng(seed), min(SNIPPET_TOKENS, context)
-    snippets = np.full(
-        (SNIPPETS_AT_ONCE * max(1, tokens // (length * SNIPPETS_AT_ONCE)), length), start, np.int32
-    )
+    random = np.random.default_rng(seed)
+    snippets = np.full((max(SNIPPETS_AT_ONCE, tokens // length), length), start, np.int32)
     for snippet in snippets:
         stream, _ = streams[random.choice(len(streams), p=[share for _, share in streams])]
         snippet[1:] = stream.take(random.integers(len(stream)) + np.arange(length - 1), mode="wrap")
@@ -107,7 +123,7 @@ def distil(
     layers = without(params, frozen | {name for name in names if not name.startswith("layer_")})
     learnt = {"rows": params["embedding"][new], "layers": jax.tree.map(jnp.copy, layers)}
     spelt, ends = _spell(snippets, pieces, config.context)
-    batches = np.arange(len(snippets)).reshape(-1, SNIPPETS_AT_ONCE)
+    batches = _batches(len(snippets))
     optimizer = _optimizer(len(batches))
 
     def student(params: Params, learnt: Params) -> Params:
@@ -134,12 +150,18 @@ def distil(
         return optax.tree.add(learnt, updates), moments, states
 
     moments = optimizer.init(learnt)
-    most_kept = min(len(batches) - len(batches) // 4, MOST_HEAD_STATES // snippets[:SNIPPETS_AT_ONCE].size)
+    most_kept = min(len(batches) - len(batches) // 4, MOST_HEAD_STATES // snippets[batches[0]].size)
     kept: collections.deque[States] = collections.deque(maxlen=most_kept)
     for batch in track(batches, "Distilling the base into the new tokens", len(batches)):
         learnt, moments, states = step(params, learnt, moments, snippets[batch], spelt[batch], ends[batch])
         kept.append(states)
     return student(params, learnt), jnp.concatenate(list(kept))
+
+
+def _batches(snippets: int) -> Int[np.ndarray, "steps batch"]:
+    """They grow with the root of the fit's length, since the noise of many steps moves the layers far."""
+    size = SNIPPETS_AT_ONCE * max(1, round(math.sqrt(snippets / SHORT_FIT_SNIPPETS)))
+    return np.arange(snippets % size, snippets).reshape(-1, size)
 
 
 def _optimizer(steps: int) -> optax.GradientTransformation:

@@ -134,9 +134,12 @@ def test_a_study_compares_ways_to_adapt_a_base(finished, cli):
     assert arm.config(0, "text").adapt.label_tokens == 0  # or it would learn from more text than the others
     sources, fitted = arm.plan.store.train.values(), extended["settings"]["adapt.fit_tokens"]
     token_bytes = sum(each.text_bytes for each in sources) / sum(len(each.tokens) for each in sources)
-    assert arm.spent("text", 0) == pytest.approx(0.75 * fitted * token_bytes, rel=0.02)
+    assert arm.distilled_tokens == fitted > 60  # too few to spare any for repeats, which are no text
+    arm = replace(arm, distilled_tokens=(distilled := 60))
+    assert arm.spent("text", 0) == pytest.approx(0.75 * distilled * token_bytes, rel=0.02)
     in_tokens = 64 * arm.spent("compute", 0) / (arm.spent("compute", 1) - arm.spent("compute", 0))
-    assert fitted and in_tokens == pytest.approx(fitted * (1 + (0.25 + 0.75 * token_bytes) / 3), rel=0.02)
+    forward = distilled * (0.25 + 0.75 * token_bytes) + fitted - distilled
+    assert in_tokens == pytest.approx(distilled + forward / 3, rel=0.02)
 
     # With replay and interpolation too, a branch ends where a run that took every step does.
     branch, alone = lora.folder("study", 0, "compute"), RunFolder("alone")

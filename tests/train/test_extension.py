@@ -7,7 +7,7 @@ from flax.traverse_util import flatten_dict
 
 import jaxlm
 from jaxlm.train.adapt import grow_vocabulary
-from jaxlm.train.extension import distil
+from jaxlm.train.extension import _batches, distil
 from jaxlm.train.head_fit import BACK_OFF, continuations, fit_head
 
 PIECES = {8: [1, 2], 9: [1, 3], 10: [4, 5, 6]}
@@ -44,6 +44,13 @@ def test_distilling_nears_the_bases_states_and_leaves_old_rows_and_frozen_layers
     np.testing.assert_array_equal(fitted["embedding"][:8], params["embedding"][:8])
     moved = {name for name, leaf in flatten_dict(fitted, sep="/").items() if (leaf != names[name]).any()}
     assert moved == {"embedding"} | {name for name in names if name.startswith("layer_")} - frozen
+
+
+@pytest.mark.parametrize(("count", "size"), [(4, 4), (455, 4), (5193, 12), (15_625, 24)])
+def test_a_longer_fit_takes_larger_batches_and_ends_with_the_last_snippets(count, size):
+    batches = _batches(count)
+    assert batches.shape == (count // size, size)
+    assert batches.ravel().tolist() == list(range(count))[-batches.size :]
 
 
 @pytest.mark.parametrize("cap", [None, 15.0])
