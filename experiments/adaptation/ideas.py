@@ -33,7 +33,7 @@ def stages(plan: Plan, base: jaxlm.LanguageModel) -> Iterator[tuple[str, dict]]:
     model, adapt, seed = plan.config.model, plan.config.adapt, plan.config.train.seed
     pieces, streams = new_token_pieces(base.tokenizer, plan.tokenizer), mixture_streams(plan)
     start = start_id(plan.tokenizer)
-    snippets, repeats = draw_fitting_text(streams, pieces, start, adapt.fit_tokens, model.context, seed)
+    snippets, repeats = draw_fitting_text(model, pieces, streams, start, adapt.fit_tokens, seed)
 
     means = grow_vocabulary(base.params, pieces, model.vocab_dim)
     means |= {"head": means["embedding"]}

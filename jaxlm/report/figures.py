@@ -4,7 +4,7 @@ import base64
 import io
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -33,7 +33,8 @@ def installed_fonts() -> set[str]:
     listed = {font.fname for font in font_manager.fontManager.ttflist}
     for path in sorted(set(font_manager.findSystemFonts()) - listed):
         if Path(path).name.startswith(("NotoSans", "NotoSerif")):
-            font_manager.fontManager.addfont(path)
+            with suppress(Exception):  # as Matplotlib does, since a damaged file raises anything
+                font_manager.fontManager.addfont(path)
     return set(font_manager.get_font_names())
 
 

@@ -62,8 +62,8 @@ def first_weights(plan: Plan, base: LanguageModel, origin: Base, frozen: frozens
     if not (config.adapt.fit_tokens and pieces):
         return params
     # The base's own layers, since the user's parts have no weights yet.
-    shared = {"vocab_size": config.model.vocab_size, "dtype": config.model.dtype, "tied_head": False}
-    body = base.config.model_copy(update=shared)
+    shared = config.model.model_dump(include={"vocab_size", "dtype", "remat"})
+    body = base.config.model_copy(update=shared | {"tied_head": False})
     streams, start = mixture_streams(plan), start_id(plan.tokenizer) or 0
     return fit_extension(body, params, frozen, pieces, streams, start, config.adapt, config.train.seed)
 

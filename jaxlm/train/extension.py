@@ -32,7 +32,8 @@ Streams = Sequence[tuple[Int[np.ndarray, " stream"], float]]
 Snippets = Int[np.ndarray, "snippets time"]
 States = Float[Array, "snippets time width"]
 
-SNIPPET_TOKENS, SNIPPETS_AT_ONCE, SHORT_FIT_SNIPPETS = 64, 4, 512
+SNIPPET_TOKENS, SHORT_FIT_SNIPPETS = 64, 512
+SNIPPETS_AT_ONCE, MOST_AT_ONCE = 4, 24
 COUNTED_TOKENS = 10_000_000
 ROW_RATE, LAYER_RATE = 0.2, 1e-3
 """As shares of a parameter's typical entry, since that differs tenfold between models."""
@@ -52,7 +53,7 @@ def fit_extension(
     seed: int,
 ) -> Params:
     """`params` are the base's, with an untied head and first guesses for the new rows."""
-    snippets, repeats = draw_fitting_text(streams, pieces, start, adapt.fit_tokens, config.context, seed)
+    snippets, repeats = draw_fitting_text(config, pieces, streams, start, adapt.fit_tokens, seed)
     with full_precision(config.compute_dtype):
         params, states = distil(config, params, frozen, pieces, snippets)
     with full_precision(jnp.float32):
@@ -78,18 +79,19 @@ def with_fitted_head(
 
 
 def draw_fitting_text(
-    streams: Streams, pieces: Pieces, start: int, tokens: int, context: int, seed: int
+    config: ModelConfig, pieces: Pieces, streams: Streams, start: int, tokens: int, seed: int
 ) -> tuple[Snippets, Repeats]:
     """About `tokens` in all."""
-    length, distilled = min(SNIPPET_TOKENS, context), distilled_tokens(len(pieces), tokens, context)
-    repeats = draw_repeats(np.array(sorted(pieces)), start, tokens, length, seed)
-    return draw_snippets(streams, start, distilled, length, seed), repeats
+    length, new = min(SNIPPET_TOKENS, config.context), np.array(sorted(pieces))
+    commonest_first = new[np.argsort(-token_counts(streams, config.vocab_dim)[new], kind="stable")]
+    repeats = draw_repeats(commonest_first, start, repeat_count(len(new), tokens, length), length, seed)
+    return draw_snippets(streams, start, tokens - length * len(repeats), length, seed), repeats
 
 
-def distilled_tokens(entries: int, tokens: int, context: int) -> int:
-    """Those of the `tokens` for fitting that are text. The rest are repeats, which teach the head to copy."""
+def repeated_tokens(entries: int, tokens: int, context: int) -> int:
+    """Those of the `tokens` for fitting that teach the head to copy, and are no text."""
     length = min(SNIPPET_TOKENS, context)
-    return tokens - length * repeat_count(entries, tokens, length)
+    return length * repeat_count(entries, tokens, length)
 
 
 def draw_snippets(streams: Streams, start: int, tokens: int, length: int, seed: int) -> Snippets:
@@ -160,7 +162,7 @@ def distil(
 
 def _batches(snippets: int) -> Int[np.ndarray, "steps batch"]:
     """They grow with the root of the fit's length, since the noise of many steps moves the layers far."""
-    size = SNIPPETS_AT_ONCE * max(1, round(math.sqrt(snippets / SHORT_FIT_SNIPPETS)))
+    size = min(MOST_AT_ONCE, SNIPPETS_AT_ONCE * max(1, round(math.sqrt(snippets / SHORT_FIT_SNIPPETS))))
     return np.arange(snippets % size, snippets).reshape(-1, size)
 
 

@@ -149,8 +149,9 @@ def test_figures_have_glyphs_for_chinese_arabic_and_thai(tmp_path):
 
 def test_a_font_is_found_that_was_installed_after_matplotlib_made_its_list(tmp_path, monkeypatch):
     font = shutil.copy(font_manager.findfont("DejaVu Serif"), str(tmp_path / "NotoSans-New.ttf"))
+    (damaged := tmp_path / "NotoSans-Damaged.ttf").touch()
     monkeypatch.setattr(font_manager.fontManager, "ttflist", [])
-    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [font])
+    monkeypatch.setattr(font_manager, "findSystemFonts", lambda: [font, str(damaged)])
     assert installed_fonts() == {"DejaVu Serif"}
 
 

@@ -99,6 +99,7 @@ def test_a_study_compares_ways_to_adapt_a_base(finished, cli):
         [study.arms.extended]
         tokenizer = {extend = "run/tokenizer", vocab_size = "auto", min_count = 2}
         replay.share = 0.25
+        adapt.fit_tokens = 200
     """)
     for folder, row in (
         ("a", "The cat jumps {},Zqx zqx zqxzq {}"),
@@ -134,8 +135,7 @@ def test_a_study_compares_ways_to_adapt_a_base(finished, cli):
     assert arm.config(0, "text").adapt.label_tokens == 0  # or it would learn from more text than the others
     sources, fitted = arm.plan.store.train.values(), extended["settings"]["adapt.fit_tokens"]
     token_bytes = sum(each.text_bytes for each in sources) / sum(len(each.tokens) for each in sources)
-    assert arm.distilled_tokens == fitted > 60  # too few to spare any for repeats, which are no text
-    arm = replace(arm, distilled_tokens=(distilled := 60))
+    distilled = fitted - 32  # one snippet of repeats, which are no text
     assert arm.spent("text", 0) == pytest.approx(0.75 * distilled * token_bytes, rel=0.02)
     in_tokens = 64 * arm.spent("compute", 0) / (arm.spent("compute", 1) - arm.spent("compute", 0))
     forward = distilled * (0.25 + 0.75 * token_bytes) + fitted - distilled

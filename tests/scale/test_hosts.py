@@ -87,6 +87,26 @@ def test_two_hosts_with_no_shared_disk_give_the_result_of_one_process(
 
 
 @pytest.mark.slow
+def test_two_hosts_fit_an_extension_and_replay_as_one_process_does(
+    tiny, reference, start, free_port, curve, tmp_path
+):
+    base, port = reference["run_dir"], free_port()
+    settings = [
+        f"base={base}",
+        f"corpus.files={tiny.parent}/text.jsonl",
+        f"tokenizer.extend={base}/tokenizer",
+    ]
+    settings += ["prepare.filter=false", "prepare.deduplicate=false", "tokenizer.vocab_size=272"]
+    settings += ["adapt.fit_tokens=600", "train.steps=4", "train.log_every=1"]
+    settings += ["train.batch_size=4", "train.micro_batch_size=4", "model.dropout=0"]
+    arguments = ("run", "adapt", *settings, "mesh.fsdp=2", "--out", tmp_path / "two")
+    outcomes = finish_together([start("watched_run.py", *arguments, *joining(n, port)) for n in range(2)])
+    assert [code for code, _, _ in outcomes] == [0, 0], "".join(errors for _, _, errors in outcomes)
+    jaxlm.run_config("adapt", tmp_path / "one", settings)
+    assert curve(tmp_path / "two") == pytest.approx(curve(tmp_path / "one"), rel=0.01)
+
+
+@pytest.mark.slow
 def test_a_signal_to_one_host_saves_a_step_that_moves_from_four_devices_to_one_and_two(
     tiny, reference, start, free_port, curve, tmp_path
 ):

@@ -26,7 +26,7 @@ def snippets(count):
 @pytest.mark.slow
 @pytest.mark.parametrize("is_frozen", [False, True])
 def test_distilling_nears_the_bases_states_and_leaves_old_rows_and_frozen_layers(is_frozen):
-    config, params = extended()
+    config, params = extended(remat=not is_frozen)
     names = flatten_dict(params, sep="/")
     frozen = frozenset(name for name in names if is_frozen and name.startswith("layer_"))
     fitted, _ = distil(config, params, frozen, PIECES, snippets(600))
@@ -46,7 +46,7 @@ def test_distilling_nears_the_bases_states_and_leaves_old_rows_and_frozen_layers
     assert moved == {"embedding"} | {name for name in names if name.startswith("layer_")} - frozen
 
 
-@pytest.mark.parametrize(("count", "size"), [(4, 4), (455, 4), (5193, 12), (15_625, 24)])
+@pytest.mark.parametrize(("count", "size"), [(4, 4), (455, 4), (5193, 12), (150_000, 24)])
 def test_a_longer_fit_takes_larger_batches_and_ends_with_the_last_snippets(count, size):
     batches = _batches(count)
     assert batches.shape == (count // size, size)

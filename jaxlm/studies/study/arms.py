@@ -20,7 +20,7 @@ from jaxlm.storage.places import place_at
 from jaxlm.studies.study.config import Budget, Size
 from jaxlm.studies.sweep import label
 from jaxlm.tokenizers import new_token_pieces
-from jaxlm.train.extension import distilled_tokens
+from jaxlm.train.extension import repeated_tokens
 
 CONTROL_SEEDS = 2**31
 """How far the control's seeds lie from the baseline's."""
@@ -43,8 +43,8 @@ class Arm:
     """Whether it started with the test text that the study has now."""
     base_tokens_per_token: float = 1.0
     """Of its text, if it distils an extended tokenizer from the base."""
-    distilled_tokens: int = 0
-    """The rest of `adapt.fit_tokens` are no text, and are read forward only."""
+    repeated: int = 0
+    """Tokens of `adapt.fit_tokens` that are no text, and are read forward only."""
     steps: dict[Budget, int] = field(default_factory=dict)
     """The study's own budget comes first."""
 
@@ -69,15 +69,14 @@ class Arm:
             return sum(epochs * sources[name].text_bytes for name, epochs in self._epochs(steps).items())
         # The base reads the distilled text too, forward only and in its own tokens.
         replay = config.replay.share
-        taught = self.distilled_tokens * (replay + (1 - replay) * self.base_tokens_per_token)
-        copied = config.adapt.fit_tokens - self.distilled_tokens
-        return (self._tokens(steps) + FORWARD_SHARE * (taught + copied)) * flops_per_token(
+        taught = self._tokens(0) * (replay + (1 - replay) * self.base_tokens_per_token)
+        return (self._tokens(steps) + FORWARD_SHARE * (taught + self.repeated)) * flops_per_token(
             config.model, config.row_length
         )
 
     def _tokens(self, steps: int) -> int:
         config = self.plan.config
-        return steps * config.train.batch_size * config.row_length + self.distilled_tokens
+        return steps * config.train.batch_size * config.row_length + config.adapt.fit_tokens - self.repeated
 
     def _epochs(self, steps: int) -> dict[str, float]:
         """Of each source. Distillation draws from the same mixture as training, replay included."""
@@ -177,5 +176,5 @@ def _plan_arm(name: str, size: Size, out: str, test_texts: Sequence[str], trust_
     if not (base and (fitted := plan.config.adapt.fit_tokens)):
         return arm
     entries = len(new_token_pieces(base.tokenizer, plan.tokenizer))
-    distilled = distilled_tokens(entries, fitted, base.config.context)
-    return replace(arm, base_tokens_per_token=base_tokens_per_token(plan, base), distilled_tokens=distilled)
+    repeated = repeated_tokens(entries, fitted, base.config.context)
+    return replace(arm, base_tokens_per_token=base_tokens_per_token(plan, base), repeated=repeated)
