@@ -87,7 +87,7 @@ def _draw(
     config: ModelConfig, params: Params, vocab_size: int, batch: Batch, offsets: Float[Array, "batch time"]
 ) -> Int[Array, "batch time labels"]:
     """At evenly spaced quantiles, so that a likely token's count is within one of its share."""
-    inputs, _, positions, segment_ids, _ = map(jnp.asarray, batch)
+    inputs, positions, segment_ids = map(jnp.asarray, (batch.inputs, batch.positions, batch.segment_ids))
     hidden, _ = hidden_states(config, params, inputs, positions, segment_ids)
 
     def of_token(token: tuple[Array, Array]) -> Array:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.model import ModelConfig, Params, hidden_states
 from jaxlm.progress import track
+from jaxlm.train.head_fit import Rows
 
 FEWEST_COPIES, MOST_COPIES = 2, 8
 """Of a token. One cannot be checked against another, and more gain little."""
@@ -22,7 +23,6 @@ LOGIT_SPREAD = 0.4
 """How far the rows move a logit in ordinary text, if they raise a copy's by at least as much."""
 
 Repeats = Int[np.ndarray, "snippets time"]
-Rows = Float[Array, "rows width"]
 
 
 def repeat_count(entries: int, tokens: int, length: int) -> int:
@@ -60,9 +60,11 @@ def with_copying(
     ids, places, counts = np.unique(repeats[:, second + 1 :].ravel(), return_inverse=True, return_counts=True)
     sums = jax.ops.segment_sum(states, places, len(ids))
     # Each copy is tried on a row made from the others, so a base that cannot copy gets no noise.
-    gains = (discriminants(sums[places] - states, ordinary) * states).sum(axis=1)
+    directions = jnp.concatenate([sums, sums[places] - states])
+    rows, from_others = jnp.split(discriminants(directions, ordinary), [len(ids)])
+    gains = (from_others * states).sum(axis=1)
     trust = jnp.clip(gains.sum() / max(1, counts[counts > 1].sum()), 0, 1)
-    return params | {"head": params["head"].at[ids].add(trust * LOGIT_SPREAD * discriminants(sums, ordinary))}
+    return params | {"head": params["head"].at[ids].add(trust * LOGIT_SPREAD * rows)}
 
 
 def discriminants(directions: Rows, states: Float[Array, "tokens width"]) -> Rows:
