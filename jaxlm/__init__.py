@@ -41,8 +41,8 @@ _NAMES = {
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 _PACKAGES = (
-    *("corpus", "data", "doctor", "evaluate", "fertility", "generate", "hub", "inspect", "model", "prepare"),
-    *("report", "run", "studies", "tokenizers", "train"),
+    *("adapt", "corpus", "data", "doctor", "evaluate", "fertility", "generate", "hub", "inspect", "model"),
+    *("objectives", "prepare", "report", "run", "studies", "tokenizers", "train"),
 )
 
 __all__ = sorted(_MODULES)

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import tokenizers
 
+from jaxlm.adapt.vocabulary import grow_vocabulary
 from jaxlm.corpus import load_parallel
 from jaxlm.errors import UserError
 from jaxlm.generate import generate
@@ -35,7 +36,6 @@ from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.patterns import PATTERNS
 from jaxlm.tokenizers.sentence_piece import SentencePieceTokenizer
 from jaxlm.tokenizers.train import finish
-from jaxlm.train.adapt import grow_vocabulary
 
 PROMPT = "A prompt that is longer than any window"
 SAMPLE = load_parallel("sample").lines

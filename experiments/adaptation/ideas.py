@@ -14,6 +14,9 @@ from pathlib import Path
 from flax.traverse_util import flatten_dict
 
 import jaxlm
+from jaxlm.adapt.copying import with_copying
+from jaxlm.adapt.extension import distil, draw_fitting_text, with_fitted_head
+from jaxlm.adapt.vocabulary import grow_vocabulary
 from jaxlm.intervals import compare_rows
 from jaxlm.run.base import mixture_streams
 from jaxlm.run.folder import RunFolder
@@ -22,10 +25,7 @@ from jaxlm.run.pipeline import Run
 from jaxlm.run.plan import Plan
 from jaxlm.run.replay import with_replay
 from jaxlm.tokenizers import new_token_pieces, start_id
-from jaxlm.train.adapt import grow_vocabulary
 from jaxlm.train.allocator import reuse_step_memory
-from jaxlm.train.copying import with_copying
-from jaxlm.train.extension import distil, draw_fitting_text, with_fitted_head
 
 
 def stages(plan: Plan, base: jaxlm.LanguageModel) -> Iterator[tuple[str, dict]]:

@@ -4,12 +4,12 @@ from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.documents import Document, MalformedRecord, parse_record, read_documents
 from jaxlm.corpus.files import Listing, find_files, list_files
 from jaxlm.corpus.fingerprints import corpus_fingerprint
-from jaxlm.corpus.languages import find_among, language_code, language_label, language_name
 from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus
 from jaxlm.corpus.parallel import ParallelCorpus, UnalignedCorpus, load_corpus, load_parallel
 from jaxlm.corpus.records import Record, read_records
 from jaxlm.corpus.rows import Row, read_rows
 from jaxlm.corpus.streams import CorpusFile
+from jaxlm.languages import find_among, language_code, language_label, language_name
 
 __all__ = [
     "NAMED_CORPORA",

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 from jaxlm.corpus.columns import Selection, listed
 from jaxlm.corpus.gathering import Column, Gathered
-from jaxlm.corpus.languages import UNKNOWN_LANGUAGE
 from jaxlm.corpus.pairs import EVERY_PART
 from jaxlm.errors import UserError
+from jaxlm.languages import UNKNOWN_LANGUAGE
 
 Part = dict[str, Column]
 """By language."""

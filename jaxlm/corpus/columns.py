@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from jaxlm.corpus.languages import find_among, language_label
 from jaxlm.errors import UserError
+from jaxlm.languages import find_among, language_label
 
 
 @dataclass(frozen=True)

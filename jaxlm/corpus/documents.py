@@ -12,12 +12,12 @@ from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.fields import Fields, look_up
 from jaxlm.corpus.files import find_files
 from jaxlm.corpus.headers import role_of
-from jaxlm.corpus.languages import UNKNOWN_LANGUAGE, find_language, language_label, leaves_script_open
 from jaxlm.corpus.records import Record, read_records
 from jaxlm.corpus.streams import too_long
 from jaxlm.corpus.turns import Turn
-from jaxlm.corpus.unicode import well_formed
 from jaxlm.errors import UserError
+from jaxlm.languages import UNKNOWN_LANGUAGE, find_language, language_label, leaves_script_open
+from jaxlm.unicode import well_formed
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxlm.corpus.unicode import well_formed
+from jaxlm.unicode import well_formed
 
 Fields = dict[str, Any]
 MISSING = object()

@@ -13,11 +13,11 @@ from jaxlm.corpus.files import list_files
 from jaxlm.corpus.formats import by_content
 from jaxlm.corpus.formats.items import Reading
 from jaxlm.corpus.formats.text import all_lines, document_ids
-from jaxlm.corpus.languages import UNKNOWN_LANGUAGE, language_label, leaves_script_open
 from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus, is_named
 from jaxlm.corpus.records import read_lines
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
+from jaxlm.languages import UNKNOWN_LANGUAGE, language_label, leaves_script_open
 
 
 @dataclass

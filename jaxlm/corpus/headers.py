@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from jaxlm.corpus.chats import CHAT_FIELDS, CONTENT_FIELDS
 from jaxlm.corpus.config import CorpusConfig
-from jaxlm.corpus.languages import folded
+from jaxlm.languages import folded
 
 LANGUAGE_FIELDS = ("lang", "language", "language_script", "metadata", "iso_639_3", "iso_15924")
 

@@ -12,11 +12,11 @@ from jaxlm.corpus.formats.items import Items, NoText, Pair, Reading, Segment
 from jaxlm.corpus.formats.json_files import as_object
 from jaxlm.corpus.formats.sheets import MAX_COLUMNS
 from jaxlm.corpus.headers import content_fields, role_of
-from jaxlm.corpus.languages import find_among, find_language, is_plainly_language, language_label
 from jaxlm.corpus.names import pair_in_name, split_name
 from jaxlm.corpus.streams import MAX_BYTES, CorpusFile, too_large
-from jaxlm.corpus.unicode import well_formed
 from jaxlm.errors import UserError
+from jaxlm.languages import find_among, find_language, is_plainly_language, language_label
+from jaxlm.unicode import well_formed
 
 HEAD_CHARACTERS = 1 << 22
 """How much of a table shows its layout, where it is not held whole."""

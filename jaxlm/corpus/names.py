@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import langcodes
 
-from jaxlm.corpus.languages import find_language, is_major, is_plainly_language
+from jaxlm.languages import find_language, is_major, is_plainly_language
 
 
 def _endings(endings: str, meaning: str) -> dict[str, str]:

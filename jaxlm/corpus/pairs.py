@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from jaxlm.corpus.formats import read_items
 from jaxlm.corpus.formats.items import Items, Pair, Reading, Segment, ignore
-from jaxlm.corpus.languages import language_label
 from jaxlm.corpus.streams import CorpusFile
+from jaxlm.languages import language_label
 from jaxlm.storage import fingerprint
 
 EVERY_PART = ""

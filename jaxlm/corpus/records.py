@@ -9,12 +9,12 @@ from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.formats import MARKUP, TABLES, by_content, read_items
 from jaxlm.corpus.formats.items import Fault, Items, Reading, Segment
 from jaxlm.corpus.formats.text import count_lines, document_ids, read_text
-from jaxlm.corpus.languages import SCRIPT_SAMPLE, language_label, leaves_script_open
 from jaxlm.corpus.layouts import SHEETS, as_fields, lay_out
 from jaxlm.corpus.names import UNREADABLE_MARKUP
 from jaxlm.corpus.pairs import EVERY_PART, source_of, unpair
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
+from jaxlm.languages import SCRIPT_SAMPLE, language_label, leaves_script_open
 from jaxlm.progress import console
 
 SCRIPT_WITHIN_RECORDS = 1000

@@ -11,10 +11,10 @@ from jaxlm.corpus.fields import Fields
 from jaxlm.corpus.files import find_files
 from jaxlm.corpus.formats import TABLES, by_content, read_items
 from jaxlm.corpus.formats.items import Reading
-from jaxlm.corpus.languages import folded
 from jaxlm.corpus.records import as_record
-from jaxlm.corpus.unicode import well_formed
 from jaxlm.errors import UserError
+from jaxlm.languages import folded
+from jaxlm.unicode import well_formed
 
 
 class Row(NamedTuple):

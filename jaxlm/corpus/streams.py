@@ -14,9 +14,9 @@ from typing import IO, Any, Self
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from jaxlm.corpus.languages import language_label
 from jaxlm.corpus.names import split_name
 from jaxlm.errors import UserError
+from jaxlm.languages import language_label
 
 MAX_BYTES = 2**30
 """The most text that is held in memory. FLORES-200 is a fourteenth of this."""

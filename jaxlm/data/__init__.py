@@ -2,6 +2,17 @@
 
 from jaxlm.data.batch import Batch, bucket, loss_mask, positions_in_document, shift
 from jaxlm.data.config import DataConfig
+from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.data.layouts import pack, windows
 
-__all__ = ["Batch", "DataConfig", "bucket", "loss_mask", "pack", "positions_in_document", "shift", "windows"]
+__all__ = [
+    "Batch",
+    "DataConfig",
+    "TokenizedDocuments",
+    "bucket",
+    "loss_mask",
+    "pack",
+    "positions_in_document",
+    "shift",
+    "windows",
+]

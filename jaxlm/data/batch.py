@@ -1,12 +1,16 @@
 """The one shape in which text reaches a model."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-Array = jax.Array | np.ndarray
+if TYPE_CHECKING:
+    import jax
+
+    Array = jax.Array | np.ndarray
+else:  # the text tools use this package, and never load JAX
+    Array = Any
 
 
 class Batch(NamedTuple):
@@ -60,11 +64,6 @@ def positions_in_document(documents: Int[Array, "*batch time"]) -> Int[Array, "*
 def _opens_run(values: Int[Array, "*batch time"]) -> Bool[Array, "*batch time"]:
     xp = values.__array_namespace__()
     return xp.diff(values, axis=-1, prepend=values[..., :1] - 1) != 0
-
-
-def batch_part(batch: Batch, part: int, parts: int) -> Batch:
-    """One of so many equal runs of its rows."""
-    return jax.tree.map(lambda rows: np.split(np.asarray(rows), parts)[part], batch)
 
 
 def bucket(length: int, smallest: int = 16) -> int:

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxlm.data.batch import Array, Batch, shift
+from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.errors import UserError
-from jaxlm.prepare.store import TokenizedDocuments
 from jaxlm.storage.ranges import RangedArray
 
 STEPS_AHEAD = 8

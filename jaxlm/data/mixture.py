@@ -9,13 +9,13 @@ import grain
 import numpy as np
 from jaxtyping import Float
 
-from jaxlm.corpus import language_label
 from jaxlm.data.batch import Batch, bucket
 from jaxlm.data.config import DataConfig
+from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.data.layouts import STEPS_AHEAD, Spans, gather, read_ahead
 from jaxlm.data.sources import Source, lay_out
 from jaxlm.errors import UserError
-from jaxlm.prepare.store import TokenizedDocuments
+from jaxlm.languages import language_label
 from jaxlm.storage.ranges import RangedArray
 
 POOL_STEPS = 32

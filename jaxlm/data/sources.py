@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxlm.data.batch import Batch
 from jaxlm.data.config import DataConfig
+from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.data.layouts import Layout, Windows, best_fit, document_spans, gather, long_chats, one_per_row
 from jaxlm.errors import UserError
-from jaxlm.prepare.store import TokenizedDocuments
 
 PACKING_KEYS = {"layout", "isolate", "drop_long_chats"}
 _packings: WeakKeyDictionary[TokenizedDocuments, dict[tuple[int, str], tuple[Layout, int, int]]]

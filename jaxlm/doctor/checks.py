@@ -11,7 +11,6 @@ import numpy as np
 import optax
 
 from jaxlm.data import Batch, shift
-from jaxlm.data.batch import batch_part
 from jaxlm.generate import Drafter, GenerationConfig, Sampler, generate
 from jaxlm.generate.sampling import probabilities
 from jaxlm.kernels import attention, check, experts, loss, pointwise, products
@@ -21,6 +20,7 @@ from jaxlm.model import LanguageModel, ModelConfig, Params, choose_kernel, forwa
 from jaxlm.model.sharding import MeshConfig, make_mesh, parameter_shardings
 from jaxlm.tokenizers import load_tokenizer
 from jaxlm.train import OptimizerConfig, TrainConfig, Trainer
+from jaxlm.train.trainer import batch_part
 
 MODEL = ModelConfig(vocab_size=272, context=128, layers=2, width=256, heads=4, kv_heads=2, init_std=0.05)
 EXACT = MODEL.model_copy(update={"dtype": "float32", "kernel": "plain", "products": "separate"})

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlm.data import shift
-from jaxlm.data.batch import batch_part
 from jaxlm.generate import generate
 from jaxlm.kernels.products import full_precision
 from jaxlm.kernels.timing import median_seconds
@@ -18,6 +17,7 @@ from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.tokenizers import load_tokenizer
 from jaxlm.train import OptimizerConfig, TrainConfig, Trainer
 from jaxlm.train.throughput import peak_bandwidth
+from jaxlm.train.trainer import batch_part
 from jaxlm.train.tuning import tune
 
 GPT2 = {"positions": "learned", "norm": "layer", "mlp": "gelu_tanh", "bias": "all"}

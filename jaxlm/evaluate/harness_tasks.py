@@ -14,13 +14,13 @@ import numpy as np
 from lm_eval.api.metrics import mean
 from lm_eval.tasks import TaskManager
 
-from jaxlm.corpus.languages import find_language
 from jaxlm.errors import UserError
 from jaxlm.evaluate.config import EvaluationConfig
 from jaxlm.evaluate.harness import HarnessModel
 from jaxlm.evaluate.journal import Journal
 from jaxlm.evaluate.task import Row, result_row
 from jaxlm.intervals import Items
+from jaxlm.languages import find_language
 from jaxlm.model import LanguageModel
 from jaxlm.storage import fingerprint
 

@@ -13,11 +13,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.data import Batch, bucket
+from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.data.layouts import best_fit, document_spans, gather
 from jaxlm.errors import UserError
 from jaxlm.kernels.memory import out_of_memory_says
 from jaxlm.model import LanguageModel, ModelConfig, Params, hidden_states, logits
-from jaxlm.prepare.store import TokenizedDocuments
 
 SHORTEST_ROW = 256
 TOKENS_PER_BATCH = 1024

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from jaxlm.corpus import Row, language_label, read_rows
-from jaxlm.corpus.unicode import well_formed
 from jaxlm.errors import UserError
 from jaxlm.evaluate.choices import ChoiceTask, Question, after
 from jaxlm.evaluate.task import spread
+from jaxlm.unicode import well_formed
 
 # Ours, then BLiMP's, then MultiBLiMP's.
 GOOD = ("good", "sentence_good", "sen")

@@ -11,9 +11,9 @@ import opencc
 import regex
 
 from jaxlm.corpus import read_rows
-from jaxlm.corpus.languages import find_language
 from jaxlm.errors import UserError
 from jaxlm.fertility.chinese import opencc_converter
+from jaxlm.languages import find_language
 
 TRADITIONAL, SIMPLIFIED = "zho_Hant", "zho_Hans"
 _CHINESE_COLUMNS = {

@@ -10,10 +10,10 @@ from typing import Self
 import numpy as np
 from jaxtyping import Int
 
-from jaxlm.corpus.languages import UNKNOWN_LANGUAGE
-from jaxlm.corpus.unicode import code_points
 from jaxlm.fertility.words import word_spans
+from jaxlm.languages import UNKNOWN_LANGUAGE
 from jaxlm.tokenizers import Tokenizer, well_formed
+from jaxlm.unicode import code_points
 
 # Tokenizers add and drop blanks freely, so tokens are lined up with words by the other, "solid" bytes.
 BLANKS = b" \t\n\r"

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxlm.corpus.columns import Selection, listed
-from jaxlm.corpus.languages import find_among, language_label, language_name
 from jaxlm.corpus.parallel import ParallelCorpus, UnalignedCorpus
 from jaxlm.errors import UserError
 from jaxlm.fertility.config import ENGLISH, FertilityConfig
@@ -16,6 +15,7 @@ from jaxlm.fertility.counting import Counts
 from jaxlm.fertility.results import Difference, Fertility, Row, Summary
 from jaxlm.fertility.statistics import estimate, gini_of_rows, renyi_efficiency, resampled_totals
 from jaxlm.fertility.workers import count_languages
+from jaxlm.languages import find_among, language_label, language_name
 from jaxlm.tokenizers import Tokenizer
 
 FEW_DOCUMENTS = 20

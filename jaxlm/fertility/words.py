@@ -8,8 +8,8 @@ import regex
 from icu4py.breakers import WordBreaker
 from jaxtyping import Bool, Int
 
-from jaxlm.corpus.languages import UNKNOWN_LANGUAGE, find_language
-from jaxlm.corpus.unicode import code_points
+from jaxlm.languages import UNKNOWN_LANGUAGE, find_language
+from jaxlm.unicode import code_points
 
 _FORMOSAN = "ami bnn ckv dru pwn pyu ssf sxr szy tao tay trv tsu xnb xsy"
 HYPHEN_LANGUAGES = (

@@ -16,11 +16,10 @@ from jaxlm.kernels.products import full_precision, project_to_vocabulary
 from jaxlm.model.cache import KVCache
 from jaxlm.model.config import ModelConfig
 from jaxlm.model.layers import Hidden, Ids, Positions, norm
+from jaxlm.model.params import Params
 from jaxlm.model.parts import make_part, own_classes
 from jaxlm.model.sharding import constrain
 from jaxlm.model.tracing import apply_block, requiring_own_parts
-
-Params = dict[str, Any]
 
 
 class Decoder(nn.Module):

@@ -6,13 +6,12 @@ from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.contamination import trained_shares, without_test_text
 from jaxlm.prepare.overlap import document_texts, holds_test_text, read_test_texts, texts_fingerprint
 from jaxlm.prepare.pipeline import make_store, prepare, prepare_share, train_tokenizer, training_texts
-from jaxlm.prepare.store import TokenizedDocuments, TokenStore, open_store
+from jaxlm.prepare.store import TokenStore, open_store
 
 __all__ = [
     "CleanedCorpus",
     "PrepareConfig",
     "TokenStore",
-    "TokenizedDocuments",
     "clean_corpus",
     "clean_text",
     "document_texts",

@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import UInt8, UInt32
 
 from jaxlm.corpus import Document
-from jaxlm.corpus.unicode import code_points
 from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.duplicates import ngram_hashes
+from jaxlm.unicode import code_points
 
 # Zero-width joiners, non-joiners and spaces stay: they spell Persian, Hindi, Khmer and emoji.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff]")

@@ -12,17 +12,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Int
 
+from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.errors import UserError
 from jaxlm.prepare.letters import TERMINATORS, letters_of
 from jaxlm.prepare.overlap import SHORT, WHOLE, Hits, Passages, is_worth_trimming, texts_fingerprint
-from jaxlm.prepare.store import (
-    MANIFEST,
-    VALIDATION,
-    TokenizedDocuments,
-    TokenStore,
-    open_store,
-    read_manifest,
-)
+from jaxlm.prepare.store import MANIFEST, VALIDATION, TokenStore, open_store, read_manifest
 from jaxlm.prepare.writing import Chunk, Group, make_once, write_store
 from jaxlm.progress import track
 from jaxlm.storage import as_damage

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt8, UInt32, UInt64
 from rensa import RMinHash
 
-from jaxlm.corpus.unicode import code_points
+from jaxlm.unicode import code_points
 
 NGRAM = 7
 PERMUTATIONS = 128

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxlm.corpus.unicode import code_points
+from jaxlm.unicode import code_points
 
 LETTER_VALUES = 250
 SENTENCE_END, LINE_END, TEXT_END = b"\xfd", b"\xfe", b"\xff"

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxlm.corpus import language_name
-from jaxlm.corpus.languages import find_language
+from jaxlm.languages import find_language
 from jaxlm.report.seeds import Spread
 from jaxlm.report.study_statistics import ALPHA, Estimate, Key, Scores, holm
 

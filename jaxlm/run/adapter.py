@@ -12,10 +12,12 @@ from jaxlm.hub import peft, save
 from jaxlm.hub.settings import refuse_own_code
 from jaxlm.model import ModelConfig
 from jaxlm.model.config import ADJUSTABLE, HOW_COMPUTED
+from jaxlm.model.lora import adapted_layers, lora_scale, merge_adapters
+from jaxlm.model.params import VOCABULARY_TABLES
 from jaxlm.run.borrowing import addresses
 from jaxlm.run.folder import RunRecord
 from jaxlm.run.loading import checkpoint_step, find_run, load_run
-from jaxlm.train.adapt import VOCABULARY_TABLES, adapted_layers, frozen_names, lora_scale, merge_adapters
+from jaxlm.train.freezing import frozen_names
 
 IN_BASES_CONFIG = (
     ADJUSTABLE

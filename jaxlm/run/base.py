@@ -1,19 +1,19 @@
 """The model that a run goes on from."""
 
+from jaxlm.adapt.control_tokens import control_pieces, untrained_controls
+from jaxlm.adapt.extension import Streams, fit_extension, token_counts
+from jaxlm.adapt.vocabulary import grow_vocabulary
 from jaxlm.config import Trust
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, Params
 from jaxlm.progress import console
 from jaxlm.run.borrowing import weights_fingerprint
-from jaxlm.run.chats import control_pieces, untrained_controls
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base, RunFolder
 from jaxlm.run.identity import settings_identity
 from jaxlm.run.loading import checkpoint_step, find_run, load
 from jaxlm.run.plan import Plan
 from jaxlm.tokenizers import new_token_pieces, start_id
-from jaxlm.train.adapt import grow_vocabulary
-from jaxlm.train.extension import Streams, fit_extension, token_counts
 
 STATE_DEPENDS_ON = (
     "optimizer.name",

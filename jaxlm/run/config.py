@@ -11,11 +11,11 @@ from jaxlm.evaluate import EvaluationConfig
 from jaxlm.generate import GenerationConfig
 from jaxlm.model import ModelConfig
 from jaxlm.model.sharding import MeshConfig
+from jaxlm.objectives.dpo import DpoConfig
 from jaxlm.prepare import PrepareConfig
 from jaxlm.tokenizers import ChatConfig, TokenizerConfig
 from jaxlm.train import AdaptConfig, OptimizerConfig, TrainConfig
 from jaxlm.train.config import ReplayConfig
-from jaxlm.train.dpo import DpoConfig
 
 
 class RunConfig(Config):

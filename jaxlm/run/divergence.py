@@ -14,12 +14,12 @@ from jaxtyping import Array, Float, Int
 from safetensors.numpy import load_file, save_file
 
 from jaxlm.data import Batch
+from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.data.layouts import gather, places_of
 from jaxlm.data.mixture import Mixture
 from jaxlm.data.sources import Source
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, ModelConfig, Params, hidden_states, logits
-from jaxlm.prepare import TokenizedDocuments
 from jaxlm.progress import console, track
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.plan import Plan

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlm.adapt.defaults import Material, settle
 from jaxlm.config import require_trust
 from jaxlm.corpus import CorpusConfig
 from jaxlm.corpus.files import find_files
@@ -14,6 +15,7 @@ from jaxlm.errors import UserError
 from jaxlm.hub import read_model_config
 from jaxlm.model import ModelConfig, flops_per_token
 from jaxlm.model.loss import LOGITS_AT_ONCE
+from jaxlm.model.params import without
 from jaxlm.model.sharding import devices_along, imagined_mesh
 from jaxlm.prepare.store import MANIFEST, VERSION
 from jaxlm.run.base import trusted_code
@@ -22,13 +24,11 @@ from jaxlm.run.folder import Base
 from jaxlm.run.loading import find_run
 from jaxlm.run.plan import trunk_choices
 from jaxlm.run.rate import with_rate
-from jaxlm.run.recipe import Material, settle
 from jaxlm.run.resolve import computes_as_base, resolve
 from jaxlm.storage import as_damage, read_record
 from jaxlm.storage.places import place_at
 from jaxlm.tokenizers import load_tokenizer
 from jaxlm.train import Trainer
-from jaxlm.train.adapt import without
 
 BYTES_PER_TOKEN = 4
 PARQUET_RATIO, COMPRESSION_RATIO = 1.6, 2.7

@@ -12,6 +12,7 @@ from jaxlm.config import Trust, require_trust
 from jaxlm.errors import UserError
 from jaxlm.kernels.memory import out_of_memory_says
 from jaxlm.model import LanguageModel, ModelConfig, Params, init_params
+from jaxlm.model.lora import add_adapters, merge_adapters
 from jaxlm.model.sharding import MeshConfig, make_mesh, parameter_shardings
 from jaxlm.progress import console
 from jaxlm.run.borrowing import find_base
@@ -21,7 +22,6 @@ from jaxlm.run.model_card import run_card
 from jaxlm.storage.places import is_url
 from jaxlm.tokenizers.chat_setup import with_template
 from jaxlm.tokenizers.chat_template import PLAIN_TEMPLATE
-from jaxlm.train.adapt import add_adapters, merge_adapters
 
 if TYPE_CHECKING:
     from jaxlm.train.checkpoints import Borrowed

@@ -3,8 +3,8 @@
 from pathlib import PurePosixPath
 from typing import Any
 
-from jaxlm.corpus.languages import find_language, language_name
 from jaxlm.intervals import compare_rows
+from jaxlm.languages import find_language, language_name
 from jaxlm.run.folder import RunFolder, RunRecord
 from jaxlm.run.resolve import computes_as_base
 

@@ -12,6 +12,7 @@ from jaxlm.config import Trust, require_trust
 from jaxlm.data import Batch
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, Params
+from jaxlm.model.lora import attach_adapters, merge_adapters
 from jaxlm.model.sharding import make_mesh
 from jaxlm.progress import console
 from jaxlm.run.base import (
@@ -41,7 +42,6 @@ from jaxlm.run.trackers import Tracker, import_tracker
 from jaxlm.run.verdict import reply_scores, seconds_per_token, verdict
 from jaxlm.storage import fingerprint
 from jaxlm.train import Trainer
-from jaxlm.train.adapt import attach_adapters, merge_adapters
 from jaxlm.train.checkpoints import Borrowed, Checkpoints
 from jaxlm.train.hosts import first_host_first, from_first_host, is_first_host
 from jaxlm.train.loop import train

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from jaxlm.adapt.control_tokens import controls_must_learn
+from jaxlm.adapt.defaults import Material, settle, values_of, with_steps
 from jaxlm.data import Batch
 from jaxlm.data.mixture import Mixture
 from jaxlm.data.sources import single_pass
@@ -13,7 +15,6 @@ from jaxlm.errors import UserError
 from jaxlm.hub.card import LICENSE_KEYS
 from jaxlm.model import LanguageModel, Params
 from jaxlm.prepare import TokenStore
-from jaxlm.run.chats import controls_must_learn
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base, Contents, RunFolder, RunRecord
 from jaxlm.run.identity import (
@@ -24,7 +25,6 @@ from jaxlm.run.identity import (
     settings_identity,
 )
 from jaxlm.run.loading import find_run
-from jaxlm.run.recipe import Material, settle, values_of, with_steps
 from jaxlm.run.resolve import computes_as_base, resolve
 from jaxlm.tokenizers import Tokenizer, new_token_pieces, start_id
 from jaxlm.tokenizers.chat import terminator_ids

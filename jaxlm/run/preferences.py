@@ -9,18 +9,18 @@ import jax
 import numpy as np
 
 from jaxlm.data import Batch
-from jaxlm.data.batch import batch_part
 from jaxlm.data.pairs import PreferenceBatch, document_keys, with_reference
 from jaxlm.errors import UserError
 from jaxlm.kernels.products import full_precision
 from jaxlm.model import Params
 from jaxlm.model.sharding import sharding
+from jaxlm.objectives.dpo import DpoConfig, dpo_loss, reply_log_probs
 from jaxlm.progress import track
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.plan import Plan
 from jaxlm.train import Trainer
-from jaxlm.train.dpo import DpoConfig, dpo_loss, reply_log_probs
 from jaxlm.train.hosts import from_first_host
+from jaxlm.train.trainer import batch_part
 
 REFERENCE = "reference"
 ReadPart = Callable[[int, int, int], PreferenceBatch]

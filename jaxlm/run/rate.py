@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxlm.adapt.defaults import usual_rate, with_setting
 from jaxlm.errors import UserError
 from jaxlm.progress import track
 from jaxlm.run.config import RunConfig
-from jaxlm.run.recipe import usual_rate, with_setting
 from jaxlm.train import OptimizerConfig, Trainer, TrainState
 from jaxlm.train.rate_search import search_rate
 from jaxlm.train.shared_step import Compiled, sharing_step

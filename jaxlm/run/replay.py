@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.data.mixture import Mixture
 from jaxlm.generate import generate
 from jaxlm.model import LanguageModel
-from jaxlm.prepare import TokenizedDocuments, holds_test_text
+from jaxlm.prepare import holds_test_text
 from jaxlm.prepare.framing import boundaries
 from jaxlm.progress import progress_bar
 from jaxlm.run.config import RunConfig

@@ -4,9 +4,9 @@ import dataclasses
 import math
 from typing import Any
 
+from jaxlm.adapt.defaults import SHOWN_SETTINGS, values_of
 from jaxlm.run.logs import Logs
 from jaxlm.run.plan import Plan
-from jaxlm.run.recipe import SHOWN_SETTINGS, values_of
 from jaxlm.run.resolve import fresh_parameters
 from jaxlm.storage import Damaged, as_damage
 from jaxlm.train import Trainer

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import filelock
 
+from jaxlm.adapt.defaults import STEP_TOKENS
 from jaxlm.corpus import CorpusConfig, corpus_fingerprint, load_parallel
 from jaxlm.corpus.named import is_named
 from jaxlm.errors import UserError
@@ -24,7 +25,6 @@ from jaxlm.run.code import named_code
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Contents, RunFolder, RunRecord, save_tokenizer
 from jaxlm.run.measure import scored_texts
-from jaxlm.run.recipe import STEP_TOKENS
 from jaxlm.run.staging import make_shared_store, open_shared_store
 from jaxlm.run.stores import LostStore, find_store, store_fingerprint
 from jaxlm.storage import fingerprint

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxlm.adapt.extension import Pieces
 from jaxlm.evaluate.packed import score_tokens
 from jaxlm.generate import generate
 from jaxlm.intervals import Items, compare_rows
 from jaxlm.model import LanguageModel, ModelConfig
+from jaxlm.model.params import VOCABULARY_TABLES
 from jaxlm.run.plan import Plan
 from jaxlm.tokenizers import new_token_pieces
-from jaxlm.train.adapt import VOCABULARY_TABLES
-from jaxlm.train.extension import Pieces
 
 Rows = list[dict[str, Any]]
 TIMED_TOKENS, TIMED_ROUNDS = 24, 3

@@ -1,6 +1,5 @@
 """Text to ids and back: one protocol, its back ends, trainers and chat templates."""
 
-from jaxlm.corpus.unicode import well_formed
 from jaxlm.tokenizers.build import build_tokenizer
 from jaxlm.tokenizers.chat import EncodedChat, chat_rows, encode_chat
 from jaxlm.tokenizers.chat_setup import ChatConfig, with_chat
@@ -11,6 +10,7 @@ from jaxlm.tokenizers.load import load_tokenizer, save_for_transformers
 from jaxlm.tokenizers.padding import PaddedRows, encode_padded
 from jaxlm.tokenizers.protocol import Tokenizer, start_id, without_document_start
 from jaxlm.tokenizers.stream import StreamDecoder, decode_after
+from jaxlm.unicode import well_formed
 
 __all__ = [
     "ChatConfig",

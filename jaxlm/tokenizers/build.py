@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import chain, repeat, zip_longest
 
-from jaxlm.corpus import load_parallel
-from jaxlm.corpus.languages import find_language
-from jaxlm.corpus.unicode import well_formed
 from jaxlm.errors import UserError
+from jaxlm.languages import find_language
 from jaxlm.tokenizers import train
 from jaxlm.tokenizers.config import TokenizerConfig
 from jaxlm.tokenizers.extend import extend_tokenizer
@@ -17,6 +15,7 @@ from jaxlm.tokenizers.load import load_tokenizer
 from jaxlm.tokenizers.protocol import Tokenizer
 from jaxlm.tokenizers.superbpe import merge_across_words
 from jaxlm.tokenizers.text import Stream
+from jaxlm.unicode import well_formed
 
 # Up to 2,000 characters, ending where no word is cut if there is such a place.
 _PASSAGE = re.compile(r".{1,2000}(?:\Z|(?<=\n)(?=\S)|(?<=\S)(?= )|(?=。))|.{2000}", re.DOTALL)
@@ -80,6 +79,8 @@ def _parallel_lines(
             "Name each file for its language, as in tha_Thai.txt, or give records a lang field."
         )
     name = "flores200:dev" if corpus in (None, "flores200") else str(corpus)
+    from jaxlm.corpus import load_parallel  # a model imports its tokenizer, and needs no file readers
+
     parallel = load_parallel(name, codes.values())
     # Line by line, as fertility counts them.
     columns = ("\n".join(parallel.documents(code)).split("\n") for code in codes.values())

@@ -8,8 +8,8 @@ from typing import Any
 
 import tokenizers
 
-from jaxlm.corpus.unicode import well_formed
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
+from jaxlm.unicode import well_formed
 
 CONTROL_SPELLING = re.compile(
     r"<[|｜][\w▁]+[|｜]>|<(?:start|end)_of_\w+>|\[/?(?:INST|[A-Z]+_[A-Z_]+)\]|\[gMASK\]|<sop>"

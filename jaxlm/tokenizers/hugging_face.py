@@ -9,10 +9,10 @@ from typing import Any
 
 import tokenizers
 
-from jaxlm.corpus.unicode import well_formed
 from jaxlm.storage import fingerprint, write_text
 from jaxlm.tokenizers.byte_level import unspell
 from jaxlm.tokenizers.record import record_back_end
+from jaxlm.unicode import well_formed
 
 ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "cls_token", "sep_token", "mask_token")
 DOCUMENT_START = "document_start"

@@ -12,7 +12,6 @@ import regex
 import tiktoken
 from tokenizers import models
 
-from jaxlm.corpus.unicode import well_formed
 from jaxlm.errors import UserError
 from jaxlm.storage import fingerprint, write_record, write_text
 from jaxlm.tokenizers.byte_level import BOS, EOS, byte_level, spell, start_each_text, unspell
@@ -20,6 +19,7 @@ from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.patterns import for_oniguruma
 from jaxlm.tokenizers.protocol import after_start
 from jaxlm.tokenizers.record import FORMAT_VERSION, record_back_end
+from jaxlm.unicode import well_formed
 
 RANK_FILE = "encoding.tiktoken"
 LONG_RUN = 100_000

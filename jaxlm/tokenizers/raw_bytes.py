@@ -5,12 +5,12 @@ from pathlib import Path
 
 from tokenizers import models
 
-from jaxlm.corpus.unicode import well_formed
 from jaxlm.storage import fingerprint
 from jaxlm.tokenizers.byte_level import BOS, EOS, byte_level, spell, start_each_text
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.protocol import after_start
 from jaxlm.tokenizers.record import record_back_end
+from jaxlm.unicode import well_formed
 
 _TOKENS = [*(bytes([byte]) for byte in range(256)), BOS.encode(), EOS.encode()]
 

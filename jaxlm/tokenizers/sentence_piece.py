@@ -10,7 +10,6 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from jaxlm.corpus.unicode import well_formed
 from jaxlm.errors import UserError
 from jaxlm.storage import atomic, fingerprint
 from jaxlm.tokenizers.byte_level import start_each_text
@@ -18,6 +17,7 @@ from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.merges import splits
 from jaxlm.tokenizers.protocol import after_start
 from jaxlm.tokenizers.record import record_back_end
+from jaxlm.unicode import well_formed
 
 MODEL_FILE = "sentencepiece.model"
 

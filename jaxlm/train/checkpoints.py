@@ -11,10 +11,10 @@ from pydantic import TypeAdapter
 
 from jaxlm.errors import UserError
 from jaxlm.model import Params
+from jaxlm.model.params import without
 from jaxlm.progress import console
 from jaxlm.storage import Damaged, as_damage, read_record, write_record
 from jaxlm.storage.places import Bucket, Place, place_at
-from jaxlm.train.adapt import without
 from jaxlm.train.checkpoint_arrays import Gather, arrays_at
 from jaxlm.train.hosts import from_first_host, gatherer, is_first_host
 from jaxlm.train.step import TrainState

@@ -4,6 +4,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from jaxlm.config import Config, Names
 from jaxlm.errors import UserError
+from jaxlm.model.lora import LoraConfig
 
 BUDGETS = ("steps", "tokens", "epochs")
 
@@ -95,19 +96,13 @@ class ReplayConfig(Config):
     """Weight of a divergence from the base on its samples; 0 is the plain loss. 4 if unset for raw text."""
 
 
-class AdaptConfig(Config):
+class AdaptConfig(LoraConfig):
     """Which parameters learn. A pattern is a glob over steps of a path like `layer_0/mlp/up/kernel`."""
 
     freeze: Names = ()
     """Patterns of parameters that stay as they are, and cost no optimiser state."""
     unfreeze: Names | None = None
     """Patterns that learn in spite of `freeze` or LoRA. If unset with LoRA, the tables with new tokens."""
-    lora_rank: PositiveInt | None = None
-    """Train low-rank additions to the kernels, and freeze the rest."""
-    lora_alpha: PositiveFloat | None = None
-    """The addition is scaled by this ÷ the rank. The rank if unset."""
-    lora_targets: Names = Field(default=("attention", "mlp"), min_length=1)
-    """Patterns of the kernels that get an addition."""
     fit_tokens: NonNegativeInt = 0
     """Tokens on which an extended model is distilled from its base first. This unties the head."""
     label_tokens: NonNegativeInt = 10_000_000

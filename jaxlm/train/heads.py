@@ -19,11 +19,12 @@ from jaxlm.config import Config, Trust, require_trust
 from jaxlm.data import bucket
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, ModelConfig, heads
+from jaxlm.model.lora import add_adapters, merge_adapters
 from jaxlm.progress import track
 from jaxlm.storage import Damaged, atomic, read_record, write_record
 from jaxlm.tokenizers import load_tokenizer
-from jaxlm.train.adapt import add_adapters, frozen_names, merge_adapters
 from jaxlm.train.config import AdaptConfig, OptimizerConfig, TrainConfig
+from jaxlm.train.freezing import frozen_names
 from jaxlm.train.optimizer import make_optimizer
 from jaxlm.train.step import init_state, train_step
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from jaxlm.data import Batch
 from jaxlm.errors import UserError
 from jaxlm.model import Params
-from jaxlm.train.adapt import overlay, without
+from jaxlm.model.params import overlay, without
 
 Scalar = Float[Array, ""]
 Metrics = dict[str, Scalar]

@@ -13,20 +13,14 @@ from jaxtyping import PRNGKeyArray
 
 from jaxlm.config import import_object
 from jaxlm.data import Batch
-from jaxlm.data.batch import batch_part
 from jaxlm.errors import UserError
 from jaxlm.kernels.products import full_precision
 from jaxlm.model import ModelConfig, Params, inherit_params, init_params, loss_and_metrics
+from jaxlm.model.lora import add_adapters, attach_adapters, merge_adapters
+from jaxlm.model.params import without
 from jaxlm.model.sharding import AnyMesh, devices_along, parameter_shardings, sharding
-from jaxlm.train.adapt import (
-    add_adapters,
-    attach_adapters,
-    frozen_names,
-    merge_adapters,
-    narrow_frozen,
-    without,
-)
 from jaxlm.train.config import AdaptConfig, OptimizerConfig, TrainConfig
+from jaxlm.train.freezing import frozen_names, narrow_frozen
 from jaxlm.train.optimizer import make_optimizer, make_schedule
 from jaxlm.train.step import StepMetrics, TrainState, init_state, measure, train_step
 from jaxlm.train.throughput import peak_tflops
@@ -198,6 +192,11 @@ def micro_batch_size(config: TrainConfig, mesh: AnyMesh) -> int:
             f"Make train.batch_size and train.micro_batch_size multiples of {devices}."
         )
     return rows
+
+
+def batch_part(batch: Batch, part: int, parts: int) -> Batch:
+    """One of so many equal runs of its rows."""
+    return jax.tree.map(lambda rows: np.split(np.asarray(rows), parts)[part], batch)
 
 
 def _size(tree: Params) -> int:

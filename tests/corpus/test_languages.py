@@ -3,8 +3,8 @@ import csv
 import pytest
 
 from jaxlm.corpus import language_code, language_name
-from jaxlm.corpus.languages import find_language
 from jaxlm.errors import UserError
+from jaxlm.languages import find_language
 
 SPELLINGS = {
     "eng_Latn": ["en", "EN", "eng", "English", " english ", "eng_latn"],

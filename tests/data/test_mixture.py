@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from jaxlm.data import DataConfig, pack
+from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.data.mixture import Mixture
 from jaxlm.data.sources import single_pass
 from jaxlm.errors import UserError
-from jaxlm.prepare import TokenizedDocuments
 
 ENGLISH, CHINESE = 1, 2
 

@@ -8,10 +8,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from jaxlm.data import DataConfig, pack, windows
+from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.data.mixture import Mixture
 from jaxlm.errors import UserError
 from jaxlm.inspect import Pipeline, check
-from jaxlm.prepare import TokenizedDocuments
 
 PAD, BOS, EOS, VOCAB, LENGTH = 0, 1, 2, 40, 24
 RNG = np.random.default_rng(0)

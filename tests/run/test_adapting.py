@@ -8,7 +8,9 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import jaxlm
+from jaxlm.adapt.vocabulary import grow_vocabulary
 from jaxlm.errors import UserError
+from jaxlm.model.lora import merge_adapters
 from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.run.base import describe_base
 from jaxlm.run.folder import RunFolder
@@ -16,7 +18,6 @@ from jaxlm.run.plan import new_plan
 from jaxlm.run.text import Text
 from jaxlm.tokenizers import new_token_pieces
 from jaxlm.train import AdaptConfig, OptimizerConfig, TrainConfig, Trainer
-from jaxlm.train.adapt import grow_vocabulary, merge_adapters
 
 ON_BASE = ["base=base", "tokenizer=", "model=", "evaluate.languages=[en, zh-TW]"]
 EXTENDED = [*ON_BASE, "tokenizer.extend=base", "tokenizer.vocab_size=290"]

@@ -9,9 +9,9 @@ import pytest
 from huggingface_hub import ModelCard
 
 import jaxlm
+from jaxlm.adapt.control_tokens import control_pieces, controls_must_learn, untrained_controls
 from jaxlm.errors import UserError
 from jaxlm.prepare import PrepareConfig, prepare
-from jaxlm.run.chats import control_pieces, controls_must_learn, untrained_controls
 from jaxlm.tokenizers import ChatConfig, with_chat
 from jaxlm.tokenizers.chat_setup import with_template
 

@@ -8,11 +8,11 @@ import pytest
 
 import jaxlm
 from jaxlm.data import DataConfig
+from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.data.pairs import document_keys, with_reference
 from jaxlm.data.sources import single_pass
 from jaxlm.errors import UserError
-from jaxlm.prepare.store import TokenizedDocuments
-from jaxlm.train.dpo import DpoConfig, dpo_loss, reply_log_probs
+from jaxlm.objectives.dpo import DpoConfig, dpo_loss, reply_log_probs
 
 CONFIG = jaxlm.ModelConfig(vocab_size=258, context=96, layers=1, width=16, heads=2, init_std=0.3)
 RUN = """

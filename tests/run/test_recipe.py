@@ -12,6 +12,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jaxlm
+from jaxlm.adapt.defaults import Material, settle
 from jaxlm.data.config import DataConfig
 from jaxlm.data.mixture import Mixture
 from jaxlm.errors import UserError
@@ -22,7 +23,6 @@ from jaxlm.run.divergence import batches_with_divergence, draw_labels
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.measure import scoring_window
 from jaxlm.run.pipeline import Run
-from jaxlm.run.recipe import Material, settle
 from jaxlm.run.replay import sample_base, with_replay
 from jaxlm.run.report_card import report_card
 from jaxlm.run.resolve import resolve
@@ -246,7 +246,7 @@ def test_one_line_ends_in_a_verdict_and_a_stored_run_keeps_its_settings(base, tm
     assert first["step"] == 0 and first["val_bits_per_byte"] == pytest.approx(before, rel=0.03)
     assert "Better than its base in" in (tmp_path / "runs/adapt/report.html").read_text()
 
-    monkeypatch.setattr("jaxlm.run.recipe.RATE_TIMES_WIDTH", 1e-4)
+    monkeypatch.setattr("jaxlm.adapt.defaults.RATE_TIMES_WIDTH", 1e-4)
     assert json.loads(cli("run", "adapt", *ADAPT, "--json")[1]) == result
     assert json.loads(cli("run", "runs/adapt/config.toml", "--out", "runs/adapt", "--json")[1]) == result
     assert "optimizer.learning_rate" in cli("run", "adapt", *ADAPT, "optimizer.learning_rate=0.1")[0]

@@ -9,9 +9,10 @@ from flax.traverse_util import flatten_dict
 
 from jaxlm.data import shift
 from jaxlm.model import ModelConfig, Part, cross_entropy
+from jaxlm.model.lora import merge_adapters
+from jaxlm.model.params import overlay, without
 from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.train import AdaptConfig, OptimizerConfig, TrainConfig, Trainer
-from jaxlm.train.adapt import merge_adapters, overlay, without
 
 SIZES = {"vocab_size": 50, "context": 20, "layers": 1, "width": 16, "heads": 2, "mlp_width": 24}
 ADAPT = AdaptConfig(lora_rank=3, lora_alpha=5)

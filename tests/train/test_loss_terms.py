@@ -8,7 +8,7 @@ from flax import linen as nn
 from jaxlm.data import shift
 from jaxlm.data.pairs import PreferenceBatch, most_documents
 from jaxlm.model import MLP, ModelConfig, heads, parameter_shapes
-from jaxlm.train.dpo import DpoConfig, dpo_loss
+from jaxlm.objectives.dpo import DpoConfig, dpo_loss
 
 
 class Taxed(MLP):

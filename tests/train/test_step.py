@@ -7,9 +7,9 @@ import optax
 import pytest
 
 from jaxlm.data import DataConfig, pack, shift
+from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.data.sources import single_pass
 from jaxlm.model import ModelConfig, cross_entropy, init_params
-from jaxlm.prepare import TokenizedDocuments
 from jaxlm.train import OptimizerConfig, gradients, init_state, make_optimizer, make_schedule, train_step
 
 MODEL = ModelConfig(vocab_size=16, context=8, layers=1, width=16, init_std=0.3)

@@ -10,8 +10,8 @@ from jaxlm.kernels import attention, check, fused_attention, timing
 from jaxlm.kernels.memory import fits_in_memory
 from jaxlm.model import ModelConfig
 from jaxlm.model.sharding import MeshConfig, make_mesh
+from jaxlm.objectives.dpo import DpoConfig, dpo_loss
 from jaxlm.train import OptimizerConfig, TrainConfig, Trainer, tuning
-from jaxlm.train.dpo import DpoConfig, dpo_loss
 
 MODEL = ModelConfig(vocab_size=2048, context=64, layers=1, width=16, heads=2)
 IDS = np.arange(12 * 65).reshape(12, 65)

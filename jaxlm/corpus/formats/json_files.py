@@ -9,11 +9,11 @@ from jaxlm.corpus.columns import listed
 from jaxlm.corpus.formats.items import Items, NoText, Reading, Segment
 from jaxlm.corpus.formats.markup import is_program, without_markup
 from jaxlm.corpus.headers import content_fields
-from jaxlm.corpus.languages import is_plainly_language
 from jaxlm.corpus.names import split_name
 from jaxlm.corpus.streams import CorpusFile
-from jaxlm.corpus.unicode import well_formed
 from jaxlm.errors import UserError
+from jaxlm.languages import is_plainly_language
+from jaxlm.unicode import well_formed
 
 MAX_OBJECT_CHARACTERS = 1 << 28
 MAX_DEPTH = 64

@@ -12,9 +12,9 @@ from typing import Any
 from jaxlm.corpus.formats.items import Fault, Items, NoText, Reading
 from jaxlm.corpus.formats.xml_files import check_xml
 from jaxlm.corpus.headers import known_fields, role_of
-from jaxlm.corpus.languages import find_language, folded, is_plainly_language
 from jaxlm.corpus.streams import MAX_BYTES, CorpusFile
 from jaxlm.errors import UserError
+from jaxlm.languages import find_language, folded, is_plainly_language
 
 HEADER_WITHIN_ROWS, FEWEST_ROWS = 20, 5
 SAMPLE_CHARACTERS = 1 << 16

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from jaxlm.adapt.defaults import ROW_TOKENS, values_of
+from jaxlm.adapt.extension import repeated_tokens
 from jaxlm.config import Trust
 from jaxlm.errors import UserError
 from jaxlm.model import flops_per_token
@@ -14,13 +16,11 @@ from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import Settings, merge, nest
 from jaxlm.run.folder import PREPARED, RunFolder
 from jaxlm.run.plan import Plan, new_plan, resumed_plan
-from jaxlm.run.recipe import ROW_TOKENS, values_of
 from jaxlm.run.text import BYTES_PER_TOKEN, Text
 from jaxlm.storage.places import place_at
 from jaxlm.studies.study.config import Budget, Size
 from jaxlm.studies.sweep import label
 from jaxlm.tokenizers import new_token_pieces
-from jaxlm.train.extension import repeated_tokens
 
 CONTROL_SEEDS = 2**31
 """How far the control's seeds lie from the baseline's."""

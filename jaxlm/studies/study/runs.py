@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from jaxlm.adapt.defaults import with_setting
 from jaxlm.config import Trust
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.identity import settings_identity
 from jaxlm.run.pipeline import Result, Run
 from jaxlm.run.rate import RATE_SEARCH, run_trials, with_rate
-from jaxlm.run.recipe import with_setting
 from jaxlm.run.replay import REPLAY
 from jaxlm.studies.study.arms import Arm, started_runs
 from jaxlm.train import Trainer, TrainState

@@ -3,16 +3,20 @@
 They fill only keys that a config leaves unset. A run records which, and keeps their values when it resumes.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxlm.data.batch import bucket
 from jaxlm.errors import UserError
 from jaxlm.model.sharding import devices_along, imagined_mesh
-from jaxlm.run.config import RunConfig
+
+if TYPE_CHECKING:
+    from jaxlm.run.config import RunConfig
 
 ROW_TOKENS, STEP_TOKENS, LARGEST_STEP_TOKENS = 256, 1024, 2**19
 RATE_TIMES_WIDTH = 0.024

@@ -16,13 +16,13 @@ import optax
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, Int
 
+from jaxlm.adapt.copying import Repeats, draw_repeats, repeat_count, with_copying
+from jaxlm.adapt.head_fit import continuations, fit_head
 from jaxlm.kernels.products import full_precision
 from jaxlm.model import Decoder, ModelConfig, Params
+from jaxlm.model.params import overlay, without
 from jaxlm.progress import track
-from jaxlm.train.adapt import overlay, without
 from jaxlm.train.config import AdaptConfig, OptimizerConfig
-from jaxlm.train.copying import Repeats, draw_repeats, repeat_count, with_copying
-from jaxlm.train.head_fit import continuations, fit_head
 from jaxlm.train.optimizer import make_schedule
 
 Pieces = Mapping[int, Sequence[int]]

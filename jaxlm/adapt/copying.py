@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxlm.adapt.head_fit import Rows
 from jaxlm.model import ModelConfig, Params, hidden_states
 from jaxlm.progress import track
-from jaxlm.train.head_fit import Rows
 
 FEWEST_COPIES, MOST_COPIES = 2, 8
 """Of a token. One cannot be checked against another, and more gain little."""

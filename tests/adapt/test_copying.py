@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.train.copying import LOGIT_SPREAD, MOST_COPIES, discriminants, draw_repeats, with_copying
-from jaxlm.train.extension import draw_fitting_text
+from jaxlm.adapt.copying import LOGIT_SPREAD, MOST_COPIES, discriminants, draw_repeats, with_copying
+from jaxlm.adapt.extension import draw_fitting_text
 
 NEW = np.arange(8, 72)
 
@@ -56,7 +56,7 @@ def copying_head(monkeypatch, signal, **settings):
         states = 2 + signal * params["codes"][tokens[:, np.arange(16) - 7]] + 0.1 * noise
         return states.astype(config.compute_dtype), None
 
-    monkeypatch.setattr("jaxlm.train.copying.hidden_states", hidden_states)
+    monkeypatch.setattr("jaxlm.adapt.copying.hidden_states", hidden_states)
     params = {"head": jnp.zeros((72, 64)), "codes": codes}
     ordinary = (2 + random.normal(size=(100, 16, 64))).astype(np.float32)
     head = with_copying(config, params, draw_repeats(NEW, 0, 64, 16, seed=0), ordinary)["head"]

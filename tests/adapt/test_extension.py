@@ -6,9 +6,9 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import jaxlm
-from jaxlm.train.adapt import grow_vocabulary
-from jaxlm.train.extension import _batches, distil
-from jaxlm.train.head_fit import BACK_OFF, continuations, fit_head
+from jaxlm.adapt.extension import _batches, distil
+from jaxlm.adapt.head_fit import BACK_OFF, continuations, fit_head
+from jaxlm.adapt.vocabulary import grow_vocabulary
 
 PIECES = {8: [1, 2], 9: [1, 3], 10: [4, 5, 6]}
 SHAPE = {"vocab_size": 11, "context": 32, "layers": 2, "width": 16, "heads": 2, "tied_head": False}
@@ -85,7 +85,7 @@ def test_the_head_leaves_the_logits_of_text_without_new_tokens(monkeypatch):
         return np.std(other[10:] @ (head[1] - params["head"][1]))
 
     held = movement()
-    monkeypatch.setattr("jaxlm.train.head_fit.OLD_TEXT_WEIGHT", 0.1)  # about their share of the states
+    monkeypatch.setattr("jaxlm.adapt.head_fit.OLD_TEXT_WEIGHT", 0.1)  # about their share of the states
     assert held < 0.5 * movement()
 
 

@@ -1,0 +1,1 @@
+"""What continued pretraining of a base needs: vocabulary expansion, control tokens, replay and defaults."""

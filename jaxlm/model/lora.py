@@ -1,0 +1,82 @@
+"""Low-rank adaptation (LoRA; Hu et al. 2021): adding adapters to kernels, and merging them."""
+
+import math
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import PRNGKeyArray
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from jaxlm.config import Config, Names
+from jaxlm.errors import UserError
+from jaxlm.model.config import ModelConfig
+from jaxlm.model.params import Params, matching
+
+ADAPTERS = ("lora_a", "lora_b")
+
+
+class LoraConfig(Config):
+    """The size of LoRA's adapters, and the kernels that get one."""
+
+    lora_rank: PositiveInt | None = None
+    """Train low-rank additions to the kernels, and freeze the rest."""
+    lora_alpha: PositiveFloat | None = None
+    """The addition is scaled by this ÷ the rank. The rank if unset."""
+    lora_targets: Names = Field(default=("attention", "mlp"), min_length=1)
+    """Patterns of the kernels that get an addition."""
+
+
+def add_adapters(params: Params, config: LoraConfig, key: PRNGKeyArray) -> Params:
+    """Two thin matrices beside each target kernel. The second is zero, so the model starts unchanged."""
+    if not config.lora_rank:
+        if config.lora_alpha or config.lora_targets != LoraConfig().lora_targets:
+            raise UserError(
+                "LoRA has settings but no rank, so the whole model would learn. Set adapt.lora_rank."
+            )
+        return params
+    flat = flatten_dict(params, sep="/")
+    kernels = [name for name, leaf in flat.items() if name.endswith("/kernel") and leaf.ndim == 2]
+    for index, name in enumerate(sorted(matching(kernels, config.lora_targets, "lora_targets"))):
+        (inputs, outputs), layer = flat[name].shape, name.removesuffix("kernel")
+        a = jax.random.normal(jax.random.fold_in(key, index), (inputs, config.lora_rank))
+        flat[layer + "lora_a"] = a / math.sqrt(inputs)
+        flat[layer + "lora_b"] = jnp.zeros((config.lora_rank, outputs))
+    return unflatten_dict(flat, sep="/")
+
+
+def lora_scale(config: LoraConfig) -> float:
+    return config.lora_alpha / config.lora_rank if config.lora_alpha and config.lora_rank else 1.0
+
+
+def merge_adapters(params: Params, config: LoraConfig) -> Params:
+    """Plain weights: each adapted kernel becomes W + scale·A·B, in float32."""
+    flat = flatten_dict(params, sep="/")
+    for layer in adapted_layers(flat):
+        _merge(flat, layer, lora_scale(config))
+    return unflatten_dict(flat, sep="/")
+
+
+def attach_adapters(params: Params, config: LoraConfig, model: ModelConfig) -> Params:
+    """The same model as the merged one, in the form from which `Linear` computes x·W + scale·(x·A)·B.
+
+    A part of the user's may use its kernels in any way, so those are merged.
+    """
+    flat = flatten_dict(params, sep="/")
+    for layer in adapted_layers(flat):
+        roles = {"block", *(step.rpartition("_")[2] for step in layer.split("/"))}
+        if roles & model.own_parts.keys():
+            _merge(flat, layer, lora_scale(config))
+        else:
+            flat[f"{layer}/lora_scale"] = lora_scale(config)
+    return unflatten_dict(flat, sep="/")
+
+
+def adapted_layers(names: Iterable[str]) -> list[str]:
+    return [name.removesuffix("/lora_a") for name in names if name.endswith("/lora_a")]
+
+
+def _merge(flat: Params, layer: str, scale: float) -> None:
+    a, b = (flat.pop(f"{layer}/{name}") for name in ADAPTERS)
+    flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + scale * jnp.dot(a, b, precision="highest")

@@ -1,0 +1,33 @@
+"""Which parameters are frozen, and the dtype that they are held in."""
+
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.typing import DTypeLike
+
+from jaxlm.errors import UserError
+from jaxlm.model import Params
+from jaxlm.model.lora import ADAPTERS
+from jaxlm.model.params import matching
+from jaxlm.train.config import AdaptConfig
+
+
+def frozen_names(params: Params, config: AdaptConfig) -> frozenset[str]:
+    """Paths such as `layer_0/mlp/up/kernel`. With LoRA, all but the adapters are frozen."""
+    names = set(flatten_dict(params, sep="/"))
+    frozen = matching(sorted(names), config.freeze, "freeze")
+    if config.lora_rank:
+        frozen |= {name for name in names if not name.endswith(ADAPTERS)}
+    if config.unfreeze and not frozen:
+        raise UserError(
+            "adapt.unfreeze does nothing while nothing is frozen. Add adapt.freeze='*' to train only it."
+        )
+    frozen -= matching(sorted(names), config.unfreeze or (), "unfreeze")
+    if frozen == names:
+        raise UserError("Every parameter is frozen, so nothing would learn. Narrow adapt.freeze.")
+    return frozenset(frozen)
+
+
+def narrow_frozen(params: Params, frozen: frozenset[str], dtype: DTypeLike) -> Params:
+    """Frozen matrices take no small updates, so they need no more bits than the products that read them."""
+    flat = flatten_dict(params, sep="/")
+    narrow = [name for name in frozen if flat[name].ndim > 1 and "/router/" not in name]  # it is float32
+    return unflatten_dict(flat | {name: flat[name].astype(dtype) for name in narrow}, sep="/")
