@@ -39,6 +39,18 @@ def encode_chat(
     return EncodedChat(*template.encoder.encode_spans(text, spans))
 
 
+def chat_prompt(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    tools: Sequence[Any] | None = None,
+    variables: Mapping[str, Any] | None = None,
+    date: datetime.date | None = None,
+) -> list[int]:
+    """The ids after which a model writes its reply to these messages, as in training."""
+    template, turns, context = _read(tokenizer, messages, Context(tools, variables or {}, date))
+    return template.encoder.encode(template.render(turns, context, add_generation_prompt=True))
+
+
 def chat_rows(
     tokenizer: Tokenizer,
     messages: Sequence[Message],
