@@ -1,103 +1,13 @@
-"""Whether a run did better than its base, language by language, and at what cost in tokens and time."""
+"""`evaluate.verdict` for a plan."""
 
-import math
-import time
-from collections.abc import Mapping
-from dataclasses import asdict, replace
-from itertools import pairwise
-from typing import Any
-
-import numpy as np
-
-from jaxlm.adapt.extension import Pieces
-from jaxlm.evaluate.packed import score_tokens
-from jaxlm.generate import generate
-from jaxlm.intervals import Items, compare_rows
-from jaxlm.model import LanguageModel, ModelConfig
-from jaxlm.model.params import VOCABULARY_TABLES
+from jaxlm.evaluate import verdict as plain
+from jaxlm.evaluate.verdict import seconds_per_token, verdict
+from jaxlm.model import LanguageModel
 from jaxlm.run.plan import Plan
-from jaxlm.tokenizers import new_token_pieces
 
-Rows = list[dict[str, Any]]
-TIMED_TOKENS, TIMED_ROUNDS = 24, 3
+__all__ = ["reply_scores", "seconds_per_token", "verdict"]
 
 
-def verdict(before: Mapping[str, Any], after: Mapping[str, Any], seconds: tuple[float, float]) -> Rows:
-    """A row for each text that both models were scored on. `seconds` is a decoded token's, for each."""
-    base = {(row["corpus"], row["source"]): row for row in before["scores"] + before.get("replies", [])}
-    rows = []
-    for new in after["scores"] + after["replies"]:
-        if old := base.get((new["corpus"], new["source"])):
-            paired = compare_rows(new, old)
-            rows.append(
-                {
-                    "language": new["source"],
-                    "corpus": new["corpus"],
-                    "before": paired.pop("against"),
-                    "after": new["bits_per_byte"],
-                    **paired,
-                    "trained_on": bool(new.get("trained_on")),
-                    "tokens_before": old["tokens"],
-                    "tokens_after": new["tokens"],
-                    "decode_seconds_before": old["tokens"] * seconds[0],
-                    "decode_seconds_after": new["tokens"] * seconds[1],
-                }
-            )
-    return rows
-
-
-def reply_scores(model: LanguageModel, plan: Plan) -> Rows:
-    """Bits per byte of the held-out replies, as the run lays them out. A base reads new tokens in pieces."""
-    rows, pieces = [], None
-    for name, held_out in plan.store.validation.items():
-        if held_out.scored is None or held_out.paired:
-            continue
-        if pieces is None:  # it compares whole vocabularies, which a run on raw text has no need of
-            pieces = new_token_pieces(model.tokenizer, plan.tokenizer)
-        spans = [slice(*bounds) for bounds in pairwise(held_out.offsets)]
-        is_text = held_out.scored & ~np.isin(held_out.tokens, list(plan.tokenizer.control_tokens.values()))
-        marked = [_spelt(held_out.tokens[span].tolist(), is_text[span].tolist(), pieces) for span in spans]
-        replies = [held_out.tokens[span][is_text[span]].tolist() for span in spans]
-        growth = max(
-            len(ids) - length for (ids, _), length in zip(marked, held_out.lengths.tolist(), strict=True)
-        )
-        scores = score_tokens(model, marked, min(plan.config.row_length + growth, model.config.context))
-        items = Items(
-            totals=[-float(score.log_probs.sum()) / math.log(2) for score in scores],
-            weights=[max(1, len(plan.tokenizer.decode(ids).encode())) for ids in replies],
-            unit="chats",
-            data=plan.record.store,
-            higher_is_better=False,
-        )
-        tokens = sum(len(score.log_probs) for score in scores)
-        figures = {"tokens": tokens, "bits_per_byte": items.value, "items": asdict(items)}
-        rows.append({"corpus": "held-out replies", "source": name, **figures})
-    return rows
-
-
-def _spelt(ids: list[int], scored: list[bool], pieces: Pieces) -> tuple[list[int], list[bool]]:
-    pairs = [(part, flag) for id, flag in zip(ids, scored, strict=True) for part in pieces.get(id, [id])]
-    return [part for part, _ in pairs], [flag for _, flag in pairs]
-
-
-def seconds_per_token(model: LanguageModel, base: ModelConfig) -> tuple[float, float]:
-    """Of the base and of the model, at batch 1 and taking turns.
-
-    Time depends on shapes and not on weights, so the model with the base's vocabulary stands in for the base.
-    """
-    models = [model]
-    if base.vocab_dim < model.config.vocab_dim:
-        tables = {
-            name: model.params[name][: base.vocab_dim] for name in VOCABULARY_TABLES if name in model.params
-        }
-        config = model.config.model_copy(update={"vocab_size": base.vocab_dim})
-        models.insert(0, replace(model, config=config, params=model.params | tables))
-    rounds = [[_seconds_per_token(each) for each in models] for _ in range(TIMED_ROUNDS)]
-    fastest = [min(times) for times in zip(*rounds, strict=True)]  # so not the round that compiles
-    return fastest[0], fastest[-1]
-
-
-def _seconds_per_token(model: LanguageModel) -> float:
-    started = time.perf_counter()
-    (completion,) = generate(model, [[0]], max_new_tokens=TIMED_TOKENS, end_ids=()).completions
-    return (time.perf_counter() - started) / len(completion.ids)
+def reply_scores(model: LanguageModel, plan: Plan) -> plain.Rows:
+    store, length = plan.store, plan.config.row_length
+    return plain.reply_scores(model, store.validation, plan.tokenizer, length, plan.record.store)
