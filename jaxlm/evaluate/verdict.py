@@ -21,11 +21,26 @@ Rows = list[dict[str, Any]]
 TIMED_TOKENS, TIMED_ROUNDS = 24, 3
 
 
-def verdict(before: Mapping[str, Any], after: Mapping[str, Any], seconds: tuple[float, float]) -> Rows:
-    """A row for each text that both models were scored on. `seconds` is a decoded token's, for each."""
+def judge(
+    model: LanguageModel, base: ModelConfig, before: Mapping[str, Any], after: Mapping[str, Any]
+) -> Rows:
+    """The `verdict`, with decoding timed only if the two tokenizers cut some text differently."""
+    rows = verdict(before, after)
+    if all(row["tokens_before"] == row["tokens_after"] for row in rows):
+        return rows
+    return verdict(before, after, seconds_per_token(model, base))
+
+
+def verdict(
+    before: Mapping[str, Any], after: Mapping[str, Any], seconds: tuple[float, float] | None = None
+) -> Rows:
+    """A paired comparison for each text that both models were scored on.
+
+    `seconds` is the time to decode one token, for the base and for the model.
+    """
     base = {(row["corpus"], row["source"]): row for row in before["scores"] + before.get("replies", [])}
     rows = []
-    for new in after["scores"] + after["replies"]:
+    for new in after["scores"] + after.get("replies", []):
         if old := base.get((new["corpus"], new["source"])):
             paired = compare_rows(new, old)
             rows.append(
@@ -38,8 +53,8 @@ def verdict(before: Mapping[str, Any], after: Mapping[str, Any], seconds: tuple[
                     "trained_on": bool(new.get("trained_on")),
                     "tokens_before": old["tokens"],
                     "tokens_after": new["tokens"],
-                    "decode_seconds_before": old["tokens"] * seconds[0],
-                    "decode_seconds_after": new["tokens"] * seconds[1],
+                    "decode_seconds_before": seconds and old["tokens"] * seconds[0],
+                    "decode_seconds_after": seconds and new["tokens"] * seconds[1],
                 }
             )
     return rows

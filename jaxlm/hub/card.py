@@ -12,6 +12,8 @@ from jaxlm.model import LanguageModel
 
 CARD = "README.md"
 LICENSE_KEYS = ("license", "license_name", "license_link")
+INHERITED = ("base", "lineage", *LICENSE_KEYS)
+"""The keys of a base's card that a run records."""
 _FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---", re.DOTALL)
 
 

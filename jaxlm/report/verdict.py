@@ -60,7 +60,9 @@ def verdict_table(rows: Rows) -> list[dict[str, str]]:
             "95% interval": " to ".join(_percent(end, row) for end in row["difference_interval"] or ())
             or "–",
             "Tokens": f"{row['tokens_before']:,} → {row['tokens_after']:,}",
-            "Decode time": f"{row['decode_seconds_before']:,.1f} → {row['decode_seconds_after']:,.1f} s",
+            "Decode time": f"{row['decode_seconds_before']:,.1f} → {row['decode_seconds_after']:,.1f} s"
+            if row["decode_seconds_after"]
+            else "–",
         }
         for row in rows
     ]
