@@ -72,10 +72,9 @@ def show_forecast(screen: Terminal, forecast: Mapping[str, Any]) -> None:
     screen.print(table(["Memory per device", "MiB"], rows))
 
 
-def show_result(screen: Terminal, result: Mapping[str, Any]) -> None:
-    before, has_verdict = result["before"], result.get("verdict") is not None
-    if has_verdict:
-        show_verdict(screen, result)
+def show_result(screen: Terminal, result: Mapping[str, Any], note: str = "") -> None:
+    """The verdict comes last, after the config's `note`, so that it stays on the screen."""
+    before = result["before"]
     if search := result.get("rate_search"):
         trials = f"{len(search['trials'])} trials of {search['steps']:,} steps"
         screen.print(f"\n{trials} chose a learning rate of {search['learning_rate']:.2g}.")
@@ -105,6 +104,10 @@ def show_result(screen: Terminal, result: Mapping[str, Any]) -> None:
     for sample in result["samples"]:
         screen.print(f"  [{sample['prompt']}]{sample['text']}".replace("\n", " ↵ "), soft_wrap=True)
     screen.print(f"\nThe run is in {result['run_dir']}", soft_wrap=True)
+    if note:
+        screen.print("\n" + note, soft_wrap=True)
+    if result.get("verdict") is not None:
+        show_verdict(screen, result)
 
 
 def _parameters(plan: Mapping[str, Any]) -> str:
