@@ -11,7 +11,7 @@ _NAMES = {
     "corpus": ["CorpusConfig", "load_parallel", "read_documents", "read_rows"],
     "tokenizers": ["TokenizerConfig", "build_tokenizer", "chat_rows", "encode_chat", "load_tokenizer"],
     "fertility": ["FertilityConfig", "measure_fertility"],
-    "data": ["Batch", "loss_mask", "pack", "shift", "windows"],
+    "data": ["Batch", "loss_mask", "pack", "pad", "shift", "windows"],
     "model": [
         *("KVCache", "LanguageModel", "ModelConfig", "causal_mask", "cross_entropy", "document_mask"),
         *("forward", "hidden_states", "init_params"),

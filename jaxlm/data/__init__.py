@@ -3,7 +3,7 @@
 from jaxlm.data.batch import Batch, bucket, loss_mask, positions_in_document, shift
 from jaxlm.data.config import DataConfig
 from jaxlm.data.documents import TokenizedDocuments
-from jaxlm.data.layouts import pack, windows
+from jaxlm.data.layouts import pack, pad, windows
 
 __all__ = [
     "Batch",
@@ -12,6 +12,7 @@ __all__ = [
     "bucket",
     "loss_mask",
     "pack",
+    "pad",
     "positions_in_document",
     "shift",
     "windows",

@@ -1,9 +1,9 @@
-"""The one shape in which text reaches a model."""
+"""`Batch`: the five arrays in which token sequences reach a model, and how they are made from ids."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 if TYPE_CHECKING:
     import jax
@@ -28,21 +28,23 @@ class Batch(NamedTuple):
 def shift(
     tokens: Int[Array, "*batch time+1"],
     documents: Int[Array, "*batch time+1"],
-    scored: Bool[Array, "*batch time+1"] | None = None,
+    scored: Shaped[Array, "*batch time+1"] | None = None,
 ) -> Batch:
     """Turn rows of T+1 tokens into inputs and labels. Takes NumPy or JAX arrays, under `jit` too.
 
-    `documents` numbers each token's document, with 0 for padding. `scored` is false for prompts.
+    `documents` numbers each token's document, with 0 for padding. `scored` is false for prompts, or holds
+    each token's real-valued weight as a label.
     """
     xp = documents.__array_namespace__()
     owners = documents[..., :-1]
     segment_ids = xp.where(owners != 0, xp.cumsum(_opens_run(owners) & (owners != 0), axis=-1), 0)
+    weights = xp.where(loss_mask(documents), 1 if scored is None else scored[..., 1:], 0)
     return Batch(
         inputs=tokens[..., :-1].astype(np.int32),
         labels=tokens[..., 1:].astype(np.int32),
         positions=positions_in_document(owners),
         segment_ids=segment_ids.astype(np.int32),
-        weights=loss_mask(documents, scored).astype(np.float32),
+        weights=weights.astype(np.float32),
     )
 
 
@@ -51,7 +53,7 @@ def loss_mask(
 ) -> Bool[Array, "*batch time"]:
     """Whether each label is scored: it is in its input's document, and is neither padding nor prompt."""
     follows = (documents[..., 1:] == documents[..., :-1]) & (documents[..., 1:] != 0)
-    return follows if scored is None else follows & scored[..., 1:]
+    return follows if scored is None else follows & (scored[..., 1:] != 0)
 
 
 def positions_in_document(documents: Int[Array, "*batch time"]) -> Int[Array, "*batch time"]:

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Self
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Int, Shaped
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,8 +16,8 @@ class TokenizedDocuments:
     tokens: Int[np.ndarray, "tokens"]
     """Take slices: for the training split of a large store in a bucket, this is a `RangedArray`."""
     offsets: Int[np.ndarray, "documents+1"]
-    scored: Bool[np.ndarray, "tokens"] | None = None
-    """Whether each token counts as a label. None when all do."""
+    scored: Shaped[np.ndarray, "tokens"] | None = None
+    """Whether each token counts as a label, or its weight as one. None when all count once."""
     text_bytes: int = 0
     paired: bool = False
     """Whether documents 2k and 2k + 1 are the chosen and the rejected side of a preference."""
@@ -28,13 +28,16 @@ class TokenizedDocuments:
 
     @classmethod
     def from_lists(
-        cls, documents: Sequence[Sequence[int]], scored: Sequence[Sequence[bool]] | None = None
+        cls, documents: Sequence[Sequence[int]], scored: Sequence[Sequence[float]] | None = None
     ) -> Self:
+        """From each document's ids, and perhaps a flag or a real-valued loss weight for each of them."""
         lengths = [len(ids) for ids in documents]
-        if scored is not None and [len(flags) for flags in scored] != lengths:
-            raise ValueError("`scored` needs one flag for each token of each document.")
-        return cls(
-            tokens=np.fromiter(chain.from_iterable(documents), np.uint32),
-            offsets=np.cumsum([0, *lengths], dtype=np.int64),
-            scored=None if scored is None else np.fromiter(chain.from_iterable(scored), bool),
-        )
+        weights = None
+        if scored is not None:
+            if [len(each) for each in scored] != lengths:
+                raise ValueError("`scored` needs one flag or weight for each token of each document.")
+            weights = np.array(list(chain.from_iterable(scored)))
+            if not np.isfinite(weights).all():
+                raise ValueError("`scored` holds a weight that is not finite.")
+        tokens = np.fromiter(chain.from_iterable(documents), np.uint32)
+        return cls(tokens, np.cumsum([0, *lengths], dtype=np.int64), weights)

@@ -2,9 +2,9 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol, overload
 
 import numpy as np
 from jaxtyping import Int
@@ -19,6 +19,8 @@ STEPS_AHEAD = 8
 
 Spans = Int[np.ndarray, "spans 2"]
 """Start and stop of stretches of the token stream."""
+Stretch = tuple[TokenizedDocuments, Spans]
+"""Where the tokens of one sequence lie."""
 
 
 class Layout(Protocol):
@@ -132,7 +134,7 @@ def best_fit(spans: Spans, length: int) -> Packed:
     return Packed(pieces[order], np.searchsorted(row_of[order], np.arange(rows + 1)), length)
 
 
-def read_ahead(rows: Sequence[tuple[TokenizedDocuments, Spans]]) -> None:
+def read_ahead(rows: Sequence[Stretch]) -> None:
     """Ask at once for those rows that lie in a bucket, so that `gather` does not wait for each in turn."""
     wanted: defaultdict[RangedArray, list[slice]] = defaultdict(list)
     for documents, spans in rows:
@@ -143,11 +145,11 @@ def read_ahead(rows: Sequence[tuple[TokenizedDocuments, Spans]]) -> None:
         ranged.read_ahead(slices)
 
 
-def gather(rows: Sequence[tuple[TokenizedDocuments, Spans]], length: int, isolate: bool = True) -> Batch:
+def gather(rows: Sequence[Stretch], length: int, isolate: bool = True) -> Batch:
     """Read each row's spans, pad on the right and shift. Unless isolated, a row is one document."""
     read_ahead(rows)
     tokens, owners = np.zeros((2, len(rows), length + 1), np.int64)
-    scored = np.ones(tokens.shape, bool)
+    scored = np.ones(tokens.shape, np.float32)
     for row, (documents, spans) in enumerate(rows):
         if not len(spans):
             continue
@@ -160,6 +162,14 @@ def gather(rows: Sequence[tuple[TokenizedDocuments, Spans]], length: int, isolat
     return shift(tokens, owners, scored)
 
 
+def in_batches(rows: Sequence[Stretch], size: int, length: int, isolate: bool = True) -> Iterator[Batch]:
+    """The sequences in order, `size` to a batch. The last batch is filled up with padding."""
+    for first in range(0, len(rows), size):
+        group = list(rows[first : first + size])
+        padding = [(group[0][0], np.empty((0, 2), int))] * (size - len(group))
+        yield gather(group + padding, length, isolate)
+
+
 def windows(
     tokens: Int[Array, " stream"], documents: Int[Array, " stream"], length: int, stride: int | None = None
 ) -> Batch:
@@ -170,15 +180,50 @@ def windows(
     return shift(xp.pad(tokens, (0, length))[places], xp.pad(documents, (0, length))[places])
 
 
+Ids = Sequence[Sequence[int]]
+Weights = Sequence[Sequence[float]]
+Places = Int[np.ndarray, "batch time"]
+
+
+@overload
+def pack(documents: Ids, length: int, scored: Weights | None = None) -> Batch: ...
+
+
+@overload
 def pack(
-    documents: Sequence[Sequence[int]], length: int, scored: Sequence[Sequence[bool]] | None = None
-) -> Batch:
-    """Documents held in memory, packed best-fit into as many rows as they need."""
+    documents: Ids, length: int, scored: Weights | None = None, *, return_places: Literal[True]
+) -> tuple[Batch, Places]: ...
+
+
+def pack(
+    documents: Ids, length: int, scored: Weights | None = None, *, return_places: bool = False
+) -> Batch | tuple[Batch, Places]:
+    """Pack documents best-fit into as many sequences as they need. `scored` has a flag or weight per token.
+
+    `return_places` adds the index in `documents` of each input's document, with -1 for padding.
+    """
     stream = TokenizedDocuments.from_lists(documents, scored)
     if too_long := long_chats(stream, length):
         raise UserError(
-            f"{len(too_long):,} document(s) with a prompt, such as number {too_long[0]}, do not fit a row of "
-            f"{length:,} tokens. Make the rows longer, or leave those out."
+            f"{len(too_long):,} document(s) with a prompt, such as number {too_long[0]}, do not fit a "
+            f"sequence of {length:,} tokens. Raise the length, or leave those out."
         )
     plan = best_fit(document_spans(stream.offsets), length)
-    return gather([(stream, plan[row]) for row in range(len(plan))], length)
+    batch = gather([(stream, plan[row]) for row in range(len(plan))], length)
+    if not return_places:
+        return batch
+    places = np.full(batch.inputs.shape, -1)
+    for row in range(len(plan)):
+        owners = np.searchsorted(stream.offsets, places_of(plan[row])[:length], side="right") - 1
+        places[row, : len(owners)] = owners
+    return batch, places
+
+
+def pad(documents: Ids, length: int, scored: Weights | None = None) -> Batch:
+    """One sequence for each document, in order and padded on the right, so that the shape is known ahead."""
+    stream = TokenizedDocuments.from_lists(documents, scored)
+    if (stream.lengths > length + 1).any():
+        raise UserError(
+            f"A document has {stream.lengths.max():,} tokens, for a length of {length:,}. Raise it."
+        )
+    return gather([(stream, span[None]) for span in document_spans(stream.offsets)], length)

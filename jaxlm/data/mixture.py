@@ -12,7 +12,7 @@ from jaxtyping import Float
 from jaxlm.data.batch import Batch, bucket
 from jaxlm.data.config import DataConfig
 from jaxlm.data.documents import TokenizedDocuments
-from jaxlm.data.layouts import STEPS_AHEAD, Spans, gather, read_ahead
+from jaxlm.data.layouts import STEPS_AHEAD, Stretch, gather, read_ahead
 from jaxlm.data.sources import Source, lay_out
 from jaxlm.errors import UserError
 from jaxlm.languages import language_label
@@ -20,8 +20,6 @@ from jaxlm.storage.ranges import RangedArray
 
 POOL_STEPS = 32
 """With length buckets, the rows of this many steps are sorted by length together."""
-
-Row = tuple[TokenizedDocuments, Spans]
 
 
 @dataclass(frozen=True)
@@ -71,13 +69,13 @@ class Mixture:
             read_ahead(self.rows(step + STEPS_AHEAD)[mine])
         return gather(rows[mine], length, self.config.isolate)
 
-    def rows(self, step: int) -> list[Row]:
+    def rows(self, step: int) -> list[Stretch]:
         """Where each row of a step comes from. No token is read yet."""
         if self.config.layout == "buckets":
             return self._pool(step // POOL_STEPS)[step % POOL_STEPS]
         return [self._rows[step * self.batch_size + row] for row in range(self.batch_size)]
 
-    def _sorted_pool(self, pool: int) -> list[list[Row]]:
+    def _sorted_pool(self, pool: int) -> list[list[Stretch]]:
         count = POOL_STEPS * self.batch_size
         rows = sorted((self._rows[pool * count + row] for row in range(count)), key=_size)
         order = np.random.default_rng([self.seed, pool]).permutation(POOL_STEPS)
@@ -113,7 +111,7 @@ def _shuffled(source: Source, seed: int) -> grain.MapDataset:
     return order.repeat().map(lambda row: (source.documents, source.layout[row]))
 
 
-def _size(row: Row) -> int:
+def _size(row: Stretch) -> int:
     return int(np.diff(row[1]).sum())
 
 

@@ -9,7 +9,16 @@ import numpy as np
 from jaxlm.data.batch import Batch
 from jaxlm.data.config import DataConfig
 from jaxlm.data.documents import TokenizedDocuments
-from jaxlm.data.layouts import Layout, Windows, best_fit, document_spans, gather, long_chats, one_per_row
+from jaxlm.data.layouts import (
+    Layout,
+    Stretch,
+    Windows,
+    best_fit,
+    document_spans,
+    in_batches,
+    long_chats,
+    one_per_row,
+)
 from jaxlm.errors import UserError
 
 PACKING_KEYS = {"layout", "isolate", "drop_long_chats"}
@@ -81,13 +90,15 @@ def _windows(name: str, documents: TokenizedDocuments, stride: int, length: int)
     return Windows(len(documents.tokens), length, stride)
 
 
+def every_sequence(split: Mapping[str, TokenizedDocuments], config: DataConfig, length: int) -> list[Stretch]:
+    """Sequences that hold every label of a split exactly once, in order."""
+    unstrided = config.model_copy(update={"stride": None})
+    sources = [lay_out(name, documents, unstrided, length) for name, documents in split.items()]
+    return [(source.documents, source.layout[row]) for source in sources for row in range(len(source.layout))]
+
+
 def single_pass(
     split: Mapping[str, TokenizedDocuments], config: DataConfig, length: int, batch_size: int
 ) -> Iterator[Batch]:
-    """Every label of a split exactly once, in order. The last batch is filled up with padding."""
-    unstrided = config.model_copy(update={"stride": None})
-    sources = [lay_out(name, documents, unstrided, length) for name, documents in split.items()]
-    rows = [(source.documents, source.layout[row]) for source in sources for row in range(len(source.layout))]
-    rows += [(documents, np.empty((0, 2), int)) for documents, _ in rows[:1]] * (-len(rows) % batch_size)
-    for first in range(0, len(rows), batch_size):
-        yield gather(rows[first : first + batch_size], length, config.isolate)
+    """One epoch over a split, in order."""
+    return in_batches(every_sequence(split, config, length), batch_size, length, config.isolate)

@@ -6,8 +6,8 @@ from jaxlm.adapt.vocabulary import grow_vocabulary
 from jaxlm.config import Trust
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, Params
+from jaxlm.model.params import weights_fingerprint
 from jaxlm.progress import console
-from jaxlm.run.borrowing import weights_fingerprint
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base, RunFolder
 from jaxlm.run.identity import settings_identity

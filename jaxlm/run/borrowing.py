@@ -5,33 +5,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import jax
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
-from jaxtyping import Array, Float, UInt32
 
 from jaxlm.errors import UserError
 from jaxlm.model import Params
+from jaxlm.model.params import weights_fingerprint
 from jaxlm.run.folder import RunFolder
-from jaxlm.storage import fingerprint
 from jaxlm.storage.places import is_url
 
 if TYPE_CHECKING:
     from jaxlm.train.checkpoints import Borrowed
-
-
-def weights_fingerprint(params: Params) -> str:
-    """Summed on the devices in integers, so that it is the same on any mesh."""
-
-    def checksum(leaf: Float[Array, "..."]) -> UInt32[Array, ""]:
-        bits = leaf.astype(jnp.float32).view(jnp.uint32)
-        places = sum(
-            jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis) << 12 * axis for axis in range(leaf.ndim)
-        )
-        return jnp.sum((bits ^ bits >> 15) * (2 * places + 1), dtype=jnp.uint32)
-
-    sums = jax.device_get(jax.jit(lambda tree: jax.tree.map(checksum, tree))(params))
-    return fingerprint({name: int(total) for name, total in flatten_dict(sums, sep="/").items()})
 
 
 def shared_names(first: Params, base: Params, frozen: frozenset[str]) -> tuple[str, ...]:

@@ -1,11 +1,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxlm.data import pack, shift, windows
+from jaxlm.data import pack, pad, shift, windows
 from jaxlm.data.layouts import Windows
+from jaxlm.errors import UserError
 from jaxlm.model import Mask
 
 BOS, EOS, ME, LIKE, CAT, FISH = range(1, 7)
@@ -101,3 +103,21 @@ def test_masks_and_positions_match_a_plain_loop(owners, window):
         assert np.flatnonzero(reads[query]).tolist() == own[-(window or 8) :]
         assert batch.positions[0, query] == len(own) - 1
         assert batch.weights[0, query] == (owners[query + 1] == owners[query])
+
+
+def test_pack_keeps_real_weights_and_says_where_each_document_went():
+    documents, weights = [[8, 9], [1, 2, 3, 4, 5], [5, 6, 7]], [[0, -1.5], [1] * 5, [0, 0.5, 2]]
+    batch, places = pack(documents, 5, weights, return_places=True)
+    assert places.tolist() == [[1, 1, 1, 1, 1], [2, 2, 2, 0, 0]]
+    for index in range(3):
+        mine = (places == index) & (batch.weights != 0)
+        assert batch.labels[mine].tolist() == documents[index][1:]
+        assert batch.weights[mine].tolist() == weights[index][1:]
+
+
+def test_pad_gives_each_document_its_own_sequence_in_order():
+    batch = pad([[8, 9], [], [5, 6, 7]], 2, [[0, -1.5], [], [0, 0, 2]])
+    assert batch.weights.tolist() == [[-1.5, 0], [0, 0], [0, 2]]
+    assert batch.inputs[2].tolist() == [5, 6]
+    with pytest.raises(UserError, match="has 4 tokens"):
+        pad([[1, 2, 3, 4]], 2)
