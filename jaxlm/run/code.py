@@ -1,17 +1,14 @@
-"""Users' own code: where settings name it, and whether it has been edited."""
+"""Users' own code: finding it in settings, and fingerprinting it as part of a run's identity."""
 
 import ast
-import dis
 import importlib.util
 import inspect
 import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import jax
@@ -23,6 +20,8 @@ from jaxlm.storage import fingerprint
 CODE_KEYS = re.compile(
     r"\.(model\.(attention|block|parts\..+\.code)|optimizer\.name|train\.(loss|trackers)|evaluate\.custom)$"
 )
+OBJECTIVE_CODE = re.compile(r"\.objective\.[^=]+=[^\W\d][\w.]*:[^\W\d][\w.]*$")
+"""An objective's options are its own, so any that reads as `module:object` counts, such as a reward."""
 TASK_CODE = re.compile(r"\.evaluate\.(include_path=.+|run_generated_code=.+|tasks=.+\.ya?ml)$", re.I)
 """Tasks of lm-evaluation-harness can bring code too."""
 INSTALLED = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
@@ -39,22 +38,26 @@ def named_code(settings: Any, key: str = "") -> Iterator[str]:
     elif isinstance(settings, list | tuple):
         for value in settings:
             yield from named_code(value, key)
-    elif isinstance(settings, str) and ":" in settings and CODE_KEYS.search(key):
+    elif isinstance(settings, str) and _is_code(key, settings):
         yield settings
-    elif settings and TASK_CODE.search(setting := f"{key}={settings}"):
-        yield f"of {setting[1:]}"
+    elif settings and TASK_CODE.search(f"{key}={settings}"):
+        yield f"of {key[1:]}={settings}"
+
+
+def _is_code(key: str, value: str) -> bool:
+    return bool((":" in value and CODE_KEYS.search(key)) or OBJECTIVE_CODE.search(f"{key}={value}"))
 
 
 def code_fingerprints(names: Iterable[str]) -> dict[str, str]:
-    """By module: those named, and all of the user's own that they import. Comments and layout do not count.
+    """Fingerprint the named objects' modules, and all of the user's own that those import.
 
-    It imports them, so check the trust first.
+    Comments and layout do not count. It imports them, so check the trust first.
     """
     found: dict[str, str] = {}
     for name in names:
         named, module = import_object(name), name.partition(":")[0]
         if module == "__main__" and not hasattr(sys.modules[module], "__file__"):
-            found[name] = fingerprint(_notebook_source(named, set()))
+            found[f"{name} in the notebook"] = fingerprint(_notebook_source(named, set()))
         _add_module(module, module.partition(".")[0], found)
     if edited_modules(_last_fingerprints, found):  # and reloaded, but `jit` holds traces of the old code
         jax.clear_caches()
@@ -63,12 +66,12 @@ def code_fingerprints(names: Iterable[str]) -> dict[str, str]:
 
 
 def edited_modules(stored: dict[str, str] | None, current: dict[str, str]) -> list[str]:
-    """A run of the first format stored none, so nothing is known of its code."""
+    """The modules whose fingerprints differ. One that only one side knows does not count."""
     return [name for name, known in (stored or {}).items() if current.get(name, known) != known]
 
 
 def _notebook_source(value: Any, seen: set[int]) -> Any:
-    """With the notebook's functions, classes and constants that it uses. Python's prompt keeps no source."""
+    """The syntax of a notebook's class or function, and of the functions, classes and constants it uses."""
     if isinstance(value, int | float | str):
         return repr(value)
     if isinstance(value, tuple):
@@ -79,19 +82,17 @@ def _notebook_source(value: Any, seen: set[int]) -> Any:
     if isinstance(value, type):
         members = [item for item in vars(value).items() if callable(item[1]) or not item[0].startswith("_")]
         return _notebook_source((*value.__bases__, *members), seen)
-    if inspect.isfunction(function := inspect.unwrap(value)):
-        with suppress(OSError):
-            used = tuple(map(function.__globals__.get, _global_names(function.__code__)))
-            return [inspect.getsource(function), _notebook_source(used, seen)]
-    return None
-
-
-def _global_names(code: CodeType) -> Iterator[str]:
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            yield instruction.argval
-        elif isinstance(instruction.argval, CodeType):
-            yield from _global_names(instruction.argval)
+    function = inspect.unwrap(value)
+    if not inspect.isfunction(function):
+        return None
+    try:
+        source = inspect.getsource(function)
+        tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
+    except (OSError, SyntaxError):  # Python's prompt keeps no source
+        return None
+    names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    used = tuple(map(function.__globals__.get, sorted(names.difference(function.__code__.co_varnames))))
+    return [_syntax(tree), _notebook_source(used, seen)]
 
 
 def _add_module(name: str, package: str, found: dict[str, str]) -> None:
@@ -141,7 +142,7 @@ def _syntax(node: Any) -> Any:
 
 
 def _require_current(spec: ModuleSpec, source: str) -> None:
-    """Python goes on running a module as it first read it, which the file's fingerprint would belie."""
+    """Refuse a module that was edited after its import, since Python still runs the old code."""
     first_spec, first_source = _imported.get(spec.name, (None, None))
     if spec is first_spec and source != first_source:
         raise UserError(

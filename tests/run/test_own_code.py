@@ -14,7 +14,7 @@ from flax.traverse_util import flatten_dict
 import jaxlm
 from jaxlm.config import import_object
 from jaxlm.errors import UserError
-from jaxlm.run.code import code_fingerprints
+from jaxlm.run.code import code_fingerprints, named_code
 from jaxlm.run.trackers import Tracker
 from jaxlm.studies.sweep import sweep_cells
 
@@ -92,9 +92,17 @@ def test_a_notebooks_class_is_known_by_its_defaults_and_by_what_it_uses(monkeypa
 
     cell = PART.replace("from my_helper import SCALE", "BASE = 2\ndef scale():\n    return BASE + 3")
     cell = cell.replace("SCALE", "scale()")
-    assert known_as(cell) == known_as(cell + "gain = 7")
+    assert (
+        known_as(cell) == known_as(cell + "gain = mean = 7") == known_as(cell.replace("+ 3", "+ 3  # a note"))
+    )
     for old, new in ("int = 1", "int = 5"), ("BASE = 2", "BASE = 5"), ("+ 3", "+ 5"), ("ones", "zeros"):
         assert known_as(cell.replace(old, new)) != known_as(cell)
+
+
+def test_an_objectives_code_is_found_among_its_options():
+    options = {"name": "my.grpo:Grpo", "reward": "my_reward:length", "prompt": "Say: hi", "at": "12:30"}
+    settings = {"objective": options | {"teacher": "gs://bucket/run"}, "note": "a:b"}
+    assert list(named_code(settings)) == ["my.grpo:Grpo", "my_reward:length"]
 
 
 def test_options_are_swept_and_checked_before_any_run(part):
