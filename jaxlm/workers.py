@@ -53,7 +53,7 @@ def parallel_map(
 
 
 def in_order(futures: Iterable[Future[Result]], ahead: Callable[[], int]) -> Iterator[Result]:
-    """Their results. Lazy `futures` are submitted only so far ahead of the result that is waited for."""
+    """Yield results in order. Lazy `futures` are submitted only so far `ahead` of the one waited for."""
     waiting: deque[Future[Result]] = deque()
     for future in futures:
         waiting.append(future)
@@ -73,7 +73,7 @@ def _on_threads(function: Callable[[Input], Result], inputs: Iterable[Input], co
 
 
 def _on_cores(function: Callable[[Input], Result], inputs: Iterator[Input], helpers: int) -> Iterator[Result]:
-    """This process is one of the workers. loky spawns the others without importing the caller's script."""
+    """Map on this process and its helpers, which loky spawns without importing the caller's script."""
     ahead = deque(islice(inputs, WORTH_STARTING if helpers else 0))
     if len(ahead) < WORTH_STARTING:
         yield from map(function, chain(ahead, inputs))
@@ -106,7 +106,7 @@ def _on_cores(function: Callable[[Input], Result], inputs: Iterator[Input], help
 
 
 def _call_here(function: Callable[[Input], Result], item: Input) -> Future[Result]:
-    """An error waits for its turn, so that the first in the input is the one reported."""
+    """Run in this process. An error waits its turn, so that the first in the input is the one reported."""
     result: Future[Result] = Future()
     try:
         result.set_result(function(item))
@@ -134,7 +134,7 @@ def _call(item: Any) -> Any:
 def _on_cluster(
     function: Callable[[Input], Result], inputs: Iterator[Input], address: str
 ) -> Iterator[Result]:
-    """The function and the inputs travel inside tasks, so the scheduler can run a lost worker's again."""
+    """Map on Dask. The function and inputs travel inside tasks, so a lost worker's tasks can run again."""
     try:
         from distributed import Client, KilledWorker
     except ImportError as error:
@@ -163,5 +163,5 @@ def _on_cluster(
 
 
 def _call_pickled(function: Callable[[Any], Result], item: bytes) -> Result:
-    """Pickled, since Dask would search a list of records for tasks."""
+    """The item is pickled, since Dask would search a list of records for tasks."""
     return function(pickle.loads(item))

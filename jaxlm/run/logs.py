@@ -16,7 +16,7 @@ METRICS = "metrics.jsonl"
 
 
 class Logs:
-    """Only the first host writes."""
+    """A run's metrics log. Only the first host writes it."""
 
     def __init__(self, place: Place) -> None:
         self._place, self._board = place, TensorBoard(place)
@@ -38,7 +38,7 @@ class Logs:
     def writing(
         self, after: int | None, settings: dict[str, Any], trackers: Sequence[Tracker] = ()
     ) -> Iterator[None]:
-        """Forgets what was logged `after` the checkpoint that a run resumes from, since it will be again."""
+        """Start the trackers. Lines `after` the step that a run resumes from are dropped, as they recur."""
         with ExitStack() as started:
             if is_first_host():
                 kept = [] if after is None else [line for line in self.read() if line["step"] <= after]

@@ -1,4 +1,4 @@
-"""Where the lines of `metrics.jsonl` also go: TensorBoard, and any tracker of the user's own."""
+"""Experiment trackers, which get each line of `metrics.jsonl`: TensorBoard, and any of the user's own."""
 
 import io
 import time
@@ -15,7 +15,7 @@ Line = dict[str, Any]
 
 
 class Tracker(Protocol):
-    """Only the first host calls it. A subclass may leave out what it does not need."""
+    """An experiment tracker, called on the first host. A subclass may leave out what it does not need."""
 
     def start(self, run: str, settings: dict[str, Any], earlier: Sequence[Line]) -> None:
         """Training begins in the folder `run`, or resumes after the `earlier` lines."""

@@ -15,7 +15,7 @@ SETTLED_SECONDS = 2
 
 
 def file_stamp(path: Path | str) -> tuple[int, int, int, int]:
-    """Changes whenever the file is written or replaced, even if its modification time is put back."""
+    """A stamp that changes whenever the file is written, even if its modification time is put back."""
     status = Path(path).stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
@@ -31,7 +31,7 @@ def file_digest(path: Path | str) -> str:
 
 
 def remembered(paths: Sequence[Path], digest: Callable[[], str]) -> str:
-    """`digest()`, which depends on these files alone, from the cache if none has been touched since."""
+    """Cache `digest()`, which depends on these files alone, for as long as none of them is touched."""
     stamps = [file_stamp(path) for path in paths]
     is_settled = all(time.time() - changed / 1e9 > SETTLED_SECONDS for _, _, changed, _ in stamps)
     if not is_settled or sum(size for size, *_ in stamps) < WORTH_REMEMBERING_BYTES:

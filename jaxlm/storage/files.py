@@ -1,4 +1,4 @@
-"""Writes that happen whole or not at all."""
+"""Atomic writes, which happen whole or not at all."""
 
 import os
 import shutil

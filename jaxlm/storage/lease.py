@@ -1,4 +1,4 @@
-"""A lock for object storage, which has none. It compares no clocks.
+"""A lease with heartbeats, as a lock on object storage. It compares no clocks.
 
 Each holder creates the next numbered object, which only one can do, and rewrites it every few seconds.
 A newcomer watches the last one: if it changes, the holder lives.
@@ -22,7 +22,7 @@ class Lease:
     def __init__(self, files: AbstractFileSystem, folder: str) -> None:
         self._files, self._folder, self._number = files, folder, 0
         self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, daemon=True)
+        self._heartbeat = threading.Thread(target=self._beat, daemon=True)
 
     def take(self) -> bool:
         last = max((int(key.rpartition("/")[2]) for key in self._files.find(self._folder)), default=0)
@@ -33,27 +33,29 @@ class Lease:
             self._files.pipe_file(self._key(self._number), b"0", mode="create")
         except FileExistsError:
             return False
-        self._heart.start()
+        self._heartbeat.start()
         return True
 
     def is_lost(self) -> bool:
-        """A holder that was only suspended, or cut off, must not write again."""
+        """Whether another has taken over, as when this holder was suspended or cut off."""
         return self._files.exists(self._key(self._number + 1))
 
     def release(self) -> None:
         self._released.set()
-        self._heart.join()
+        self._heartbeat.join()
         self._write(RELEASED)
 
     def _is_alive(self, number: int) -> bool:
-        if (first := self._files.cat_file(self._key(number))) == RELEASED:
+        first = self._files.cat_file(self._key(number))
+        if first == RELEASED:
             return False
         console.print(
             f"Watching for up to {SILENT_BEATS * BEAT_SECONDS:.0f} s whether the last run is alive."
         )
         for _ in range(SILENT_BEATS):
             time.sleep(BEAT_SECONDS)
-            if (now := self._files.cat_file(self._key(number))) != first:
+            now = self._files.cat_file(self._key(number))
+            if now != first:
                 return now != RELEASED
         return False
 

@@ -2,12 +2,11 @@
 
 import re
 import shutil
-from collections.abc import Callable, Container, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import filelock
 import fsspec
@@ -16,7 +15,6 @@ import numpy as np
 from jaxlm.errors import UserError
 from jaxlm.progress import progress_bar
 from jaxlm.storage import digests
-from jaxlm.storage.checksums import Listed, as_listed, checksums_of
 from jaxlm.storage.lease import Lease
 from jaxlm.storage.ranges import Range, RangeCache, RangedArray
 from jaxlm.storage.records import Damaged
@@ -28,8 +26,29 @@ HELD_BYTES = 1 << 26
 DIGEST_NOTE = ".verified"
 
 
+class Listed(NamedTuple):
+    """What is known of a file without reading it."""
+
+    size: int
+    checksum: str | None = None
+    """The service's own: `crc32c:BASE64` on Google Cloud Storage, and else `etag:TAG`."""
+
+    @property
+    def has_crc(self) -> bool:
+        """A CRC follows from the content. An ETag may change when the object is copied or its metadata is."""
+        return (self.checksum or "").startswith("crc32c:")
+
+
+def as_listed(details: Mapping[str, Any]) -> Listed:
+    """Convert fsspec's description of an object."""
+    if crc := details.get("crc32c"):
+        return Listed(details["size"], f"crc32c:{crc}")
+    tag = details.get("ETag") or details.get("etag")
+    return Listed(details["size"], tag and "etag:" + tag.strip('"'))
+
+
 class Place:
-    """A folder on a disk, which all hosts share. Its files are where they belong already."""
+    """A folder on a disk that all hosts share, where fetching and publishing have nothing to do."""
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -48,7 +67,7 @@ class Place:
         return self.path / name
 
     def describe(self, name: str) -> Listed | None:
-        """None if there is no such file."""
+        """A file's size and listed checksum, or None if there is no such file."""
         path = self.path / name
         return Listed(path.stat().st_size) if path.is_file() else None
 
@@ -58,14 +77,8 @@ class Place:
         files = (path for path in top.rglob("*") if path.is_file())
         return {path.relative_to(top).as_posix(): Listed(path.stat().st_size) for path in files}
 
-    def read_checksums(self, folder: str, files: Sequence[str]) -> dict[str, tuple[str, str]]:
-        """Each file's fingerprint and CRC32C, from reading it through."""
-        with ThreadPoolExecutor(8) as pool:
-            found = pool.map(lambda file: checksums_of(self._pieces(f"{folder}/{file}")), files)
-        return dict(zip(files, found, strict=True))
-
     def remembered(self, names: Sequence[str], digest: Callable[[], str]) -> str:
-        """`digest()`, which depends on these files alone, from a note if none has changed since."""
+        """Cache `digest()`, which depends on these files alone, for as long as none of them changes."""
         return digests.remembered([self.path / name for name in names], digest)
 
     def array(self, name: str, dtype: Any) -> Any:
@@ -76,7 +89,7 @@ class Place:
         """Make what this host has written there visible to others."""
 
     def require_claim(self) -> None:
-        """Refuse to go on if this process had claimed the folder, and another has taken it over."""
+        """Raise if this process had locked the folder, and another has taken it over."""
 
     def drop_copy(self, name: str) -> None:
         """Free the room that fetching or publishing took on this host."""
@@ -88,7 +101,7 @@ class Place:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Hold the folder. The system frees the lock of a dead process, so that blocks no restart."""
+        """Lock the folder. The system frees the lock of a dead process, so that blocks no restart."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
@@ -97,7 +110,7 @@ class Place:
         with lock:
             yield
 
-    def _pieces(self, name: str) -> Iterator[bytes]:
+    def pieces(self, name: str) -> Iterator[bytes]:
         with (self.path / name).open("rb") as file:
             yield from iter(lambda: file.read(PIECE_BYTES), b"")
 
@@ -131,7 +144,7 @@ class Bucket(Place):
         return sorted(name for name in names if name and not name.startswith("."))
 
     def fetch(self, name: str, only: Container[str] | None = None) -> Path:
-        """What the copy holds already is not read again. Of a folder, it may take `only` some files."""
+        """Download a file or folder, or `only` some of its files, unless the local copy has them."""
         with self._explained():
             top = f"{self._root}/{name}".rstrip("/")
             found = self._files.find(top, detail=True)
@@ -146,7 +159,8 @@ class Bucket(Place):
 
     def describe(self, name: str) -> Listed | None:
         with self._explained(), suppress(FileNotFoundError):
-            if (details := self._files.info(f"{self._root}/{name}"))["type"] == "file":
+            details = self._files.info(f"{self._root}/{name}")
+            if details["type"] == "file":
                 return as_listed(details)
         return None
 
@@ -157,7 +171,7 @@ class Bucket(Place):
         return {key.removeprefix(f"{top}/"): as_listed(found[key]) for key in found if key[-1] != "/"}
 
     def remembered(self, names: Sequence[str], digest: Callable[[], str]) -> str:
-        """One note lies beside the files, for all machines. Another is local, for a read-only bucket."""
+        """Cache the digest beside the files, for all machines, and locally, for a read-only bucket."""
         stamps = [self.describe(name) for name in names]
         if not all(stamp and stamp.checksum for stamp in stamps):
             return digest()
@@ -198,7 +212,7 @@ class Bucket(Place):
         return array[:] if opened.size <= HELD_BYTES else array
 
     def publish(self, *names: str) -> None:
-        """A file appears whole or not at all. A folder appears file by file."""
+        """Upload files or folders. A file appears whole or not at all, and a folder file by file."""
         self.require_claim()
         tops = [self.path / name for name in names]
         if files := [path for top in tops for path in (top, *top.rglob("*")) if path.is_file()]:
@@ -236,9 +250,10 @@ class Bucket(Place):
                     f"Another run took over {self} while this one was silent. Let that one go on."
                 )
 
-    def _pieces(self, name: str) -> Iterator[bytes]:
+    def pieces(self, name: str) -> Iterator[bytes]:
         with self._explained():
-            size = self._files.size(key := f"{self._root}/{name}")
+            key = f"{self._root}/{name}"
+            size = self._files.size(key)
             for start in range(0, size, PIECE_BYTES):
                 yield self._files.cat_file(key, start=start, end=min(start + PIECE_BYTES, size))
 

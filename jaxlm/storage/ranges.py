@@ -13,13 +13,13 @@ CACHE_BYTES = 1 << 28
 BYTES_PER_ENTRY = 256
 """Roughly what Python spends on a cached range beside its content."""
 REQUESTS_AT_ONCE = 32
-"""Each is for all the ranges of a part of a batch."""
+"""One request covers all the ranges of a host's part of a batch."""
 
 Range = tuple[int, int]
 
 
 class RangeCache:
-    """The latest ranges of one file, whether they have arrived or are still on their way."""
+    """An LRU cache of one file's byte ranges, including those still on their way."""
 
     def __init__(self, read: Callable[[Sequence[Range]], list[bytes]]) -> None:
         self._read, self._readers = read, ThreadPoolExecutor(REQUESTS_AT_ONCE)
@@ -27,7 +27,7 @@ class RangeCache:
         self._bytes, self._lock = 0, threading.Lock()
 
     def request(self, ranges: Sequence[Range]) -> list[tuple[Future[list[bytes]], int]]:
-        """For each range, the reply that will hold it and its number there. It does not wait."""
+        """Start reading ranges. Returns, for each, the future reply that will hold it and its index there."""
         with self._lock:
             if missing := [each for each in dict.fromkeys(ranges) if each not in self._entries]:
                 reply = self._readers.submit(self._read, missing)
@@ -52,7 +52,7 @@ class RangedArray:
     cache: RangeCache
     dtype: np.dtype
     items: range
-    """Those of the file that it covers."""
+    """The indices in the file that it covers."""
 
     def __len__(self) -> int:
         return len(self.items)
@@ -60,7 +60,8 @@ class RangedArray:
     def __getitem__(self, span: slice) -> np.ndarray:
         if not isinstance(span, slice) or span.step not in (None, 1):
             raise TypeError("An array in a bucket is read in slices, such as tokens[start:stop].")
-        if not (ranges := self._ranges([span])):
+        ranges = self._ranges([span])
+        if not ranges:
             return np.empty(0, self.dtype)
         ((reply, number),) = self.cache.request(ranges)
         return np.frombuffer(reply.result()[number], self.dtype)
@@ -69,7 +70,7 @@ class RangedArray:
         return np.array(self[:], dtype, copy=copy)
 
     def take(self, indices: np.ndarray, mode: str = "raise") -> np.ndarray:
-        """As NumPy's. Each run of neighbours is one range."""
+        """As `np.take`, reading each run of consecutive indices as one range."""
         if mode == "wrap":
             indices = indices % len(self)
         elif not ((indices >= 0) & (indices < len(self))).all():

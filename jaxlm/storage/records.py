@@ -1,4 +1,4 @@
-"""JSON that says what it is, and in which version of that format."""
+"""Versioned JSON records, which name their format."""
 
 import json
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ class Damaged(UserError):
 
 
 def write_record(path: Path, kind: str, version: int, content: dict[str, Any], checked: bool = False) -> None:
-    """A `checked` record carries a checksum, so that any later change to it is noticed."""
+    """Write a record atomically. A `checked` one carries a checksum, so that any later edit is noticed."""
     record = {"format": f"jaxlm.{kind}", "version": version, **content}
     if checked:
         record[CHECKSUM] = fingerprint(json.loads(json.dumps(content)))
@@ -27,7 +27,7 @@ def write_record(path: Path, kind: str, version: int, content: dict[str, Any], c
 
 
 def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
-    """What `write_record` stored, migrated to `version`. Another kind, or a newer version, is refused."""
+    """Read a record, migrated to `version`. Another kind, or a newer version, is refused."""
     try:
         record = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
@@ -37,7 +37,8 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
     if not isinstance(record, dict) or record.pop("format", None) != f"jaxlm.{kind}":
         raise Damaged(f"{path} is not a jaxlm {kind} file. Check the path.")
     with as_damage(path):
-        if (found := record.pop("version")) > version:
+        found = record.pop("version")
+        if found > version:
             raise UserError(
                 f"{path} has format version {found}, and this jaxlm reads {version}. Upgrade jaxlm."
             )
@@ -50,7 +51,7 @@ def read_record(path: Path, kind: str, version: int) -> dict[str, Any]:
 
 @contextmanager
 def as_damage(name: object) -> Iterator[None]:
-    """Wrap the code that takes a record apart: a missing key or a wrong type is the file's fault."""
+    """Report a missing key or a wrong type, met while taking a record apart, as damage to its file."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:

@@ -1,4 +1,4 @@
-"""On CPU, XLA asks `malloc` for all of a step's scratch memory, in one block, at every step."""
+"""Tuning glibc's allocator. On CPU, XLA allocates all of a step's scratch memory anew at every step."""
 
 import ctypes
 import platform

@@ -1,13 +1,13 @@
-"""Where Orbax writes and reads a checkpoint's arrays.
+"""Writing and reading a checkpoint's arrays with Orbax.
 
-It reaches a disk and `gs://` by itself. It has no driver for other buckets, so there each host works in a
-folder of its own, and moves only its own chunks.
+Orbax reaches a disk and `gs://` by itself. For other buckets, each host stages its own shards on its disk.
 """
 
 import itertools
 import json
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -17,22 +17,41 @@ from etils.epath.backend import fsspec_backend
 
 from jaxlm.storage import fingerprint_file
 from jaxlm.storage.places import Bucket, Place
+from jaxlm.train.hosts import Gather
 
-Gather = Callable[[Any], list[Any]]
 ARRAY_HEADER = ".zarray"
 
 
 class DirectArrays:
-    """One folder for all hosts. Each writes under `ocdbt.process_N/`, and the first writes the index."""
+    """Arrays in one folder that all hosts write to, in Orbax's OCDBT layout."""
 
     primary_host: int | None = 0
 
     def __init__(self, place: Place) -> None:
         self.place = place
+        self._writers: dict[str, ocp.AsyncCheckpointer] = {}
 
-    def writer(self, item: str) -> ocp.AsyncCheckpointer:
+    def start_writing(self, name: str, items: Mapping[str, Any]) -> None:
+        """Copy each pytree to host memory, and write it to `name/ITEM` in the background."""
+        for item, tree in items.items():
+            if item not in self._writers:
+                self._writers[item] = self._writer(f"{PurePosixPath(name).parent.name}-{item}")
+            # Forced, since a bucket with real folders keeps those of a removed step, though empty.
+            self._writers[item].save(self._address(f"{name}/{item}"), ocp.args.PyTreeSave(tree), force=True)
+
+    def finish_writing(self, name: str, gather: Gather) -> dict[str, str]:
+        """Wait until this host's files are in place. Returns any fingerprints taken on the way."""
+        with ExitStack() as writers:  # all of them end, even if one fails
+            for writer in self._writers.values():
+                writers.callback(writer.wait_until_finished)
+        return {}
+
+    def read(self, name: str, like: Any) -> Any:
+        return _restore(self._address(name), like)
+
+    def _writer(self, barrier: str) -> ocp.AsyncCheckpointer:
         hosts = ocp.options.MultiprocessingOptions(
-            primary_host=self.primary_host, barrier_sync_key_prefix=item
+            primary_host=self.primary_host, barrier_sync_key_prefix=barrier
         )
         arrays = ocp.type_handlers.ArrayHandler(primary_host=self.primary_host, use_replica_parallel=False)
         types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays))
@@ -46,32 +65,25 @@ class DirectArrays:
             multiprocessing_options=hosts,
         )
 
-    def address(self, name: str) -> str:
-        """As Orbax is given it."""
+    def _address(self, name: str) -> str:
         if isinstance(self.place, Bucket):
             # Orbax's client keeps listings, which know nothing of what other hosts write or jaxlm removes.
             fsspec_backend.fs(str(self.place)).invalidate_cache()
         return f"{self.place}/{name}"
 
-    def deliver(self, name: str, gather: Gather) -> dict[str, str]:
-        """Put what Orbax has written in its place. Returns any fingerprints taken on the way."""
-        return {}
-
-    def read(self, name: str, like: Any) -> Any:
-        return _restore(self.address(name), like)
-
 
 class StagedArrays(DirectArrays):
-    """A file for each chunk, which is an array's shard as it was saved."""
+    """Arrays that pass through each host's disk, as Zarr with a file for each shard."""
 
     primary_host = None
     place: Bucket
 
-    def address(self, name: str) -> str:
+    def _address(self, name: str) -> str:
         return str(self.place.path / name)
 
-    def deliver(self, name: str, gather: Gather) -> dict[str, str]:
-        """Every host has written the headers. The first that has a file uploads it."""
+    def finish_writing(self, name: str, gather: Gather) -> dict[str, str]:
+        """Upload this host's files. Every host writes the headers, so the first that has a file sends it."""
+        super().finish_writing(name, gather)
         folder = self.place.path / name
         files = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
         earlier = gather(files)[: jax.process_index()]
@@ -82,6 +94,7 @@ class StagedArrays(DirectArrays):
         return fingerprints
 
     def read(self, name: str, like: Any) -> Any:
+        """Download only the chunks that this host's devices need."""
         files = {PurePosixPath(file) for file in self.place.listing(name)}
         arrays = {file.parent for file in files if file.name == ARRAY_HEADER}
         chunks = {file for file in files if file.parent in arrays and file.name != ARRAY_HEADER}
@@ -103,7 +116,7 @@ def arrays_at(place: Place) -> DirectArrays:
 
 
 def _orbax_reaches(url: str) -> bool:
-    """It tidies `//` away and cuts a URL at `?` or `#`, and so would put the arrays outside their step."""
+    """Whether Orbax can take a bucket's URL. It drops `//` and cuts at `?` or `#`, which would mix steps."""
     scheme, _, path = url.partition("://")
     return scheme == "gs" and posixpath.normpath(path) == path and not {"?", "#"} & set(path)
 
@@ -126,7 +139,7 @@ def _others_chunks(leaf: Any, chunk_shape: list[int]) -> set[str]:
 
 
 def _restore(address: str, like: Any) -> Any:
-    """On `gs://` Orbax would insist on its own mark of a finished save, which an uploaded folder may lack."""
+    """Read a pytree, without Orbax's check for its own commit mark, which an uploaded folder may lack."""
     reader = ocp.Checkpointer(
         ocp.StandardCheckpointHandler(), temporary_path_class=ocp.path.atomicity.AtomicRenameTemporaryPath
     )

@@ -1,4 +1,4 @@
-"""Several processes as one run: joining, and the few things that they must agree on."""
+"""Multi-host runs: joining a cluster, and broadcasting and gathering small values between hosts."""
 
 import itertools
 import json
@@ -12,11 +12,12 @@ from jaxlm.errors import UserError
 from jaxlm.progress import console
 
 T = TypeVar("T")
-PATIENCE_MS = 7 * 24 * 3600 * 1000
+Gather = Callable[[Any], list[Any]]
+TIMEOUT_MS = 7 * 24 * 3600 * 1000
 """The first host may prepare a corpus for days. A dead host is found by its heartbeat, not by this."""
 LOOPBACK = ("localhost:", "127.", "[::1]:")
 
-_meetings = itertools.count()
+_keys = itertools.count()
 
 
 def join(
@@ -25,7 +26,7 @@ def join(
     host: int | None = None,
     cluster: str | None = None,
 ) -> None:
-    """Call it before JAX computes anything. JAX asks a `cluster` for the rest only if one is named."""
+    """Join the other hosts, before JAX computes anything. JAX probes a `cluster` only if one is named."""
     if not cluster and not (coordinator and ":" in coordinator and hosts and host in range(hosts)):
         raise UserError(
             "Several hosts need --cluster, or all of --coordinator ADDRESS:PORT, --hosts N "
@@ -53,12 +54,12 @@ def is_first_host() -> bool:
 
 
 def from_first_host(work: Callable[[], T]) -> T:
-    """Only the first host works. All get its result, which JSON must hold, or its error."""
+    """Run `work` on the first host, and broadcast its result, which JSON must hold, or its error."""
     if jax.process_count() == 1:
         return work()
-    name = _next_meeting()
+    name = _next_key()
     if not is_first_host():
-        outcome = json.loads(_coordinator().blocking_key_value_get(name, PATIENCE_MS))
+        outcome = json.loads(_coordinator().blocking_key_value_get(name, TIMEOUT_MS))
         if "error" in outcome:
             raise UserError(outcome["error"])
         return outcome["result"]
@@ -72,30 +73,30 @@ def from_first_host(work: Callable[[], T]) -> T:
 
 
 def first_host_first(work: Callable[[], T]) -> T:
-    """Every host works, but the others wait, and so find the files that the first has made."""
+    """Run `work` on the first host and then on the others, which so find the files that it made."""
     results = []
     from_first_host(lambda: results.append(work()))
     return results[0] if results else work()
 
 
-def gatherer() -> Callable[[T], list[T]]:
-    """A function that waits for every host's value, and returns all. It uses no device, so any thread may."""
+def gatherer() -> Gather:
+    """Make an all-gather for one use. It involves no device, so any thread may call it."""
     if jax.process_count() == 1:
         return lambda value: [value]
-    name, host, hosts = _next_meeting(), jax.process_index(), range(jax.process_count())
+    name, host, hosts = _next_key(), jax.process_index(), range(jax.process_count())
 
     def gather(value: T) -> list[T]:
         _coordinator().key_value_set(f"{name}-{host}", json.dumps(value))
         return [
-            json.loads(_coordinator().blocking_key_value_get(f"{name}-{each}", PATIENCE_MS)) for each in hosts
+            json.loads(_coordinator().blocking_key_value_get(f"{name}-{each}", TIMEOUT_MS)) for each in hosts
         ]
 
     return gather
 
 
-def _next_meeting() -> str:
-    """Hosts run the same code, so they count alike."""
-    return f"jaxlm-{next(_meetings)}"
+def _next_key() -> str:
+    """A fresh key in the coordinator's store. Hosts run the same code, so they count alike."""
+    return f"jaxlm-{next(_keys)}"
 
 
 def _coordinator() -> Any:

@@ -1,4 +1,4 @@
-"""SIGTERM or Ctrl-C, to any one host, as a request to stop that all hosts see at the same step."""
+"""Graceful preemption: SIGTERM or Ctrl-C to any one host stops all of them at the same step."""
 
 import signal
 import threading
@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
 class StopRequest:
-    """Inside the `with` block a signal is only noted. Leaving the block acts on it."""
+    """Defers signals: inside the `with` block one is only noted, and leaving the block acts on it."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._received = self._agreed = 0
@@ -36,7 +36,7 @@ class StopRequest:
             raise KeyboardInterrupt if kind == signal.SIGINT else SystemExit(128 + kind)
 
     def is_agreed(self) -> bool:
-        """Ask once a step. Hosts vote through their devices, and read the count a step late."""
+        """Whether to stop. Ask every step: hosts vote through devices, and read the count a step late."""
         if jax.process_count() == 1:
             return bool(self._received)
         mine = np.array([self._received], np.int32)

@@ -54,7 +54,7 @@ def count_s3_transfers():
         await put(self, path, key, **options)
 
     s3fs.S3FileSystem._get_file, s3fs.S3FileSystem._put_file = counted_get, counted_put
-    Bucket._pieces = lambda _, name: sys.exit(f"{name} was read only to check it")
+    Bucket.pieces = lambda _, name: sys.exit(f"{name} was read only to check it")
     return moved
 
 

@@ -9,7 +9,8 @@ import pytest
 
 import jaxlm
 from jaxlm.storage import Damaged
-from jaxlm.storage.checksums import Listed, checksums_of
+from jaxlm.storage.checksums import checksums_of
+from jaxlm.storage.places import Listed
 from jaxlm.train.checkpoints import Checkpoints
 from jaxlm.train.step import TrainState
 

@@ -109,6 +109,16 @@ def test_the_latest_the_best_and_the_permanent_checkpoints_stay_across_restarts(
     assert Checkpoints(tmp_path).best.step == 4
 
 
+def test_a_checkpoint_in_another_folder_replaces_the_last_whatever_its_step(tmp_path):
+    for step, scale in (8, 1), (4, 2), (4, 3):
+        with Checkpoints(tmp_path, keep_last=1, folder="model") as model:
+            model.save(step, STATE._replace(params={"weights": STATE.params["weights"] * scale}))
+    assert (os.listdir(tmp_path), os.listdir(tmp_path / "model")) == (["model"], ["4"])
+    model = Checkpoints(tmp_path, folder="model")
+    assert model.latest_whole() == 4
+    np.testing.assert_array_equal(model.restore_params(4, STATE.params)["weights"], [0, 3, 6, 9])
+
+
 def test_muons_state_with_its_empty_branches_is_restored(tmp_path):
     params = {"up": {"kernel": np.ones((2, 4)), "bias": np.ones(4)}}
     empty = init_state(params, make_optimizer(OptimizerConfig(name="muon"), steps=1))
