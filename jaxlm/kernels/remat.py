@@ -19,11 +19,15 @@ def keep_products(primitive: Any, *inputs: Any, **options: Any) -> bool:
 
 
 def rematerialised(
-    function: Callable[[Any, Any], Any], policy: Callable[..., bool] | None, floats: Any, others: Any
+    function: Callable[[Any, Any], Any],
+    policy: Callable[..., bool] | None,
+    floats: Any,
+    others: Any,
+    in_scan: bool,
 ) -> Any:
     """`function(floats, others)` under `jax.checkpoint`. Only the `floats` have gradients."""
-    function = jax.checkpoint(function, policy=policy)
-    if jax.default_backend() == "cpu":
+    function = jax.checkpoint(function, policy=policy, prevent_cse=not in_scan)
+    if jax.default_backend() == "cpu" and not in_scan:
         return _behind_conditional(function, floats, others)
     return function(floats, others)
 

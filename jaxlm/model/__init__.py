@@ -18,6 +18,7 @@ from jaxlm.model.loss import cross_entropy, loss_and_metrics, token_losses
 from jaxlm.model.parts import Part, check_parts, make_part
 from jaxlm.model.shapes import inherit_params, new_parameters, parameter_shapes
 from jaxlm.model.slots import LayerCache, Slots
+from jaxlm.model.work import for_work
 
 __all__ = [
     "MLP",
@@ -48,6 +49,7 @@ __all__ = [
     "dense",
     "document_mask",
     "flops_per_token",
+    "for_work",
     "forward",
     "hidden_states",
     "inherit_params",

@@ -10,6 +10,9 @@ from jaxlm.model.experts import Experts
 from jaxlm.model.layers import MLP, Hidden, Ids, norm
 from jaxlm.model.parts import Part, empty_cache_of, make_part
 
+DROPOUT_KEYS = "dropout_keys"
+"""A Flax collection. Keys made outside the block let layers share one trace."""
+
 
 class Block(Part):
     @nn.compact
@@ -23,9 +26,8 @@ class Block(Part):
             return x if layout == "post_norm" else norm(config, f"{name}_norm")(x)
 
         def write(name: str, y: Hidden) -> Hidden:
-            return dropout(
-                norm(config, f"{name}_output_norm")(y) if layout in ("post_norm", "sandwich") else y
-            )
+            y = norm(config, f"{name}_output_norm")(y) if layout in ("post_norm", "sandwich") else y
+            return dropout(y, rng=self.get_variable(DROPOUT_KEYS, name))
 
         inputs = read("attention", x)
         attended, cache = attention(inputs, positions, mask, cache)

@@ -18,7 +18,7 @@ from pydantic import (
 
 from jaxlm.config import Config, is_user_code
 
-HOW_COMPUTED = frozenset({"kernel", "remat", "products"})
+HOW_COMPUTED = frozenset({"kernel", "remat", "products", "layer_loop"})
 """The keys that change how a result is computed, and not the result."""
 ADJUSTABLE = HOW_COMPUTED | {
     *("vocab_size", "context", "dropout", "init_std", "dtype", "attention", "block", "parts"),
@@ -174,6 +174,8 @@ class ModelConfig(Config):
     """For attention. `auto` takes the fastest that matches `plain`. Only `plain` holds after training."""
     products: Literal["auto", "separate", "fused"] = "auto"
     """`fused` makes one product of Q, K and V, and one of the MLP's gate and up."""
+    layer_loop: Literal["auto", "scan", "unrolled"] = "auto"
+    """`scan` compiles one layer for all, and `unrolled` runs faster. `auto` goes by the amount of work."""
     remat: bool = False
     """Compute each block again in the backward pass, which saves memory and costs time."""
     attention: str | None = None
@@ -234,8 +236,9 @@ class ModelConfig(Config):
         return tuple(n for n in every if layers is None or n in layers or n - self.layers in layers)
 
     def for_inference(self) -> Self:
-        """A named kernel was checked for one run's hardware and shapes. `plain` is right everywhere."""
-        return self if self.kernel == "plain" else self.model_copy(update={"kernel": "auto"})
+        """Without the choices that suited one run's hardware and work. `plain` is right everywhere."""
+        kernel = "plain" if self.kernel == "plain" else "auto"
+        return self.model_copy(update={"kernel": kernel, "layer_loop": "auto"})
 
     def layer(self, index: int) -> "LayerConfig":
         """The settings as one layer sees them: its own window, positions, experts and parts."""

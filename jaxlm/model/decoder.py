@@ -15,11 +15,13 @@ from jaxlm.kernels.pointwise import soft_cap
 from jaxlm.kernels.products import full_precision, project_to_vocabulary
 from jaxlm.model.cache import KVCache
 from jaxlm.model.config import ModelConfig
+from jaxlm.model.layer_loop import run_layers
 from jaxlm.model.layers import Hidden, Ids, Positions, norm
 from jaxlm.model.params import Params
+from jaxlm.model.part_checks import requiring_own_parts
 from jaxlm.model.parts import make_part, own_classes
+from jaxlm.model.randomness import draw_together, normal_param
 from jaxlm.model.sharding import constrain
-from jaxlm.model.tracing import apply_block, requiring_own_parts
 
 
 class Decoder(nn.Module):
@@ -34,22 +36,19 @@ class Decoder(nn.Module):
         self, tokens: Ids, positions: Ids, segment_ids: Ids, cache: KVCache | None = None
     ) -> tuple[Hidden, KVCache | None]:
         config, real = self.config, segment_ids != 0
-        slots = None if cache is None else cache.slots_for(real)
-        layer_caches = [None] * config.layers if cache is None else list(cache.layers)
+        layers = config.layer_configs[: self.depth]
+        mask = Mask(segment_ids, None if cache is None else cache.slots_for(real))
+        layer_caches = (None,) * len(layers) if cache is None else cache.layers
         with full_precision(config.compute_dtype):
             x = self.embed(tokens, positions, real)
-            for index, layer in enumerate(config.layer_configs[: self.depth]):
-                x = constrain(x, "batch")
-                self.sow("intermediates", "hidden", x)
-                mask = Mask(segment_ids, slots, layer.window, layer.attention_soft_cap)
-                x, layer_caches[index] = apply_block(self, layer, x, positions, mask, layer_caches[index])
+            x, layer_caches = run_layers(self, layers, x, positions, mask, layer_caches)
             if self.depth is None:
                 x = constrain(norm(config, "final_norm")(x), "batch")
                 self.sow("intermediates", "hidden", x)
 
         if cache is None:
             return x, None
-        cache = KVCache(tuple(layer_caches), cache.lengths + real.sum(axis=1))
+        cache = KVCache(layer_caches, cache.lengths + real.sum(axis=1))
         invalid_rows = cache.overflowed(config.context) | cache.refuse_packed(segment_ids)
         return jnp.where(invalid_rows[:, None, None], jnp.nan, x), cache
 
@@ -57,7 +56,7 @@ class Decoder(nn.Module):
         config, first = self.config, self.config.layer(0)
 
         def table(name: str, rows: int) -> Float[Array, "rows width"]:
-            return self.param(name, nn.initializers.normal(config.init_std), (rows, config.width))
+            return normal_param(self, name, config.init_std, rows, config.width)
 
         x = _look_up(table("embedding", config.vocab_dim), tokens, real)
         if config.scale_embedding:
@@ -87,7 +86,8 @@ def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
 def _init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
     ones = jnp.ones((1, 1), jnp.int32)
     with requiring_own_parts(config):
-        return Decoder(config).init(key, ones, ones - 1, ones)["params"]
+        variables = Decoder(config).init(key, ones, ones - 1, ones)
+    return draw_together(variables, key)
 
 
 def hidden_states(

@@ -9,6 +9,7 @@ from jaxlm.kernels.experts import routed_experts
 from jaxlm.kernels.products import full_precision
 from jaxlm.model.layers import ACTIVATIONS, MLP, Hidden
 from jaxlm.model.linear import Linear, init_std
+from jaxlm.model.randomness import normal_param
 
 
 class Experts(MLP):
@@ -29,8 +30,9 @@ class Experts(MLP):
         self.add_metric("expert_imbalance", imbalance / config.experts_per_token)
 
         def matrices(name: str, *shape: int, residual: bool = False) -> Array:
-            init = nn.initializers.normal(init_std(config, residual))
-            return self.param(name, init, (config.experts, *shape)).astype(x.dtype)
+            return normal_param(self, name, init_std(config, residual), config.experts, *shape).astype(
+                x.dtype
+            )
 
         gate = matrices("expert_gate", config.width, config.expert_dim)
         up = matrices("expert_up", config.width, config.expert_dim)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from jaxlm.kernels.products import as_matrix, project, project_each
 from jaxlm.kernels.remat import PROJECTION
 from jaxlm.model.config import ModelConfig
+from jaxlm.model.randomness import normal_param
 
 Inputs = Float[Array, "... inputs"]
 Outputs = Float[Array, "... features"]
@@ -36,9 +37,7 @@ class Linear(nn.Module):
 
     @nn.compact
     def kernel(self, inputs: int) -> Float[Array, "inputs features"]:
-        return self.param("kernel", nn.initializers.normal(self.std), (inputs, self.features)).astype(
-            self.dtype
-        )
+        return normal_param(self, "kernel", self.std, inputs, self.features).astype(self.dtype)
 
     @nn.compact
     def add_rest(self, x: Inputs, y: Outputs) -> Outputs:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxlm.data import pack, shift
-from jaxlm.model import ModelConfig, causal_mask, cross_entropy, forward, hidden_states, init_params
+from jaxlm.model import Decoder, ModelConfig, causal_mask, cross_entropy, forward, hidden_states, init_params
 from jaxlm.model.layers import apply_rope
 
 SMALL = {"vocab_size": 16, "context": 8, "layers": 2, "width": 16, "init_std": 0.3}
@@ -86,3 +86,12 @@ def test_far_neighbours_rotate_differently_in_bfloat16(position):
     rotated = apply_rope(config, jnp.ones((1, 1, 2, 4), jnp.bfloat16), jnp.array([[position, position + 1]]))
     angles = np.array([position, position + 1])
     np.testing.assert_allclose(rotated[0, 0, :, 0].astype(float), np.cos(angles) - np.sin(angles), atol=0.01)
+
+
+def test_weights_drawn_together_are_those_that_flax_draws_one_by_one():
+    config = ModelConfig(
+        **SMALL, positions="learned", tied_head=False, bias="all", experts=2, expert_layers=[1]
+    )
+    key, ones = jax.random.key(5), np.ones((1, 1), np.int32)
+    expected = jax.jit(Decoder(config).init)(key, ones, ones - 1, ones)["params"]
+    jax.tree.map(np.testing.assert_array_equal, init_params(config, key), expected)
