@@ -65,13 +65,14 @@ def command(
     chat = Chat(loaded, config, system, when_full, drafter=drafter, variables=variables)
     if chat.model.tokenizer.chat_template is None:
         console.print("This model has no chat template, so turns are laid out as `user:` and `assistant:`.")
-    if typed := sys.stdin.isatty():
+    typed = sys.stdin.isatty()
+    if typed:
         console.print(HELP, style="dim")
     for line in _typed_lines() if typed and not json else _piped_lines():
         if line.strip() == "/quit":
             break
         try:
-            chat = _obey(chat, line, json)
+            chat = _handle_line(chat, line, json)
         except (UserError, KeyboardInterrupt) as error:
             if not typed:
                 raise
@@ -94,7 +95,7 @@ def _generation_config(arguments: Context, model: "LanguageModel") -> "Generatio
     return options.generation_config(arguments)
 
 
-def _obey(chat: "Chat", line: str, json: bool) -> "Chat":
+def _handle_line(chat: "Chat", line: str, json: bool) -> "Chat":
     from jaxlm.progress import console
 
     match line.split(maxsplit=2):

@@ -25,11 +25,11 @@ CHAT_FIELDS = (
 
 _TRANSCRIPT = re.compile(r"\n\n(Human|Assistant): ?")
 
-Speech = str | list[Turn]
+Content = str | list[Turn]
 
 
 def read_content(fields: Fields, config: CorpusConfig) -> dict[str, Any]:
-    """Fields of `Document`. Those that the config names come first; then a dialogue, then `text`."""
+    """A `Document`'s content, from the fields that the config names, or else a dialogue, or else `text`."""
     if (config.prompt_field, config.response_field) != ("prompt", "response"):
         return _dialogue(fields, _prompt(fields, config.prompt_field), config.response_field)
     if config.text_field != "text":
@@ -50,7 +50,7 @@ def read_content(fields: Fields, config: CorpusConfig) -> dict[str, Any]:
         given = first_filled(fields, *INPUTS) if isinstance(fields[name], str) else None
         return _dialogue(fields, _prompt(fields, f"{name}+{given}" if given else name))
     if _is_preference(fields):
-        return _dialogue(fields, _speech(fields, "input") if first_filled(fields, "input") else [])
+        return _dialogue(fields, _content(fields, "input") if first_filled(fields, "input") else [])
     if "prompt" in fields or "instruction" in fields:
         blank = "prompt" if "prompt" in fields else "instruction"
         return _dialogue(fields, text_in(fields, first_filled(fields, *INPUTS) or blank))
@@ -58,7 +58,7 @@ def read_content(fields: Fields, config: CorpusConfig) -> dict[str, Any]:
 
 
 def _is_whole_dialogue(fields: Fields) -> bool:
-    """Many sets, Alpaca's among them, add a `text` that holds the same in some other model's template."""
+    """Whether the other fields make a dialogue. Alpaca and others repeat it as `text`, in some template."""
     lists = [fields[name] for name in CHATS if isinstance(fields.get(name), list)]
     has_turns = any(isinstance(turn, dict) for turns in lists for turn in turns)
     has_reply = any(isinstance(fields.get(name), str | list) for name in RESPONSES)
@@ -78,51 +78,58 @@ def _response_field(fields: Fields) -> str | None:
     return first_filled(fields, *RESPONSES) or next((each for each in RESPONSES if each in fields), None)
 
 
-def _prompt(fields: Fields, name: str) -> Speech:
-    """`instruction+input` joins those that hold text, unless a field has that very name."""
+def _prompt(fields: Fields, name: str) -> Content:
+    """The prompt in a field. `instruction+input` joins two, unless a field has that very name."""
     if name in fields or "+" not in name:
-        return _speech(fields, name)
+        return _content(fields, name)
     return "\n\n".join(text_in(fields, each) for each in name.split("+") if require(fields, each))
 
 
-def _speech(fields: Fields, name: str) -> Speech:
+def _content(fields: Fields, name: str) -> Content:
     value = require(fields, name)
     return read_turns(value, name) if isinstance(value, list | dict) else text_in(fields, name)
 
 
-def _as_turns(speech: Speech, role: str) -> list[Turn]:
-    return [{"role": role, "content": speech}] if isinstance(speech, str) else speech
+def _as_turns(content: Content, role: str) -> list[Turn]:
+    return [{"role": role, "content": content}] if isinstance(content, str) else content
 
 
-def _unscored(prompt: Speech) -> list[Turn]:
-    """Replies inside a prompt are read and not learnt."""
+def _unscored(prompt: Content) -> list[Turn]:
+    """The prompt as turns, with any replies inside it masked from the loss."""
     return [
         turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in _as_turns(prompt, "user")
     ]
 
 
-def _dialogue(fields: Fields, prompt: Speech, response_field: str = "response") -> dict[str, Any]:
+def _dialogue(fields: Fields, prompt: Content, response_field: str = "response") -> dict[str, Any]:
     if response_field == "response" and _is_preference(fields):
         return _preference(fields, prompt)
     if response_field == "response":
         response_field = _response_field(fields) or response_field
-    response = _speech(fields, response_field)
+    response = _content(fields, response_field)
     reply = _as_turns(response, "assistant")
     if isinstance(response, str):
         reply = read_turns(
             [reply[0] | {"reasoning_content": fields.get("reasoning_content")}], response_field
         )
     chat = _chat(fields, _unscored(prompt) + reply)
-    plain = ({"role": "user", "content": prompt}, {"role": "assistant", "content": response})
-    if chat == {"text": chat["text"], "messages": plain}:
+    if isinstance(prompt, str) and isinstance(response, str) and _is_plain_exchange(chat):
         return {"text": chat["text"], "prompt": prompt, "response": response}
     return chat
 
 
-def _preference(fields: Fields, prompt: Speech) -> dict[str, Any]:
-    chosen, rejected = _speech(fields, "chosen"), _speech(fields, "rejected")
+def _is_plain_exchange(chat: dict[str, Any]) -> bool:
+    """Whether it is two turns, with no system message, history, tools, reasoning or variables."""
+    turn_keys = [set(turn) for turn in chat["messages"]]
+    return set(chat) == {"text", "messages"} and turn_keys == [{"role", "content"}] * 2
+
+
+def _preference(fields: Fields, prompt: Content) -> dict[str, Any]:
+    chosen, rejected = _content(fields, "chosen"), _content(fields, "rejected")
     if not prompt and isinstance(chosen, str) and isinstance(rejected, str):
         prompt, chosen, rejected = _split_texts(chosen, rejected)
+    given = {"prompt": prompt, "response": chosen}
+    is_text = all(isinstance(each, str) for each in (prompt, chosen, rejected))
     chosen, rejected = _as_turns(chosen, "assistant"), _as_turns(rejected, "assistant")
     if isinstance(prompt, list) and prompt[-len(chosen) :] == chosen:  # the chat holds its chosen reply
         prompt = prompt[: -len(chosen)]
@@ -133,11 +140,13 @@ def _preference(fields: Fields, prompt: Speech) -> dict[str, Any]:
     if not prompt or not all(reply and reply[0]["role"] == "assistant" for reply in (chosen, rejected)):
         raise ValueError('"chosen" and "rejected" must be replies to one prompt. Mend or remove the record')
     chat, other = (_chat(fields, _unscored(prompt) + reply) for reply in (chosen, rejected))
+    if is_text and _is_plain_exchange(chat):  # so that it is laid out as a prompt and its response are
+        chat |= given
     return chat | {"rejected": other["messages"], "text": f"{chat['text']}\n{_text_of(rejected)}"}
 
 
-def _split_texts(chosen: str, rejected: str) -> tuple[Speech, Speech, Speech]:
-    """Two whole texts: transcripts as in HH-RLHF, or else a prompt that ends where their words part."""
+def _split_texts(chosen: str, rejected: str) -> tuple[Content, Content, Content]:
+    """The prompt and replies in two whole texts: HH-RLHF transcripts, or else a common prefix."""
     if _TRANSCRIPT.match(chosen) and _TRANSCRIPT.match(rejected):
         return [], _transcript(chosen), _transcript(rejected)
     shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071
@@ -152,7 +161,7 @@ def _transcript(text: str) -> list[Turn]:
 
 
 def _chat(fields: Fields, turns: list[Turn]) -> dict[str, Any]:
-    """The turns, with all that the record says around them."""
+    """The turns, with the record's system message, history, tools and template variables."""
     refuse_fields(fields, (*MEDIA, "rejected_response"), "the record")
     if first_filled(fields, "reasoning_content") and not any("reasoning_content" in turn for turn in turns):
         raise ValueError('"reasoning_content" stands beside the messages. Move it into the reply it is for')

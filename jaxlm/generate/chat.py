@@ -1,4 +1,4 @@
-"""A conversation as a value: each step returns a new one, so a failed turn loses nothing."""
+"""Multi-turn chat with KV cache reuse. Each step returns a new `Chat`, so a failed turn loses nothing."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from jaxlm.generate.drafter import Drafter
 from jaxlm.generate.engine import generate
 from jaxlm.generate.prefix import Prefix
 from jaxlm.model import LanguageModel
-from jaxlm.tokenizers.chat import encode_chat, terminator_ids
+from jaxlm.tokenizers.chat import chat_prompt, terminator_ids
 
 OnText = Callable[[str], None] | None
 
@@ -26,7 +26,7 @@ class Turn:
     ids: tuple[int, ...]
     finish_reason: FinishReason
     prompt_tokens: int
-    """Of the whole conversation as the model read it."""
+    """The length of the whole conversation as the model read it."""
     reused_tokens: int
     computed_tokens: int
     forgotten_turns: int
@@ -39,7 +39,7 @@ class Turn:
 
 @dataclass(frozen=True, eq=False)
 class Chat:
-    """Each turn lays out the whole conversation again, so the cache can change only how long it takes."""
+    """A conversation with a model. Each turn lays all of it out again, so the cache affects only speed."""
 
     model: LanguageModel = field(repr=False)
     config: GenerationConfig = field(default_factory=lambda: GenerationConfig(max_new_tokens=256))
@@ -101,7 +101,7 @@ class Chat:
         spoken = [] if self.system is None else [("system", self.system)]
         spoken += zip(cycle(("user", "assistant")), (*earlier, message))
         messages = [{"role": role, "content": content} for role, content in spoken]
-        return encode_chat(self.model.tokenizer, messages, add_generation_prompt=True, **self.variables).ids
+        return chat_prompt(self.model.tokenizer, messages, variables=self.variables)
 
     def _turns_to_forget(self, message: str) -> int:
         context = self.config.context_of(self.model)
@@ -125,7 +125,7 @@ class Chat:
 
 
 def sampling_defaults(model: LanguageModel) -> dict[str, Any]:
-    """What the checkpoint asks for, as settings of `GenerationConfig`. Only `do_sample` makes it sample."""
+    """The checkpoint's sampling defaults, as settings of `GenerationConfig`. Greedy unless `do_sample`."""
     stated = dict(model.sampling)
     if "top_k" in stated:
         stated["top_k"] = max(0, stated["top_k"])  # some write -1 for no limit

@@ -1,4 +1,4 @@
-"""Conversations to ids: a prompt for a model to answer, or the rows that teach it the replies."""
+"""Chats → ids through a chat template: a prompt for a model to answer, or sequences for fine-tuning."""
 
 import datetime
 import json
@@ -28,7 +28,7 @@ def encode_chat(
     date: datetime.date | None = None,
     **variables: Any,
 ) -> EncodedChat:
-    """The whole conversation as the tokenizer's template lays it out, or else the plain one.
+    """The ids of transformers' `apply_chat_template`, in the plain layout if the tokenizer has no template.
 
     A template that prints the date gets today's unless given another. To train, use `chat_rows`.
     """
@@ -58,27 +58,28 @@ def chat_rows(
     variables: Mapping[str, Any] | None = None,
     date: datetime.date | None = None,
 ) -> list[EncodedChat]:
-    """Each reply, up to and with its terminator, scored after the very ids that prompt it at its turn.
+    """Training sequences: each reply and its terminator are scored after that turn's `chat_prompt`.
 
-    Replies share a row as long as each prompt goes on from the reply before it.
+    Replies share a sequence as long as each prompt extends the reply before it.
     """
     template, turns, context = _read(tokenizer, messages, Context(tools, variables or {}, date))
-    rows: list[EncodedChat] = []
-    row_text, last_token = None, ""  # no text: nothing can be added to the last row
+    sequences: list[EncodedChat] = []
+    so_far, last_token = None, ""  # no text: nothing can be added to the last sequence
     for index in [index for index, message in enumerate(messages) if index and is_scored(message)]:
         prompt = template.render(turns[:index], context, add_generation_prompt=True)
         reply = written_reply(template, turns[: index + 1], context, prompt)
         reply, terminator = template.terminated(reply, template.terminators[0])
-        if row_text is None or not prompt.startswith(row_text):
-            rows.append(EncodedChat([], []))
-            row_text, last_token = "", ""
-        read, written, joins = template.encoder.encode_reply(prompt[len(row_text) :], reply, last_token)
-        _extend(rows[-1], read, scored=False)
-        _extend(rows[-1], written, scored=True)
-        row_text, last_token = prompt + reply if joins else None, terminator
-    if row_text is not None and (whole := template.render(turns, context)).startswith(row_text):
-        _extend(rows[-1], template.encoder.encode(whole[len(row_text) :], last_token), scored=False)
-    return rows
+        if so_far is None or not prompt.startswith(so_far):
+            sequences.append(EncodedChat([], []))
+            so_far, last_token = "", ""
+        read, written, joins = template.encoder.encode_reply(prompt[len(so_far) :], reply, last_token)
+        _extend(sequences[-1], read, scored=False)
+        _extend(sequences[-1], written, scored=True)
+        so_far, last_token = prompt + reply if joins else None, terminator
+    whole = "" if so_far is None else template.render(turns, context)
+    if so_far is not None and whole.startswith(so_far):
+        _extend(sequences[-1], template.encoder.encode(whole[len(so_far) :], last_token), scored=False)
+    return sequences
 
 
 def terminator_ids(tokenizer: Tokenizer) -> list[int]:
@@ -91,15 +92,15 @@ def is_scored(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-def _extend(row: EncodedChat, ids: list[int], scored: bool) -> None:
-    row.ids.extend(ids)
-    row.scored.extend([scored] * len(ids))
+def _extend(sequence: EncodedChat, ids: list[int], scored: bool) -> None:
+    sequence.ids.extend(ids)
+    sequence.scored.extend([scored] * len(ids))
 
 
 def _read(
     tokenizer: Tokenizer, messages: Sequence[Message], context: Context
 ) -> tuple[Template, list[Message], Context]:
-    """The template and its guarded input. What it would drop is refused."""
+    """The template and its escaped input. A field that the template would drop is refused."""
     if not messages:
         raise UserError("The conversation is empty. Give at least one message.")
     template = template_of(tokenizer)  # type: ignore[arg-type]
@@ -108,7 +109,8 @@ def _read(
     turns = [_turn(template, message, number) for number, message in enumerate(messages, 1)]
     context = Context(guard(context.tools or None), guard(context.variables), context.date)
 
-    if (dropped := template.dropped(turns, context)) and any(turn["role"] == "developer" for turn in turns):
+    dropped = template.dropped(turns, context)
+    if dropped and any(turn["role"] == "developer" for turn in turns):
         turns = [{**turn, "role": "system"} if turn["role"] == "developer" else turn for turn in turns]
         dropped = template.dropped(turns, context)
     thinks = any(word in template.source for word in (*THOUGHT_KEYS[:2], CLOSE))
@@ -123,9 +125,12 @@ def _turn(template: Template, message: Message, number: int) -> Message:
     """A message in the form that templates expect: no empty fields, and arguments as objects."""
     has_calls = isinstance(message, Mapping) and message.get("tool_calls")
     content = message.get("content") if isinstance(message, Mapping) else None
-    if not isinstance(content := "" if has_calls and content is None else content, str):
+    if has_calls and content is None:
+        content = ""
+    if not isinstance(content, str):
         raise UserError(f"Message {number} has no text. Give each message a role and a content string.")
-    if (role := message.get("role")) not in SPEAKERS:
+    role = message.get("role")
+    if role not in SPEAKERS:
         raise UserError(f"Message {number} has the role {role!r:.40}. Use one of {', '.join(SPEAKERS)}.")
     turn = {key: value for key, value in message.items() if value and key != "weight"}
     if reasoning := next((turn[key] for key in THOUGHT_KEYS if key in turn), None):
@@ -135,17 +140,17 @@ def _turn(template: Template, message: Message, number: int) -> Message:
     if has_calls:
         turn["tool_calls"] = _tool_calls(message["tool_calls"], number)
 
-    guard = template.encoder.guard
+    guard = template.encoder.guard_reply if role == "assistant" else template.encoder.guard
     thought = INLINE_THOUGHT.match(content) if role == "assistant" else None
     if thought and thought[1]:  # the tags round a reply's thought are layout, and may be control tokens
         content = thought[1] + guard(thought[2]) + thought[3] + guard(content[thought.end() :])
     else:
         content = guard(content)
-    return guard(turn | {"content": ""}) | {"role": role, "content": content}
+    return template.encoder.guard(turn | {"content": ""}) | {"role": role, "content": content}
 
 
 def _tool_calls(calls: Any, number: int) -> list[Message]:
-    """OpenAI spells arguments as JSON text, which most templates would quote a second time."""
+    """The calls with their arguments parsed. Most templates would quote OpenAI's JSON text a second time."""
 
     def parsed(call: Message) -> Message:
         function = call["function"]

@@ -28,9 +28,14 @@ def require_syntax(source: str) -> None:
     _variables(source)
 
 
+def reads_variable(source: str, name: str) -> bool:
+    return name in _variables(source)
+
+
 def require_variables(source: str, variables: Mapping[str, Any]) -> None:
-    """A variable that the template never reads would change nothing, and nobody would know."""
-    if variables and (unread := [name for name in variables if name not in _variables(source)]):
+    """Refuse a variable that the template never reads, which would silently change nothing."""
+    unread = [name for name in variables if not reads_variable(source, name)]
+    if unread:
         raise UserError(
             f"The chat template has no variable {unread[0]!r:.40}. Leave it out, or use a template that has."
         )
@@ -58,7 +63,7 @@ def _failed(error: Exception) -> UserError:
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """Some templates wrap replies in `{% generation %}` for transformers. Here it changes nothing."""
+    """Accepts and ignores transformers' `{% generation %}` tag."""
 
     tags = {"generation"}  # noqa: RUF012
 

@@ -1,4 +1,4 @@
-"""The text that a model must write after a prompt, whatever the template makes of it in later turns."""
+"""A reply's training target: the text after its prompt, even if the template rewrites it in later turns."""
 
 import re
 from bisect import bisect_left
@@ -20,13 +20,13 @@ _IN_THOUGHT = secret()
 
 
 def written_reply(template: Template, turns: Sequence[Message], context: Context, prompt: str) -> str:
-    """What follows `prompt`, when the last of `turns` is the reply. Its thought is always part of it."""
+    """The text that follows `prompt`, where the last of `turns` is the reply. It includes any reasoning."""
     *earlier, turn = turns
     field = turn.get("reasoning_content", "").strip()
     inline = None if field else INLINE_THOUGHT.match(turn["content"])
     thought = inline[2].strip() if inline else field
     block = inline[0] if inline else f"{OPEN}\n{thought}\n{CLOSE}\n\n"
-    # A tag further on is only spoken of, and templates would cut the answer at it.
+    # A later closing tag is only mentioned, and templates would cut the answer at it.
     answer = turn["content"][inline.end() if inline else 0 :].replace(CLOSE, f"<{GUARD}{CLOSE[1:]}")
     bare = {key: value for key, value in turn.items() if key not in THOUGHT_KEYS} | {"content": answer}
     is_open = prompt.rstrip().endswith(OPEN)
@@ -84,7 +84,7 @@ def _after_prompt(
 def reply_span(
     template: Template, turns: Sequence[Message], index: int, context: Context, add_generation_prompt: bool
 ) -> tuple[int, int]:
-    """Where the whole conversation's text has this reply: found by what changes when it is swapped out."""
+    """A reply's start and end in the whole chat's text, found by replacing it and seeing what changes."""
     text, turn = template.render(turns, context, add_generation_prompt), turns[index]
     other: dict[str, Any] = {"role": "assistant", "content": GUARD}
     if calls := turn.get("tool_calls"):

@@ -1,4 +1,4 @@
-"""Giving a tokenizer the chat template that a model is to be trained with."""
+"""`[chat]`: give a tokenizer another model's chat template, and defaults for its variables."""
 
 import copy
 import json
@@ -57,7 +57,7 @@ def with_template(tokenizer: Tokenizer, source: str) -> HuggingFaceTokenizer:
 
 
 def read_template(name: str) -> tuple[str, list[AddedToken] | None]:
-    """A template, and its lender's added tokens if it has a lender."""
+    """A template, and the added tokens of the model that it comes from, if it comes from one."""
     path = Path(name).expanduser()
     if path.suffix.lower() in (".jinja", ".jinja2", ".j2"):
         try:
@@ -65,8 +65,8 @@ def read_template(name: str) -> tuple[str, list[AddedToken] | None]:
         except (OSError, UnicodeError) as error:
             raise UserError(f"Cannot read {name} as a UTF-8 template ({error}). Check the file.") from error
     else:
-        lender = load_tokenizer(name).to_hugging_face()
-        source, added = lender.chat_template or "", [*lender.pipeline.get_added_tokens_decoder().values()]
+        other = load_tokenizer(name).to_hugging_face()
+        source, added = other.chat_template or "", [*other.pipeline.get_added_tokens_decoder().values()]
     if not source.strip():
         raise UserError(f"{name} has no chat template to borrow. Name a chat model, or a .jinja file.")
     return source, added

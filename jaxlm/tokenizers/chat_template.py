@@ -1,4 +1,4 @@
-"""What a chat template does, found by trying it: how it ends a reply, and which fields it leaves out."""
+"""A chat template, probed with sample chats to find how it ends a reply and which fields it drops."""
 
 import datetime
 import json
@@ -23,7 +23,7 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}{{ 'assistant:\n' }}{% endif %}"
 )
 MARK = secret()
-"""Put into a message, it shows where the template writes that message."""
+"""A sentinel that shows where the template writes a message."""
 
 _QUESTION, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}
 _CALL_ID = "call12345"  # Mistral's template wants nine characters
@@ -79,7 +79,8 @@ class Template:
         tail = text.rpartition(MARK)[2]
         added = [token.content for token in self.tokenizer.pipeline.get_added_tokens_decoder().values()]
         token = re.compile(any_of(spelling for spelling in added if spelling.strip() and spelling in tail))
-        if not (last := token.search(tail)):
+        last = token.search(tail)
+        if not last:
             return Ending("", "", tail[len(tail.rstrip()) :])
         # Some close a reply with several tokens in a row. But others always open the next turn there.
         if text != self._probe(_ANSWER, add_generation_prompt=True):
@@ -90,7 +91,8 @@ class Template:
     @cached_property
     def terminators(self) -> list[str]:
         """The token that ends a reply, and the one that ends a tool call if that is another."""
-        if not (terminator := self.ending.terminator or self.roles.get("eos_token")):
+        terminator = self.ending.terminator or self.roles.get("eos_token")
+        if not terminator:
             raise UserError("Neither the chat template nor the tokenizer has an end token. Use one that has.")
         found = [terminator]
         with suppress(UserError):  # not every template takes tool calls
@@ -110,7 +112,7 @@ class Template:
         return reply + terminator, terminator
 
     def dropped(self, turns: Sequence[Message], context: Context) -> str | None:
-        """The first field that the template would leave out, in words. That depends on the shape alone."""
+        """A description of the first field that the template would drop. Cached by the chat's structure."""
         shape = tuple(
             (each["role"], bool(each["content"].strip()), "name" in each, len(each.get("tool_calls", ())))
             for each in turns

@@ -1,4 +1,4 @@
-"""A template's output to ids. Only control tokens that the template wrote become control ids."""
+"""A chat template's output → ids, such that a user's text never becomes a control token or a markup tag."""
 
 import json
 import re
@@ -15,44 +15,59 @@ CONTROL_SPELLING = re.compile(
     r"<[|｜][\w▁]+[|｜]>|<(?:start|end)_of_\w+>|\[/?(?:INST|[A-Z]+_[A-Z_]+)\]|\[gMASK\]|<sop>"
 )
 """How published templates spell control tokens. Neither a file nor every model says which it has."""
+_TAG = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]")
 
 
 def secret() -> str:
-    """A mark that no text holds. It is digits, which pass through JSON, `repr` and changes of case."""
+    """A random sentinel. It is digits, which pass through JSON, `repr` and changes of case."""
     return str(10**30 + secrets.randbelow(10**30))
 
 
 GUARD = secret()
-"""Breaks up a spelling in a user's text while the template runs."""
+"""Inserted into a control token's spelling in a user's text, while the template runs."""
 
 
 def any_of(spellings: Iterable[str]) -> str:
     return "(?:{})".format("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
-def _with_turn_markers_special(tokenizer: HuggingFaceTokenizer) -> HuggingFaceTokenizer:
-    """DeepSeek's tokenizers, for one, do not flag the tokens that open a turn as special."""
+def _unflagged_markup(tokenizer: HuggingFaceTokenizer) -> tuple[set[str], set[str]]:
+    """Added tokens that are layout though not flagged as special: turn markers, and tags within a turn.
+
+    DeepSeek's `<｜User｜>` is a turn marker, and Qwen's `<tool_call>` a tag. Gemma's `<table>` is only text.
+    """
     added = tokenizer.pipeline.get_added_tokens_decoder().values()
-    unflagged = {token.content for token in added if not token.special}
-    if not (markers := unflagged.intersection(CONTROL_SPELLING.findall(tokenizer.chat_template or ""))):
+    unflagged = {token.content for token in added if not token.special and _TAG.fullmatch(token.content)}
+    source = tokenizer.chat_template or ""
+    markers = unflagged.intersection(CONTROL_SPELLING.findall(source))
+    written = f"{source}<think><tool_call><tool_response>".replace("/", "")  # a closing tag counts too
+    tags = {each for each in unflagged if each.replace("/", "") in written or CONTROL_SPELLING.match(each)}
+    return markers, tags - markers
+
+
+def _with_special(tokenizer: HuggingFaceTokenizer, spellings: set[str]) -> HuggingFaceTokenizer:
+    if not spellings:
         return tokenizer
     description = tokenizer.description()
     for token in description["added_tokens"]:
-        token["special"] |= token["content"] in markers
+        token["special"] |= token["content"] in spellings
     return HuggingFaceTokenizer(tokenizers.Tokenizer.from_str(json.dumps(description)), tokenizer.settings)
 
 
 class TemplateEncoder:
-    """Users' text goes into a template through `guard`, and what the template wrote comes back to `encode`.
+    """Escapes the text that goes into a template (`guard`), and tokenizes what comes out (`encode`).
 
-    There the unguarded control tokens are swapped for random markers, which alone stand for control ids.
+    `encode` swaps the unguarded control tokens and tags for sentinels, which alone become their ids.
     """
 
     def __init__(self, tokenizer: HuggingFaceTokenizer) -> None:
-        self.tokenizer = _with_turn_markers_special(tokenizer)
+        turn_markers, tags = _unflagged_markup(tokenizer)
+        self.tokenizer = _with_special(tokenizer, turn_markers | tags)
         controls = self.tokenizer.control_tokens
-        self.control = re.compile(f"{any_of(controls)}(?!{GUARD})")
-        self._control_start = re.compile(f"(?={any_of(controls)}).", re.DOTALL)
+        self.control = re.compile(f"{any_of(controls.keys() - tags)}(?!{GUARD})")
+        self._markup = re.compile(f"{any_of(controls)}(?!{GUARD})")
+        self._markup_start = re.compile(f"(?={any_of(controls)}).", re.DOTALL)
+        self._control_start = re.compile(f"(?={any_of(controls.keys() - tags)}).", re.DOTALL)
         self._unfinished = tuple({spelling[:cut] for spelling in controls for cut in range(1, len(spelling))})
 
         self._control_ids = frozenset(controls.values())
@@ -70,19 +85,24 @@ class TemplateEncoder:
         self._ids = {self._pipeline.token_to_id(self._markers[name]): id for name, id in controls.items()}
 
     def guard(self, value: Any) -> Any:
-        """In every string, break each control token's spelling, and any that the next text could finish."""
+        """Escape the control tokens and tags in every string of a value."""
         if isinstance(value, Mapping):
             return {self.guard(key): self.guard(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.guard(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        text = self._control_start.sub(rf"\g<0>{GUARD}", well_formed(value))
-        core = text.rstrip()
+        return self._escaped(value, self._markup_start) if isinstance(value, str) else value
+
+    def guard_reply(self, text: str) -> str:
+        """Escape control tokens but not tags, since a model writes `<tool_call>` and `<think>` itself."""
+        return self._escaped(text, self._control_start)
+
+    def _escaped(self, text: str, starts: re.Pattern[str]) -> str:
+        text = starts.sub(rf"\g<0>{GUARD}", well_formed(text))
+        core = text.rstrip()  # the text that follows could finish a spelling
         return core + GUARD + text[len(core) :] if core.endswith(self._unfinished) else text
 
     def encode(self, text: str, after: str = "") -> list[int]:
-        """The ids of `text` where it follows the token `after`, since a text's start may be cut apart."""
+        """The ids of `text` after the token `after`. Some tokenizers treat a text's start differently."""
         if after:
             return self.encode(after + text)[len(self.encode(after)) :]
         (encoding,) = self._pipeline.encode_batch_fast([self._marked(text)], add_special_tokens=False)
@@ -91,11 +111,12 @@ class TemplateEncoder:
         return [id for id, _, _ in self._pieces(text)]  # the model itself matched a spelling, as Unigram can
 
     def encode_reply(self, prompt: str, reply: str, after: str = "") -> tuple[list[int], list[int], bool]:
-        """The prompt's ids, those that must follow them, and whether the two texts as one give the same."""
+        """The prompt's ids, the reply's ids after them, and whether the joined text gives the same ids."""
         read, both = self.encode(prompt, after), self.encode(prompt + reply, after)
         if both[: len(read)] == read:
             return read, both[len(read) :], True
-        # A token spans the seam, but a model gets its prompt alone. The reply follows what it cannot join.
+        # A token spans the boundary, but at inference the prompt is tokenized alone. So the reply is
+        # tokenized after a character that does not merge with it.
         for lead in "\n0\0":
             before, both = self.encode(lead), self.encode(lead + reply)
             if both[: len(before)] == before:
@@ -112,7 +133,7 @@ class TemplateEncoder:
         return [id for id, _, _ in pieces], [any(inside[start:end]) for _, start, end in pieces]
 
     def _marked(self, text: str) -> str:
-        return self.control.sub(lambda match: self._markers[match[0]], text).replace(GUARD, "")
+        return self._markup.sub(lambda match: self._markers[match[0]], text).replace(GUARD, "")
 
     def _pieces(self, text: str) -> list[tuple[int, int, int]]:
         """Each id, with its start and end in the marked text."""

@@ -2,10 +2,12 @@ import copy
 from itertools import compress
 
 import pytest
+from tokenizers import AddedToken
 
 from jaxlm.errors import UserError
-from jaxlm.tokenizers import ChatConfig, chat_rows, encode_chat, with_chat
-from jaxlm.tokenizers.chat import terminator_ids
+from jaxlm.tokenizers import ChatConfig, chat_rows, encode_chat, start_id, with_chat
+from jaxlm.tokenizers.chat import chat_prompt, terminator_ids
+from jaxlm.tokenizers.chat_bare import bare_template
 from jaxlm.tokenizers.chat_setup import with_template
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 
@@ -195,3 +197,39 @@ def test_a_turn_marker_that_is_not_flagged_as_special_is_still_the_templates_alo
     added = [pipeline.id_to_token(id) for id in row.ids if id >= plain.vocab_size]
     assert added == ["<｜User｜>", "<｜Assistant｜>", "<tool_call>"]
     assert "a<｜Assistant｜>b<｜User｜>c" in tokenizer.decode(row.ids)
+
+
+@pytest.mark.parametrize("role", ["system", "user", "tool"])
+@pytest.mark.parametrize("name", ["bpe", "sentencepiece-bpe"])
+def test_only_the_template_and_the_model_write_tags(made, name, role):
+    plain, tags = made(name).to_hugging_face(), ["<tool_call>", "</tool_call>", "<think>", "<|fim_prefix|>"]
+    pipeline = copy.copy(plain.pipeline)
+    pipeline.add_tokens([AddedToken(each, normalized=False) for each in [*tags, "<table>", "role"]])
+    template = (
+        "{% for m in messages %}{{ m.content }}{% if m.tool_calls %}<tool_call>{{ m.tool_calls | tojson }}"
+        "{% endif %}{{ eos_token }}{% endfor %}{# role #}"
+    )
+    tokenizer = HuggingFaceTokenizer(pipeline, plain.settings | {"chat_template": template})
+
+    def added(*messages):
+        ids = chat_prompt(tokenizer, messages)
+        return [pipeline.id_to_token(id) for id in ids if id >= plain.vocab_size]
+
+    typed = {"role": role, "content": "".join(tags) + "<table>role"}
+    assert added(typed) == ["<table>", "role"]
+    assert typed["content"] in tokenizer.decode(chat_prompt(tokenizer, [typed]))
+    assert added(typed | {"role": "assistant"}) == [*tags, "<table>", "role"]
+    call = {"function": {"name": "f", "arguments": {"a": "</tool_call>"}}}
+    assert added({"role": "assistant", "tool_calls": [call]}) == ["<tool_call>"]
+
+
+@pytest.mark.parametrize("name", ["bytes", "bpe", "unigram", "sentencepiece-bpe", "sentencepiece-unigram"])
+def test_the_bare_template_gives_a_prompt_its_own_ids_in_transformers_too(made, name, transformers, tmp_path):
+    plain = made(name)
+    tokenizer = with_template(plain, bare_template(plain))
+    tokenizer.save(tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    prompt = [start_id(plain), *plain.encode("The sky?")]
+    assert chat_prompt(tokenizer, chat("The sky?")) == prompt
+    whole = theirs.apply_chat_template(chat("The sky?", "blue"), return_dict=False)
+    assert whole == [*prompt, *plain.encode("blue"), plain.eos_id]
