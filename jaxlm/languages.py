@@ -2,13 +2,14 @@
 
 import re
 import unicodedata
-from collections import Counter
 from collections.abc import Collection
 from functools import lru_cache
 
 import langcodes
+from langcodes.data_dicts import LIKELY_SUBTAGS
 
 from jaxlm.errors import UserError
+from jaxlm.unicode import CJK, CJK_WEIGHT, count_scripts, excerpt, script_of, script_table
 
 UNKNOWN_LANGUAGE = "und"
 _CODE = re.compile(
@@ -49,7 +50,13 @@ _SCRIPTS = {
     "khk": "Cyrl Mong",
     "mni": "Beng Mtei",
 }
+_SCRIPT_VARIANTS = {"Aran": "Arab", "Latf": "Latn", "Latg": "Latn", "Cyrs": "Cyrl"}
+_LIKELY_MEANT = {"Hant": "zh-TW", "Hans": "zh-CN", "Hani": "zh", "Jpan": "ja", "Hang": "ko"}
+_HAN_NAMES = {"Hant": "Traditional Chinese", "Hans": "Simplified Chinese"}
 SCRIPT_SAMPLE = 4000
+FEWEST_LETTERS = 40
+LEAST_OWN_SHARE = 0.02
+"""Of a text's letters, in its label's script. It is low because a manual may be mostly code."""
 
 
 def language_code(text: str) -> str:
@@ -74,40 +81,75 @@ def find_language(text: str) -> str | None:
 def language_label(name: str, *samples: str) -> str:
     """The language's code, or the name itself for a variety of the user's own.
 
-    `Chinese` and `sr` leave the script open, and the first of the `samples` that shows it settles it.
+    `Chinese`, `sr` and `nan-TW` leave the script open, and the first of the `samples` that shows it decides.
     """
     if (code := find_language(name)) is None:
         return unicodedata.normalize("NFC", name.strip())[:80]
     for sample in filter(None, samples) if leaves_script_open(name) else ():
-        if (script := _script_of(sample[:SCRIPT_SAMPLE])) in _SCRIPTS[code[:3]].split():
-            return f"{code[:3]}_{script}"
+        script = script_of(sample)
+        if script in scripts_of(code) or (not scripts_of(code) and script not in ("", "Hani")):
+            return f"{code[:3]}_{script}{code[8:]}"
     return code
+
+
+def scripts_of(code: str) -> Collection[str]:
+    """The scripts that a language is commonly written in: none, if CLDR knows nothing of it."""
+    if code[:3] in _SCRIPTS:
+        return _SCRIPTS[code[:3]].split()
+    tag = langcodes.Language.get(_MACROLANGUAGE.get(code[:3], code[:3])).language or ""
+    if len(tag) == 2 or tag in LIKELY_SUBTAGS:
+        return [code[4:8]]
+    return []
 
 
 @lru_cache(maxsize=1 << 14)
 def leaves_script_open(name: str) -> bool:
     code, name = find_language(name), _COLUMN_PREFIX.sub("", name.strip())
-    if code is None or code[:3] not in _SCRIPTS or name.lower() in _OUR_NAMES or "(" in name:
+    if code is None or len(scripts_of(code)) == 1 or name.lower() in _OUR_NAMES or "(" in name:
         return False
-    if _from_code(name):
-        return name.isalpha()
+    if match := _from_code(name) and _CODE.fullmatch(name):
+        # Only for Chinese does a region imply a script.
+        return not match["script"] and not (match["region"] and code[:3] == "zho")
     found = _look_up("language", name)
     return found is not None and not (found.script or found.territory)
 
 
-def _script_of(text: str) -> str | None:
-    """Big5 has the Traditional characters, and GB 2312 the Simplified ones."""
-    from fontTools.unicodedata import script
-
-    scripts = Counter(map(script, filter(str.isalpha, text)))
-    scripts["Hani"] *= 4  # a character is worth several letters
-    if not scripts.total():
+def contradicting_script(code: str, text: str) -> str | None:
+    """The text's script, if the code names another. Short text and a user's own names contradict nothing."""
+    if not (match := _CODE.fullmatch(code)) or find_language(code) != code:
         return None
-    if (commonest := max(scripts, key=scripts.__getitem__)) != "Hani":
-        return commonest
-    han = "".join(re.findall("[\u4e00-\u9fff]", text))
-    lead = len(han.encode("big5", "ignore")) - len(han.encode("gb2312", "ignore"))
-    return "Hant" if lead > 0 else "Hans" if lead < 0 else None
+    stated, names = _SCRIPT_VARIANTS.get(match["script"], match["script"]), script_table()[0]
+    if stated not in names:
+        return None
+    letters = count_scripts([excerpt(text, SCRIPT_SAMPLE)])[0]
+    letters[1 : 1 + len(CJK)] *= CJK_WEIGHT
+    own = sum(letters[names.index(script)] for script in (CJK if stated in CJK else [stated]))
+    if letters.sum() < FEWEST_LETTERS:
+        return None
+    if own < LEAST_OWN_SHARE * letters.sum():
+        return script_of(text)
+    if stated not in CJK or (found := script_of(text)) not in CJK[1:]:
+        return None
+    # Japanese and Korean may be written in Han characters alone, and Chinese may quote either.
+    if stated in ("Jpan", "Hang") and found in ("Hans", "Hant") and own < 10 * FEWEST_LETTERS:
+        return None
+    against, in_favour = letters[names.index(found)], letters[names.index(stated)]
+    return found if against > 4 * (in_favour + CJK_WEIGHT) else None
+
+
+def require_script(label: str, text: str, place: object) -> None:
+    """Refuse a label that the text's script contradicts, as `tw` is Twi and not Taiwan."""
+    code = language_label(label, text)
+    if script := contradicting_script(code, text):
+        meant = _LIKELY_MEANT.get(script, f"{code[:3]}-{script}")
+        raise UserError(
+            f"{place} is labelled {label}, which means {language_name(code)} in {_script_name(code[4:8])} "
+            f"script, but its script is {_script_name(script)}. Correct the label, for example to {meant}."
+        )
+
+
+def _script_name(script: str) -> str:
+    return _HAN_NAMES.get(script) or langcodes.Language.make(script=script).script_name()
 
 
 def find_among(wanted: str, available: Collection[str]) -> str | None:
@@ -118,6 +160,11 @@ def find_among(wanted: str, available: Collection[str]) -> str | None:
     near = (each for stem in stems for each in available if each.startswith(f"{stem}_"))
     respelt = (each for each in available if folded(each) == folded(label))
     return next(near, None) or next(respelt, None)
+
+
+def is_kept(language: str, wanted: Collection[str]) -> bool:
+    """Whether a language is one that a user asks for: `zh` takes both scripts, and `en` takes `en-GB`."""
+    return any(find_among(name, [language]) for name in wanted)
 
 
 def folded(name: str) -> str:
@@ -175,6 +222,12 @@ def _from_code(text: str) -> str | None:
 def _usual_script(language: langcodes.Language) -> str:
     if not language.script and language.language in ("acm", "acq", "ajp", "azb", "mey"):  # unknown to CLDR
         return "Arab"
+    if (
+        not language.script
+        and language.territory in ("TW", "HK", "MO")
+        and language.maximize().script == "Hans"
+    ):
+        return "Hant"
     return str(language.maximize().script).replace("Kore", "Hang")
 
 
@@ -200,6 +253,8 @@ def _look_up(kind: str, name: str) -> langcodes.Language | None:
     try:
         found = langcodes.Language.find_name(kind, name)
     except LookupError:
+        return None
+    if kind == "language" and not found.language:  # as for "e", which langcodes reads as no language
         return None
     if not name.isascii() and " " not in name:
         return found

@@ -4,6 +4,8 @@ from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.documents import Document, MalformedRecord, parse_record, read_documents
 from jaxlm.corpus.files import Listing, find_files, list_files
 from jaxlm.corpus.fingerprints import corpus_fingerprint
+from jaxlm.corpus.identifier import Identifier, same_language
+from jaxlm.corpus.labelling import label_documents, load_identifier
 from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus
 from jaxlm.corpus.parallel import ParallelCorpus, UnalignedCorpus, load_corpus, load_parallel
 from jaxlm.corpus.records import Record, read_records
@@ -16,6 +18,7 @@ __all__ = [
     "CorpusConfig",
     "CorpusFile",
     "Document",
+    "Identifier",
     "Listing",
     "MalformedRecord",
     "ParallelCorpus",
@@ -26,14 +29,17 @@ __all__ = [
     "fetch_corpus",
     "find_among",
     "find_files",
+    "label_documents",
     "language_code",
     "language_label",
     "language_name",
     "list_files",
     "load_corpus",
+    "load_identifier",
     "load_parallel",
     "parse_record",
     "read_documents",
     "read_records",
     "read_rows",
+    "same_language",
 ]

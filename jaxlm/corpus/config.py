@@ -24,9 +24,13 @@ class CorpusConfig(Config):
     """The encoding of files that do not state their own, such as `cp950` for Big5."""
     language: str | None = None
     """Every document's language, or a name of your own. Otherwise its record or its file's name says it."""
+    identifier: str | None = None
+    """A fastText model's file, such as GlotLID's, to identify text that has no label in py3langid's place."""
+    language_samples: dict[str, str] = Field(default_factory=dict)
+    """More languages for the identifier: for each label, a UTF-8 file with some pages of its text."""
     group_by: str = "language"
     """What is split, mixed and evaluated separately: `language`, `file`, `folder` or a record's field."""
-    max_document_characters: int = Field(default=50_000_000, gt=0, le=1_000_000_000)
+    max_document_characters: int = Field(default=250_000_000, gt=0, le=1_000_000_000)
     """A longer document is refused."""
     format: Format | None = None
     """How to read every file, whatever its name and content say. `text` takes markup for prose."""

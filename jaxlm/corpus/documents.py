@@ -11,7 +11,7 @@ from jaxlm.corpus.chats import read_content
 from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.fields import Fields, look_up
 from jaxlm.corpus.files import find_files
-from jaxlm.corpus.headers import role_of
+from jaxlm.corpus.headers import URL_FIELDS, role_of
 from jaxlm.corpus.records import Record, read_records
 from jaxlm.corpus.streams import too_long
 from jaxlm.corpus.turns import Turn
@@ -44,6 +44,8 @@ class Document:
     """For the chat template, such as `enable_thinking`."""
     rejected: tuple[Turn, ...] | None = None
     """For a preference, the prompt and the rejected reply."""
+    url: str | None = None
+    """The address of the page, where its record, its crawl or the page itself states one."""
 
     @property
     def is_dialogue(self) -> bool:
@@ -77,6 +79,7 @@ def parse_record(record: Record, config: CorpusConfig) -> Document:
         line=record.line,
         article=record.article or _shared_id(fields, record),
         group=group,
+        url=record.url or _url(fields),
         **content,
     )
 
@@ -105,6 +108,11 @@ def _group(record: Record, fields: dict[str, Any], group_by: str) -> str | None:
     if not isinstance(value := look_up(fields, group_by), str | int):
         raise ValueError(f"no name in the field {group_by!r} to group by. Check group_by")
     return str(value).encode(errors="replace").decode()
+
+
+def _url(fields: Fields) -> str | None:
+    urls = (look_up(fields, name) for name in URL_FIELDS)
+    return next((well_formed(url) for url in urls if isinstance(url, str) and url), None)
 
 
 def _shared_id(fields: Fields, record: Record) -> str | None:

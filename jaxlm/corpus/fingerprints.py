@@ -47,6 +47,10 @@ def first_corpus_fingerprint(corpus: CorpusConfig) -> str:
 
 def file_fingerprints(files: Sequence[CorpusFile], config: CorpusConfig) -> list[str]:
     settings = config.model_dump(include=SETTINGS) | config.non_defaults("files", "max_document_characters")
+    if config.identifier:
+        settings["identifier"] = _content_hash(CorpusFile.named(config.identifier))
+    if samples := config.language_samples.items():
+        settings["language_samples"] = {name: _content_hash(CorpusFile.named(path)) for name, path in samples}
 
     def describe(file: CorpusFile) -> str:
         parts = [_content_hash(file), file.format, file.language, file.group, settings]

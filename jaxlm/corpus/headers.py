@@ -8,6 +8,7 @@ from jaxlm.corpus.config import CorpusConfig
 from jaxlm.languages import folded
 
 LANGUAGE_FIELDS = ("lang", "language", "language_script", "metadata", "iso_639_3", "iso_15924")
+URL_FIELDS = ("url", "metadata.url", "meta.url")
 
 _SOURCE, _TARGET, _LANGUAGE = "(src|source|from)", "(tgt|trg|target|to)", "(lang|language|locale)(code|id)?"
 _TEXT = "(text|sentence|segment|string)"

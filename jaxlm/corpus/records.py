@@ -40,6 +40,7 @@ class Record(NamedTuple):
     """Text from the start of its file, for a record too short to show its own script."""
     has_siblings: bool = False
     """Whether other languages have a file like its own."""
+    url: str | None = None
 
     @property
     def place(self) -> str:

@@ -53,6 +53,13 @@ class CorpusFile:
         compression = split_name(path.name)[2]
         return cls(str(path), format, path.stat().st_size, LocalFileSystem(), str(path), compression)
 
+    @classmethod
+    def named(cls, name: str) -> Self:
+        """A local file that a setting names."""
+        if not (path := Path(name).expanduser().absolute()).is_file():
+            raise UserError(f"There is no file at {name}. Check the path.")
+        return cls.local(path)
+
     @property
     def language(self) -> str | None:
         return self.label and language_label(self.label)
