@@ -1,7 +1,8 @@
-"""Teaching a BPE tokenizer further entries, while every old id keeps its meaning."""
+"""Vocabulary expansion: further entries for a BPE tokenizer, while every old id keeps its meaning."""
 
-from collections.abc import Mapping
-from functools import cache
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, partial
 from typing import Any
 
 from fontTools import unicodedata
@@ -10,7 +11,7 @@ from tokenizers import models
 from jaxlm.errors import UserError
 from jaxlm.tokenizers.characters import dearer_after_a_space, is_split, with_characters
 from jaxlm.tokenizers.hugging_face import FALLBACK_BYTE, HuggingFaceTokenizer
-from jaxlm.tokenizers.merges import MergeLearner, own_merges, with_merges
+from jaxlm.tokenizers.merges import Merge, MergeLearner, own_merges, with_merges
 from jaxlm.tokenizers.protocol import Tokenizer
 from jaxlm.tokenizers.sentence_piece import SentencePieceTokenizer
 from jaxlm.tokenizers.text import Stream, character_counts
@@ -19,15 +20,20 @@ MOST_NEW_ENTRIES = 2**17
 """The limit where no size is given."""
 LONGEST_PIECE = 16
 """In characters: SentencePiece's default, for a base of its kind that no longer states one."""
+SMALLEST_SAMPLE, CHARACTERS_PER_ENTRY = 2_000_000, 1000
+"""A sample has at least the first number of characters, and at most the second for each new entry."""
+SAMPLED_COUNT = 50
+"""How often a sample needs to hold an entry that occurs `min_count` times in the whole text."""
 
 
 def extend_tokenizer(
-    base: Tokenizer, texts: Stream, vocab_size: int | None = None, min_count: int = 1
+    base: Tokenizer, texts: Stream, vocab_size: int | None = None, min_count: int = 1, sample: bool = True
 ) -> Tokenizer:
     """Add the commonest characters and merges, up to `vocab_size`, that occur at least `min_count` times.
 
     Characters are made whole first, and merges join only whole characters. So few entries are mere steps
-    towards others, and none holds parts of two characters.
+    towards others, and none holds parts of two characters. With `sample`, a large text is counted
+    from a sample of it.
     """
     old = base.to_hugging_face()
     if not isinstance(old.pipeline.model, models.BPE) or not (
@@ -44,14 +50,26 @@ def extend_tokenizer(
         )
     longest = base.longest_piece if isinstance(base, SentencePieceTokenizer) else LONGEST_PIECE
     size = vocab_size or base.vocab_size + MOST_NEW_ENTRIES
+    room = size - base.vocab_size
+    if sample:
+        share = _sample_share(sum(map(len, texts())), room, min_count)
+        texts, min_count = partial(_every_so_often, texts, share), math.ceil(min_count * share)
+
     counts = {
         character: count
         for character, count in character_counts(texts()).items()
         if count >= min_count and is_split(old, character)
     }
-    characters = list(counts) if vocab_size is None else _commonest(old, texts, counts, size, longest)
-    new = _with_characters_that_fit(old, characters, size)
-    new = with_merges(new, _learner(new, longest).by_frequency(texts, size - new.vocab_size, min_count))
+    if vocab_size is None or not counts:
+        new = _with_characters_that_fit(old, list(counts), size)
+        merges = _learner(new, longest).by_frequency(texts, size - new.vocab_size, min_count)
+    else:
+        # No merge is commoner than its characters, so those that win a place also serve fewer characters.
+        trial = with_characters(old, list(counts)[:room])
+        learnt = _learner(trial, longest).with_counts(texts, room, min_count)
+        new = _with_characters_that_fit(old, _commonest(old, trial, counts, learnt.values(), room), size)
+        merges = _possible(learnt, new)[: size - new.vocab_size]
+    new = with_merges(new, merges)
     if isinstance(base, SentencePieceTokenizer):
         return base.with_pieces(
             [str(new.pipeline.id_to_token(id)) for id in range(old.vocab_size, new.vocab_size)]
@@ -59,39 +77,68 @@ def extend_tokenizer(
     return new
 
 
+def _sample_share(characters: int, entries: int, min_count: int) -> float:
+    """The share of a text in which the rarest new entry is still seen some dozens of times."""
+    enough = min(CHARACTERS_PER_ENTRY * entries, characters * SAMPLED_COUNT / min_count)
+    return min(1, max(SMALLEST_SAMPLE, enough) / max(1, characters))
+
+
+def _every_so_often(texts: Stream, share: float) -> Iterator[str]:
+    """A systematic sample: texts from all through the stream, with this `share` of its characters."""
+    owed = 0.0
+    for text in texts():
+        owed += share * len(text)
+        if owed > 0:
+            owed -= len(text)
+            yield text
+
+
 def _commonest(
-    base: HuggingFaceTokenizer, texts: Stream, counts: Mapping[str, int], size: int, longest: int
+    base: HuggingFaceTokenizer,
+    trial: HuggingFaceTokenizer,
+    counts: Mapping[str, int],
+    merge_counts: Iterable[int],
+    room: int,
 ) -> list[str]:
-    """The characters that earn a place when they compete with merges, by frequency, for the room."""
-    room = size - base.vocab_size
-    characters = list(counts)[:room]
-    if not characters:
-        return []
-    learner = _learner(trial := with_characters(base, characters), longest)
-    learner.by_frequency(texts, room)
+    """The characters of `trial` that earn a place when they compete with merges, by frequency."""
+    entries: list[tuple[int, str]] = []
     # An entry for a character's first bytes comes just before the first character that needs it.
-    entries: list[tuple[int, str]] = [(count, "") for count in learner.counts(texts)]
     steps = 0
     for id in range(base.vocab_size, trial.vocab_size):
-        if (character := trial.token_bytes(id).decode(errors="ignore")) in counts:
+        character = trial.token_bytes(id).decode(errors="ignore")
+        if character in counts:
             entries += [(counts[character], "")] * steps + [(counts[character], character)]
         steps = 0 if character else steps + 1
+    entries += [(count, "") for count in merge_counts]  # after the characters, which so win ties
     entries.sort(key=lambda entry: -entry[0])
     return [character for _, character in entries[:room] if character]
+
+
+def _possible(merges: Iterable[Merge], tokenizer: HuggingFaceTokenizer) -> list[Merge]:
+    """The merges whose halves are the tokenizer's entries, or are made by earlier ones among them."""
+    pieces, possible = set(tokenizer.pipeline.get_vocab()), []
+    for left, right in merges:
+        if left in pieces and right in pieces:
+            pieces.add(left + right)
+            possible.append((left, right))
+    return possible
 
 
 def _with_characters_that_fit(
     base: HuggingFaceTokenizer, characters: list[str], size: int
 ) -> HuggingFaceTokenizer:
+    """Add the commonest characters that fit, and the rare ones that would otherwise get dearer by it."""
     rare: list[str] = []
     while True:
         extended = with_characters(base, characters + rare)
-        if (excess := extended.vocab_size - size) > 0:
+        excess = extended.vocab_size - size
+        if excess > 0:
             characters, rare = characters[:-excess], []
-        elif dearer := [each for each in dearer_after_a_space(base, extended) if each not in rare]:
-            rare += dearer
-        else:
+            continue
+        dearer = [each for each in dearer_after_a_space(base, extended) if each not in rare]
+        if not dearer:
             return extended
+        rare += dearer
 
 
 def _learner(tokenizer: HuggingFaceTokenizer, longest: int) -> MergeLearner:
@@ -111,15 +158,16 @@ def _whole(data: bytes) -> str:
 
 
 def _in_one_word(left: bytes, right: bytes) -> bool:
-    """SentencePiece's strictest rules, which show only in its pieces: a space opens a word, a digit stands
-    alone, and a word is in one script.
+    """Whether SentencePiece's strictest rules allow a merge.
+
+    A space opens a word, a digit stands alone, and a word is in one script.
     """
     before, after = _whole(left)[-1:], _whole(right)[:1]
     if not before or not after or after.isspace() or before.isdigit() or after.isdigit():
         return False
     if _script(after) == "Zinh" or left == b" ":  # a combining mark takes its letter's script
         return True
-    scripts = [script for character in _whole(left) if (script := _script(character)) != "Zinh"]
+    scripts = [script for script in map(_script, _whole(left)) if script != "Zinh"]
     return not before.isspace() and scripts[-1:] in ([], [_script(after)])
 
 
@@ -134,7 +182,8 @@ def new_token_pieces(base: Tokenizer, extended: Tokenizer) -> dict[int, list[int
     if base.fingerprint == extended.fingerprint:
         return {}
     old, new = base.to_hugging_face(), extended.to_hugging_face()
-    if old.fingerprint != new.fingerprint and (difference := _difference(old, new)):
+    difference = old.fingerprint != new.fingerprint and _difference(old, new)
+    if difference:
         raise UserError(
             f"The tokenizer is not an extension of the model's own: {difference}. "
             "Make one with `jaxlm train-tokenizer --extend`."

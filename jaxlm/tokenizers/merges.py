@@ -19,7 +19,7 @@ _FIRST_SYMBOL = 0x10000  # no blanks and no surrogates from here on
 
 
 class MergeLearner:
-    """The library trains only from single characters, so each old token is spelt as one.
+    """Continued BPE training. The library starts from single characters, so each old token is spelt as one.
 
     Merges stay within the tokenizer's words, join only neighbours whose bytes pass `may_join`, and make
     only pieces that pass `may_keep`.
@@ -38,19 +38,33 @@ class MergeLearner:
 
     def by_frequency(self, texts: Stream, count: int, min_count: int = 0) -> list[Merge]:
         """Up to `count` merges, commonest first, each of a pair that occurs at least `min_count` times."""
-        trainer = trainers.BpeTrainer(
-            vocab_size=len(self.pieces) + _with_spare(count),
-            min_frequency=min_count,
-            initial_alphabet=list(self.pieces),
-            show_progress=console.is_terminal,
-        )
-        self.pipeline.train_from_iterator(self._respelt(texts()), trainer)
+        self._train(self._respelt(texts()), count, min_count)
         return list(self._merges().values())[:count]
+
+    def with_counts(self, texts: Stream, count: int, min_count: int = 0) -> dict[Merge, int]:
+        """The merges of `by_frequency` and some spare ones, each with how often it applies in the text."""
+        words: Counter[str] = Counter()
+
+        def tallied() -> Iterator[str]:
+            for text in self._respelt(texts()):
+                words.update(text.split())
+                yield text
+
+        self._train(tallied(), count, min_count)
+        made: Counter[str] = Counter()
+        tokenize = self.pipeline.model.tokenize
+        for word, times in words.items():
+            for token in tokenize(word):
+                made[token.value] += times
+        for left, right in reversed(self._learnt()):
+            made[left] += made[left + right]
+            made[right] += made[left + right]
+        return {merge: made[symbols] for symbols, merge in self._merges().items()}
 
     def by_parity(
         self, texts: Mapping[str, Stream], parallel: Mapping[str, Sequence[str]], count: int
     ) -> list[Merge]:
-        """Each merge comes from whichever language then needs the most tokens for the `parallel` lines."""
+        """Parity-aware BPE: each merge serves the language with the most tokens in the `parallel` lines."""
         trainer = trainers.ParityBpeTrainer(
             num_merges=_with_spare(count),
             initial_alphabet=list(self.pieces),
@@ -63,40 +77,40 @@ class MergeLearner:
         )
         return list(self._merges().values())[:count]
 
-    def counts(self, texts: Stream) -> list[int]:
-        """How often each merge that was learnt is made in the text, on the way to a longer token or not."""
-        made: Counter[str] = Counter()
-        for batch in _batches(self._respelt(texts())):
-            made.update(token for row in self.pipeline.encode_batch(batch) for token in row.tokens)
-        for left, right in reversed(self._learnt()):
-            made[left] += made[left + right]
-            made[right] += made[left + right]
-        return [made[symbols] for symbols in self._merges()]
+    def _train(self, respelt: Iterator[str], count: int, min_count: int) -> None:
+        trainer = trainers.BpeTrainer(
+            vocab_size=len(self.pieces) + _with_spare(count),
+            min_frequency=min_count,
+            initial_alphabet=list(self.pieces),
+            show_progress=console.is_terminal,
+        )
+        self.pipeline.train_from_iterator(respelt, trainer)
 
     def _respelt(self, texts: Iterable[str]) -> Iterator[str]:
-        """A symbol for each token, with a blank wherever no merge may cross."""
-        pipeline = self.tokenizer.pipeline
+        """Spell each text with a symbol for each token, and a blank wherever no merge may cross."""
         token_bytes = cache(self.tokenizer.token_bytes)
+        may_join = cache(lambda left, right: self.may_join(token_bytes(left), token_bytes(right)))
         for batch in _batches(texts):
-            for row in pipeline.encode_batch(batch, add_special_tokens=False):
-                ids, words, symbols = row.ids, row.word_ids, []
-                for index, id in enumerate(ids):
-                    in_word = index and words[index] == words[index - 1]
-                    if not (in_word and self.may_join(token_bytes(ids[index - 1]), token_bytes(id))):
+            for encoding in self.tokenizer.pipeline.encode_batch(batch, add_special_tokens=False):
+                symbols, last_id, last_word = [], -1, -1
+                for id, word in zip(encoding.ids, encoding.word_ids, strict=True):
+                    if word != last_word or not may_join(last_id, id):
                         symbols.append(" ")
                     symbols.append(chr(_FIRST_SYMBOL + id))
+                    last_id, last_word = id, word
                 yield "".join(symbols)
 
     def _learnt(self) -> list[Merge]:
         return json.loads(self.pipeline.to_str())["model"]["merges"]
 
     def _merges(self) -> dict[str, Merge]:
-        """In the tokenizer's own spelling, by the symbols that each makes."""
+        """The merges to keep, in the tokenizer's own spelling, keyed by the symbols that each makes."""
         pieces, taken, merges = dict(self.pieces), set(self.pieces.values()), {}
         for left, right in self._learnt():
             if left not in pieces or right not in pieces:
                 continue
-            if (piece := pieces[left] + pieces[right]) not in taken and self.may_keep(piece):
+            piece = pieces[left] + pieces[right]
+            if piece not in taken and self.may_keep(piece):
                 pieces[left + right] = piece
                 taken.add(piece)
                 merges[left + right] = (pieces[left], pieces[right])
@@ -104,7 +118,7 @@ class MergeLearner:
 
 
 def _with_spare(count: int) -> int:
-    """Some merges are dropped: those not kept, and those that spell a token which is never reached."""
+    """Learn extra merges, since some are dropped: those refused, and those that spell an existing token."""
     return count + count // 4 + 100
 
 
@@ -120,7 +134,7 @@ def own_merges(description: dict[str, Any]) -> list[Merge]:
 def with_entries(
     tokenizer: HuggingFaceTokenizer, pieces: Iterable[str], merges: Sequence[Merge]
 ) -> HuggingFaceTokenizer:
-    """`pieces` take the next ids, and `merges` replace the tokenizer's."""
+    """A tokenizer in which `pieces` take the next ids, and `merges` replace the old list."""
     description = tokenizer.description()
     # Added tokens join the model's vocabulary: otherwise loading would renumber them to follow it.
     entries = {piece: id for id, piece in enumerate(pieces, tokenizer.vocab_size)}
@@ -129,7 +143,7 @@ def with_entries(
 
 
 def with_merges(tokenizer: HuggingFaceTokenizer, merges: Sequence[Merge]) -> HuggingFaceTokenizer:
-    """Each makes a new entry, and ranks after all the old ones."""
+    """Append merges. Each makes a new entry, and ranks after all the old ones."""
     return with_entries(tokenizer, map("".join, merges), [*own_merges(tokenizer.description()), *merges])
 
 
@@ -141,11 +155,12 @@ def splits(piece: str, vocabulary: Collection[str]) -> list[Merge]:
 def with_every_split(
     merges: Sequence[Merge], vocabulary: Collection[str], wanted: Collection[str]
 ) -> list[Merge]:
-    """Any two neighbours that spell a `wanted` piece then make it, at the rank of its first merge."""
+    """Add merges so that any two neighbours that spell a `wanted` piece make it, at its first rank."""
     known, result, waiting = set(merges), [], set(wanted)
     for merge in merges:
         result.append(merge)
-        if (piece := "".join(merge)) in waiting:
+        piece = "".join(merge)
+        if piece in waiting:
             result += [split for split in splits(piece, vocabulary) if split not in known]
             waiting.remove(piece)
     return result

@@ -1,4 +1,5 @@
 import io
+import random
 from collections import Counter
 from functools import cache
 
@@ -17,6 +18,7 @@ from jaxlm.tokenizers import (
 )
 from jaxlm.tokenizers.extend import extend_tokenizer
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
+from jaxlm.tokenizers.merges import MergeLearner
 from jaxlm.tokenizers.sentence_piece import SentencePieceTokenizer
 
 LARGE = [pytest.param(name, marks=pytest.mark.slow) for name in ("smollm2", "r50k_base")]
@@ -201,3 +203,26 @@ def test_a_tokenizer_that_is_no_extension_is_refused_in_one_line(made, extended)
 def test_what_cannot_be_extended_is_refused(made, streams, name, size, expected):
     with pytest.raises(UserError, match=expected):
         extend_tokenizer(made(name), streams["zho_Hant"], size)
+
+
+def test_a_large_text_is_counted_from_a_sample_of_all_its_parts(made, sample, monkeypatch):
+    base, read = made("bytes"), []
+    texts = sample["zho_Hant"] * 21 + sample["rus_Cyrl"] * 7
+    texts[: -7 * 120] = random.Random(0).sample(texts[: -7 * 120], 21 * 120)  # or a sample meets the same lines
+    whole = extend_tokenizer(base, texts.copy, base.vocab_size + 100, sample=False)
+    by_count = extend_tokenizer(base, texts.copy, min_count=400, sample=False)
+    respelt = MergeLearner._respelt
+    monkeypatch.setattr(
+        MergeLearner, "_respelt", lambda self, texts: read.extend(texts) or respelt(self, read)
+    )
+    monkeypatch.setattr("jaxlm.tokenizers.extend.SMALLEST_SAMPLE", 0)
+    monkeypatch.setattr("jaxlm.tokenizers.extend.CHARACTERS_PER_ENTRY", 200)
+    sampled = extend_tokenizer(base, texts.copy, base.vocab_size + 100)
+    assert sum(map(len, read)) == pytest.approx(20_000, rel=0.02)
+    for language in "zho_Hant", "rus_Cyrl":
+        text = "\n".join(sample[language])
+        assert len(sampled.encode(text)) == pytest.approx(len(whole.encode(text)), rel=0.03)
+    read.clear()
+    added = extend_tokenizer(base, texts.copy, min_count=400).vocab_size - base.vocab_size
+    assert sum(map(len, read)) == pytest.approx(sum(map(len, texts)) / 8, rel=0.02)
+    assert added == pytest.approx(by_count.vocab_size - base.vocab_size, rel=0.2)
