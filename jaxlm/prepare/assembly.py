@@ -20,7 +20,12 @@ SPLITS = (Fate.TRAIN, Fate.VALIDATION)
 
 
 def assemble(
-    cleaned: CleanedCorpus, encoded: Sequence[Path], folder: Path, dtype: np.dtype, made_from: dict[str, Any]
+    cleaned: CleanedCorpus,
+    encoded: Sequence[Path],
+    folder: Path,
+    dtype: np.dtype,
+    made_from: dict[str, Any],
+    has_chats: bool,
 ) -> None:
     index = replace(cleaned.index, rows=cleaned.index.rows.copy())
     owners, lengths, refusals = _load_rows(index, encoded)
@@ -33,7 +38,7 @@ def assemble(
     report = make_report(index, cleaned.recipe.config, tokens) | cleaned.remarks
     refused = [example(index, number, why) for number, why in list(refusals.items())[:EXAMPLES_EACH]]
     about = {
-        "has_chats": bool((index.rows["kind"][owners] >= Kind.CHAT).any()),
+        "has_chats": has_chats,
         "test_texts": cleaned.recipe.tests_fingerprint,
         "stock_phrases": cleaned.stock_phrases,
         "made_from": made_from,

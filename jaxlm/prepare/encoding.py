@@ -11,8 +11,8 @@ from jaxtyping import Bool, Int
 
 from jaxlm.corpus.documents import MalformedRecord
 from jaxlm.prepare.config import PrepareConfig
-from jaxlm.prepare.framing import boundaries, encode_dialogue
-from jaxlm.prepare.parts import Contents, Indices, load_rows
+from jaxlm.prepare.framing import boundaries, encode_dialogue, require_unframed
+from jaxlm.prepare.parts import Contents, Indices, Kind, load_rows
 from jaxlm.prepare.sections import read_sections, write_sections
 from jaxlm.prepare.store import VERSION, token_dtype, tokenizer_identity
 from jaxlm.progress import track
@@ -28,6 +28,7 @@ MOST_DOCUMENTS_FOR_THREADS = 2500
 class Encoder:
     tokenizer: Tokenizer
     config: PrepareConfig
+    has_chats: bool
 
     def __call__(self, task: tuple[Contents, list[int]]) -> list[bytes]:
         """The sections that `load_lengths` and `load_tokens` read. A dialogue may give several rows."""
@@ -37,14 +38,16 @@ class Encoder:
         prose = iter(self.tokenizer.encode_batch([contents.text(n) for n in numbers if n not in dialogues]))
         ids, scored, owners, ends, refusals = array("I"), {}, [], [0], {}
         for number in numbers:
-            if number not in dialogues:
-                for piece in (start, next(prose), end):
-                    ids.fromlist(piece)
-                owners.append(number)
-                ends.append(len(ids))
-                continue
             try:
-                rows = encode_dialogue(dialogues[number], self.tokenizer, self.config)
+                if number not in dialogues:
+                    text_ids = next(prose)
+                    require_unframed(contents.text(number), self.tokenizer)
+                    for piece in (start, text_ids, end):
+                        ids.fromlist(piece)
+                    owners.append(number)
+                    ends.append(len(ids))
+                    continue
+                rows = encode_dialogue(dialogues[number], self.tokenizer, self.config, self.has_chats)
             except MalformedRecord as error:
                 if not self.config.skip_malformed:
                     raise
@@ -65,11 +68,22 @@ class Encoder:
         ]
 
 
+def has_chats(parts: Sequence[tuple[Path, Indices]]) -> bool:
+    """Whether any of these documents is given as turns. Then all dialogues are laid out with roles."""
+    for path, numbers in parts:
+        candidates = numbers[load_rows(path)["kind"][numbers] >= Kind.CHAT].tolist()
+        dialogues = map(Contents.load(path).dialogue, candidates) if candidates else ()
+        if any(each and each.prompt is None for each in dialogues):
+            return True
+    return False
+
+
 def encode_parts(
     parts: Sequence[tuple[Path, Indices]], encoder: Encoder, folder: Path, workers: Workers
 ) -> list[Path]:
     """For each part, a file with the tokens of at least these of its documents."""
     settings = [VERSION, tokenizer_identity(encoder.tokenizer), encoder.config.model_dump(mode="json")]
+    settings.append(encoder.has_chats)
     paths = [folder / f"{fingerprint([part.parts[-2:], settings])}.tokens" for part, _ in parts]
     missing = [
         number for number, path in enumerate(paths) if not path.exists() or _lacks(path, parts[number][1])

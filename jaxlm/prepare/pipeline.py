@@ -14,7 +14,7 @@ from jaxlm.errors import UserError
 from jaxlm.prepare.assembly import assemble
 from jaxlm.prepare.cleaned import CleanedCorpus, Recipe, clean
 from jaxlm.prepare.config import PrepareConfig
-from jaxlm.prepare.encoding import Encoder, encode_parts
+from jaxlm.prepare.encoding import Encoder, encode_parts, has_chats
 from jaxlm.prepare.overlap import holds_test_text
 from jaxlm.prepare.parts import Fate, Indices, Rows, load_rows
 from jaxlm.prepare.shards import find_shards, scan_shards
@@ -91,7 +91,7 @@ def prepare_share(
     shards, work = find_shards(recipe.listing.files, corpus, job, jobs), folder / UNFINISHED
     paths, _ = scan_shards(shards, recipe.scanner, _kept_in(recipe, folder, cleaned) or work, workers)
     parts = [(path, _stored(load_rows(path))) for path in paths]
-    encode_parts(parts, Encoder(tokenizer, config), work, workers)
+    encode_parts(parts, Encoder(tokenizer, config, has_chats(parts)), work, workers)
     return [file.name for shard in shards for file in shard.files]
 
 
@@ -153,8 +153,9 @@ def _store(
     def make(work: Path) -> None:
         cleaned = cleaned_corpus(work)
         parts = [(path, _stored(cleaned.index.part_rows(n))) for n, path in enumerate(cleaned.index.paths)]
-        encoded = encode_parts(parts, Encoder(tokenizer, recipe.config), work, workers)
-        assemble(cleaned, encoded, folder, token_dtype(tokenizer.vocab_size), made_from)
+        encoder = Encoder(tokenizer, recipe.config, has_chats(parts))
+        encoded = encode_parts(parts, encoder, work, workers)
+        assemble(cleaned, encoded, folder, token_dtype(tokenizer.vocab_size), made_from, encoder.has_chats)
 
     make_once(folder, make)
     _require_same(folder, made_from, tokenizer)
