@@ -1,14 +1,15 @@
 """Files → records, by one reader. Documents, chats, parallel text and plain rows are views of them."""
 
 from jaxlm.corpus.config import CorpusConfig
-from jaxlm.corpus.documents import Document, MalformedRecord, parse_record, read_documents
+from jaxlm.corpus.documents import Document, MalformedRecord, parse_record
 from jaxlm.corpus.files import Listing, find_files, list_files
 from jaxlm.corpus.fingerprints import corpus_fingerprint
-from jaxlm.corpus.identifier import Identifier, same_language
+from jaxlm.corpus.identifier import Identifier
 from jaxlm.corpus.labelling import label_documents, load_identifier
 from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus
 from jaxlm.corpus.parallel import ParallelCorpus, UnalignedCorpus, load_corpus, load_parallel
-from jaxlm.corpus.records import Record, read_records
+from jaxlm.corpus.reader import read_documents, read_records
+from jaxlm.corpus.records import Record
 from jaxlm.corpus.rows import Row, read_rows
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.languages import find_among, language_code, language_label, language_name
@@ -41,5 +42,4 @@ __all__ = [
     "read_documents",
     "read_records",
     "read_rows",
-    "same_language",
 ]

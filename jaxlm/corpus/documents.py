@@ -1,7 +1,6 @@
 """Records → documents: which field is the text, and what language it is in."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +9,8 @@ import regex
 from jaxlm.corpus.chats import read_content
 from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.fields import Fields, look_up
-from jaxlm.corpus.files import find_files
 from jaxlm.corpus.headers import URL_FIELDS, role_of
-from jaxlm.corpus.records import Record, read_records
+from jaxlm.corpus.records import Record
 from jaxlm.corpus.streams import too_long
 from jaxlm.corpus.turns import Turn
 from jaxlm.errors import UserError
@@ -54,13 +52,6 @@ class Document:
 
 class MalformedRecord(UserError):
     """One record is wrong, and those after it can still be read."""
-
-
-def read_documents(config: CorpusConfig) -> Iterator[Document]:
-    """Every document of the corpus, in order and as it is written. Only one is in memory at a time."""
-    for file in find_files(config):
-        for record in read_records(file, config):
-            yield parse_record(record, config)
 
 
 def parse_record(record: Record, config: CorpusConfig) -> Document:

@@ -9,16 +9,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from jaxlm.corpus.naive_bayes import Guess, NaiveBayes, load_naive_bayes
 from jaxlm.errors import UserError
 from jaxlm.languages import UNKNOWN_LANGUAGE as UND
 from jaxlm.languages import find_language, language_label
-from jaxlm.unicode import CJK, HAN, NO_SCRIPT, count_scripts, excerpt, main_scripts, well_formed
+from jaxlm.unicode import CJK, NO_SCRIPT, count_scripts, excerpt, main_scripts, well_formed
 
 BATCH = 1024
-LEAST_OVERLAP = 0.1
 
 
 class Scrutiny(NamedTuple):
@@ -52,11 +49,11 @@ class Identifier:
         """The text's language, as in `zho_Hant`, or `und` if that is unsure."""
         return self.identify([text])[0]
 
-    def identify(self, texts: Sequence[str]) -> list[str]:
+    def identify(self, texts: Sequence[str], scrutiny: Scrutiny = TEXT) -> list[str]:
         """Each text's language. Many at once take far less time than one by one."""
         labels = self._label(texts, GLANCE)
         closer = iter(
-            self._label([text for text, label in zip(texts, labels, strict=True) if label == UND], TEXT)
+            self._label([text for text, label in zip(texts, labels, strict=True) if label == UND], scrutiny)
         )
         return [next(closer) if label == UND else label for label in labels]
 
@@ -117,24 +114,6 @@ class Identifier:
                 if confidence >= scrutiny.least_confidence:
                     labels[index] = label
         return labels
-
-
-def same_language(text: str, reference: str) -> bool:
-    """Whether a text is in the reference's language and script, as a reply should be in its prompt's.
-
-    The script alone decides for a word or two, and between two texts in languages that the model lacks.
-    """
-    texts = [well_formed(excerpt(each.strip(), TEXT.excerpt)) for each in (text, reference)]
-    scripts = main_scripts(count_scripts(texts))
-    if "Hani" in scripts and set(scripts) <= {*HAN, "Jpan"}:  # characters that all of these share
-        return True
-    if scripts[0] != scripts[1]:
-        return False
-    if scripts[0] in CJK or min(len(each.encode()) for each in texts) < TEXT.shortest:
-        return True
-    chances, fits = load_naive_bayes().posterior(texts, scripts)
-    overlap = np.sqrt(chances[0] * chances[1]).sum()  # the Bhattacharyya coefficient
-    return bool(overlap > LEAST_OVERLAP or fits.max() < 0.5)
 
 
 def _follow_neighbours(lines: list[str], labels: list[str]) -> list[str]:

@@ -15,7 +15,6 @@ from jaxlm.corpus.pairs import EVERY_PART, source_of, unpair
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
 from jaxlm.languages import SCRIPT_SAMPLE, language_label, leaves_script_open
-from jaxlm.progress import console
 
 SCRIPT_WITHIN_RECORDS = 1000
 _COUNTED_IN = {"parquet": "row", "csv": "row", "tsv": "row", "xlsx": "row", "subtitles": "cue"}
@@ -54,19 +53,10 @@ class Record(NamedTuple):
         return sum(len(str(value)) for value in self.value.values())
 
 
-def read_records(
-    file: CorpusFile, config: CorpusConfig, note: Callable[[str], object] = console.print
-) -> Iterator[Record]:
-    """A record for each document. `note` is told of all that is passed over."""
-    if file.format == "parallel":
-        from jaxlm.corpus.parallel import read_articles  # that view stands on this module
-
-        stated = config.language and language_label(config.language)
-        return (each._replace(language=stated or each.language) for each in read_articles(file))
-    records = (
-        each for each in read_lines(file, Reading(config, note)) if each.kind != "text" or each.value.strip()
-    )
-    return records if config.unit == "lines" else _join_documents(records)
+def read_file(file: CorpusFile, reading: Reading) -> Iterator[Record]:
+    """A record for each document."""
+    records = (each for each in read_lines(file, reading) if each.kind != "text" or each.value.strip())
+    return records if reading.config.unit == "lines" else _join_documents(records)
 
 
 def read_lines(file: CorpusFile, reading: Reading) -> Iterator[Record]:

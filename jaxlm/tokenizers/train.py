@@ -59,7 +59,7 @@ def train_parity_bpe(
 def train_char_bpe(texts: Stream, vocab_size: int, pattern: str) -> Tokenizer:
     """Bytes join only within a character, and after that only whole characters join."""
     base = train_bpe(list, min(vocab_size, SMALLEST_BYTE_LEVEL), pattern)
-    return extend_tokenizer(base, texts, vocab_size) if vocab_size > base.vocab_size else base
+    return extend_tokenizer(base, texts, vocab_size, sample=False) if vocab_size > base.vocab_size else base
 
 
 def train_unigram(texts: Stream, vocab_size: int, pattern: str) -> HuggingFaceTokenizer:

@@ -14,7 +14,6 @@ from jaxlm.corpus import (
     label_documents,
     load_identifier,
     load_parallel,
-    same_language,
 )
 from jaxlm.corpus.naive_bayes import load_naive_bayes
 from jaxlm.errors import UserError
@@ -97,20 +96,6 @@ def test_a_file_that_is_no_fasttext_model_is_refused(tmp_path):
     (tmp_path / "model.bin").write_text("not a model at all")
     with pytest.raises(UserError, match="as a fastText model"):
         Identifier(str(tmp_path / "model.bin"))(story("eng_Latn"))
-
-
-@pytest.mark.parametrize(
-    ("reply", "prompt", "expected"),
-    [
-        ("好。", "請問台灣最高的山是哪一座？", True),
-        ("这是玉山，海拔将近四千米。", "請問台灣最高的山是哪一座？", False),
-        ("It is Yushan.", "請問台灣最高的山是哪一座？", False),
-        ("Sí.", "¿Cuál es la montaña más alta de España?", True),
-        ("The highest mountain there is the Teide.", "¿Cuál es la montaña más alta de España?", False),
-    ],
-)
-def test_same_language(reply, prompt, expected):
-    assert same_language(reply, prompt) is expected
 
 
 @pytest.mark.parametrize(
