@@ -1,10 +1,10 @@
-"""Scores per item → 95% intervals, paired differences and verdicts. Every evaluation uses this.
+"""Confidence intervals, paired tests and equivalence tests, from scores per item.
 
 A figure is a ratio of sums over independent items, and its error is found by leaving out one item at a time
 (the jackknife). Nothing is drawn at random, so the same scores always give the same interval.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any, Literal, Self
@@ -14,16 +14,20 @@ from jaxtyping import Float
 
 FEWEST_ITEMS = 10
 MOST_GROUPS = 40
+MARGIN = 0.01
+"""The equivalence margin: 1% of the other model's figure, or one point of a share."""
 QUANTILE = 0.975
 Z = NormalDist().inv_cdf(QUANTILE)
+_ROUNDING = 1e-9
 _MEASURED = (
-    *("interval", "above_chance", "trained_on", "lossy_documents", "cut_prompts", "window"),
+    *("interval", "above_chance", "trained_on", "left_out", "lossy_documents", "cut_prompts", "window"),
     *("terms", "log_probs", "outputs", "items"),
 )
 
+Row = Mapping[str, Any]
 Interval = list[float]
 """`[low, high]`, as JSON holds it."""
-Verdict = Literal["better", "worse", "not shown", "too few", "not comparable"]
+Verdict = Literal["better", "worse", "unchanged", "not shown", "too few", "not comparable"]
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Items:
     def of_statistic(
         cls, statistic: Callable[[list[int]], float], articles: Sequence[Hashable], data: str
     ) -> Self:
-        """For a figure that is no ratio, such as chrF: pseudo-values with the same mean and the same error.
+        """Jackknife pseudo-values of a figure that is no ratio, such as chrF.
 
         `statistic` takes the indices of some items. It is computed once for each of `MOST_GROUPS` groups.
         """
@@ -69,32 +73,32 @@ class Items:
 
     @property
     def interval(self) -> Interval | None:
-        """None with too few items, but for a share."""
+        """Wilson's for a share. Any other figure has none if its items are too few, or all score alike."""
         is_binomial = set(self.weights) == {1} and set(self.totals) <= {0, 1}
         if self.is_share and (is_binomial or len(self) < FEWEST_ITEMS):
             return _wilson_interval(self.value, self.effective_count)
         if len(self) < FEWEST_ITEMS:
             return None
-        low, high = _jackknife_interval(self.value, self.left_out())
+        low, high = _jackknife_interval(self.value, self.leave_one_out())
         if not self.is_share:
-            return [low, high]
-        # As many independent answers would give the same margin (Korn and Graubard, 1998).
+            return [low, high] if high - low > _ROUNDING or not self.higher_is_better else None
+        # The effective sample size of clustered answers (Korn and Graubard, 1998).
         variance = ((high - low) / 2 / Z) ** 2
         count = self.value * (1 - self.value) / variance if variance > 1e-20 else self.effective_count
         return _wilson_interval(self.value, count)
 
     @property
     def effective_count(self) -> float:
-        """As many items of equal weight would be as certain (Kish, 1965)."""
+        """The effective sample size of weighted items (Kish, 1965)."""
         return float(np.sum(self.weights) ** 2 / np.square(self.weights).sum())
 
-    def left_out(self) -> Float[np.ndarray, " item"]:
+    def leave_one_out(self) -> Float[np.ndarray, " item"]:
         """The figure without each item."""
         totals, weights = np.array(self.totals, float), np.array(self.weights, float)
         return (totals.sum() - totals) / (weights.sum() - weights)
 
     def grouped(self, keys: Iterable[Hashable], unit: str) -> Self:
-        """Items with one key are not independent, so they become one."""
+        """Merge the items that share a key into one cluster, since they are not independent."""
         numbers: dict[Hashable, int] = {}
         groups = [numbers.setdefault(key, len(numbers)) for key in keys]
         if len(numbers) == len(self):
@@ -111,23 +115,50 @@ class Difference:
 
 
 def paired_difference(items: Items, other: Items) -> Difference:
-    """`items` − `other`, and whether `items` is better. What makes an item hard for both cancels."""
+    """`items` − `other`, with its verdict. What makes an item hard for both cancels.
+
+    It is `unchanged` if the whole interval lies within the margin (two one-sided tests, each at 2.5%).
+    That comes first: with enough text, a change of no importance is significant too.
+    """
     value = items.value - other.value
     if (items.data, len(items)) != (other.data, len(other)):
         return Difference(value, None, "not comparable")
     if len(items) < FEWEST_ITEMS:
         return Difference(value, None, "too few")
-    low, high = _jackknife_interval(value, items.left_out() - other.left_out())
-    if items.is_share:
-        if value and high - low < 1e-9:  # a few items that all move alike do not show that every one would
-            low, high = (2 * end - 1 for end in _wilson_interval((1 + value) / 2, items.effective_count))
-        low, high = max(low, -1.0), min(high, 1.0)
+    low, high = _paired_interval(items, other)
+    if max(-low, high) <= MARGIN * (1 if items.is_share else abs(other.value)):
+        return Difference(value, [low, high], "unchanged")
     if low <= 0 <= high:
         return Difference(value, [low, high], "not shown")
     return Difference(value, [low, high], "better" if (value > 0) == items.higher_is_better else "worse")
 
 
-def compare_rows(row: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+def unseen_share(count: float, z: float = Z) -> float:
+    """How common a kind of item may be, though `count` draws hold none: Wilson's upper bound for zero."""
+    return z**2 / (count + z**2)
+
+
+def _paired_interval(items: Items, other: Items) -> Interval:
+    """The jackknife's, widened for answers, which often tie.
+
+    Twelve ties have no variance, yet the thirteenth answer may differ by the whole scale. Losses, where lower
+    is better, are continuous, and tie only if the two models compute the same.
+    """
+    value = items.value - other.value
+    low, high = _jackknife_interval(value, items.leave_one_out() - other.leave_one_out())
+    all_alike = high - low < _ROUNDING
+    if items.is_share:
+        answers = max(items.effective_count, float(np.sum(items.weights)))
+        unseen = unseen_share(items.effective_count if all_alike else answers)
+        low, high = min(low, value - unseen * (1 + value)), max(high, value + unseen * (1 - value))
+        return [max(low, -1.0), min(high, 1.0)]
+    if all_alike and items.higher_is_better:
+        reach = unseen_share(len(items)) * max(abs(items.value), abs(other.value), 1)
+        return [value - reach, value + reach]
+    return [low, high]
+
+
+def compare_rows(row: Row, other: Row) -> dict[str, Any]:
     """The paired difference of two stored rows of any evaluation, as JSON.
 
     A row that kept no items, or whose tokenizer lost text, is not comparable.
@@ -144,14 +175,36 @@ def compare_rows(row: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, 
     }
 
 
-def beside(row: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+def beside(row: Row, other: Row) -> dict[str, Any]:
     """The row with `compare_rows`, and with what the other model measured as `against_…`."""
     theirs = {f"against_{key}": other[key] for key in _MEASURED if key in other}
     return {**row, **compare_rows(row, other), **theirs}
 
 
+def pair_rows(rows: Iterable[Row], others: Iterable[Row]) -> Iterator[tuple[Row, Row]]:
+    """Each stored row with the one of `others` that measures the same thing, if there is one."""
+
+    def identity(row: Row) -> tuple[Any, ...]:
+        keys = ("corpus", "source") if "source" in row else ("task", "language", "metric", "group")
+        return tuple(map(row.get, keys))
+
+    found = {identity(other): other for other in others}
+    return ((row, found[identity(row)]) for row in rows if identity(row) in found)
+
+
+def is_contaminated(row: Row) -> bool:
+    """Whether a stored row's figure includes text that the model trained on."""
+    return bool((row.get("trained_on") or 0) > left_out_share(row) + _ROUNDING)
+
+
+def left_out_share(row: Row) -> float:
+    """How much of a stored row's text was not scored. The wording test lists terms under the same key."""
+    share = row.get("left_out")
+    return share if isinstance(share, int | float) else 0.0
+
+
 def degrees_of_freedom(squares: Float[np.ndarray, " item"]) -> float:
-    """Of a variance, from the items' squared deviations.
+    """The degrees of freedom of a variance, from the items' squared deviations.
 
     Real documents are skewed: a few make most of the variance, which is then known less well than their
     number suggests. The factor is calibrated by experiments/interval_coverage.

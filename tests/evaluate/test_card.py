@@ -28,8 +28,13 @@ def test_a_model_against_itself_differs_by_nothing(evaluate, tmp_path):
         "a", "text.txt", "--unit", "lines", "--pairs", "=pairs.csv", "--against", "a", "--json"
     )
     text, pairs, *_ = json.loads(output)["rows"]
+    assert (text["difference_interval"], text["verdict"]) == ([0, 0], "unchanged")
+    assert (pairs["difference_interval"], pairs["verdict"]) == (
+        pytest.approx([-0.24, 0.24], abs=0.01),
+        "not shown",
+    )
     for row in text, pairs:
-        assert (row["difference"], row["difference_interval"], row["verdict"]) == (0, [0, 0], "not shown")
+        assert row["difference"] == 0
         assert (row["dtype"], row["window"], row["resampled"]) == ("float32", 256, 12)
     assert not list((tmp_path / "cache/scores").iterdir())
 

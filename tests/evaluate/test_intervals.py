@@ -67,7 +67,56 @@ def test_pairing_shows_a_gain_that_the_spread_of_documents_hides():
         "better",
         "worse",
     ]
-    assert asdict(paired_difference(after, after)) == {"value": 0, "interval": [0, 0], "verdict": "not shown"}
+    assert asdict(paired_difference(after, after)) == {"value": 0, "interval": [0, 0], "verdict": "unchanged"}
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(12, "not shown"), (300, "not shown"), (400, "unchanged")])
+def test_answers_that_all_tie_leave_room_for_the_next_to_differ(count, verdict):
+    found = paired_difference(answers(count // 2, count), answers(count // 2, count))
+    most = stats.binomtest(0, count).proportion_ci(method="wilson").high
+    assert (found.interval, found.verdict) == (pytest.approx([-most, most]), verdict)
+
+
+@pytest.mark.parametrize("scores", [[0.0] * 12, [20.0, 60.0] * 6])
+def test_translations_that_all_tie_are_not_certain_either(scores):
+    chrf = Items(scores, [1] * 12)
+    found = paired_difference(chrf, chrf)
+    assert found.interval[0] < 0 < found.interval[1] and found.verdict == "not shown"
+    assert (chrf.interval is None) == (chrf.value == 0)
+
+
+@pytest.mark.parametrize(("count", "gains", "losses"), [(12, 0.1, 0), (30, 0.05, 0.01), (100, 0.15, 0.05)])
+def test_a_difference_of_answers_is_covered_though_most_of_them_tie(count, gains, losses):
+    covered = []
+    for won, lost, tied in np.random.default_rng(0).multinomial(
+        count, [gains, losses, 1 - gains - losses], 1000
+    ):
+        other = replace(answers(0, count), totals=[0.0] * won + [1.0] * lost + [0.0] * tied)
+        low, high = paired_difference(answers(won, count), other).interval
+        covered.append(low <= gains - losses <= high)
+    assert np.mean(covered) > 0.93
+
+
+@pytest.mark.parametrize(
+    ("change", "noise", "verdict"),
+    [
+        (0.003, 0.001, "unchanged"),
+        (-0.003, 0.001, "unchanged"),
+        (0.003, 0.03, "not shown"),
+        (0.009, 0.01, "worse"),
+        (-0.02, 0.001, "better"),
+    ],
+)
+def test_a_change_is_unchanged_when_two_one_sided_tests_put_it_within_a_percent(change, noise, verdict):
+    changes = change + noise * np.array([1, -1] * 10)
+    before = Items([200.0] * 20, [100] * 20, higher_is_better=False)
+    after = replace(before, totals=(200 * (1 + changes)).tolist())
+    tests = [
+        stats.ttest_1samp(changes, end, alternative=side)
+        for end, side in ((-0.01, "greater"), (0.01, "less"))
+    ]
+    assert paired_difference(after, before).verdict == verdict
+    assert all(test.pvalue < 0.025 for test in tests) == (verdict == "unchanged")
 
 
 def test_stored_rows_get_no_verdict_unless_they_are_many_and_of_the_same_text():
