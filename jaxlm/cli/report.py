@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from jaxlm.cli.output import printable
+from jaxlm.cli.blocks import show
+from jaxlm.cli.output import stdout
 
 
 def command(
@@ -15,5 +16,6 @@ def command(
     """Rebuild a study's page, figure and tables. It trains nothing."""
     from jaxlm.report.study import rebuild_study_report
 
-    findings, page = rebuild_study_report(results, out)
-    print(printable("\n".join([*findings, f"The page is {page}"])))
+    summary, page = rebuild_study_report(results, out)
+    show(stdout, summary)
+    stdout.print(f"The page is {page}", soft_wrap=True)

@@ -4,14 +4,15 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from jaxlm.cli.eval_tables import print_measured
+from jaxlm.cli.blocks import show
 from jaxlm.cli.output import table
-from jaxlm.cli.verdict import show_verdict
 from jaxlm.progress import Terminal
+from jaxlm.report.blocks import Heading, Text
 
 
 def show_plan(screen: Terminal, plan: Mapping[str, Any]) -> None:
-    if premiums := plan["premiums"]:
+    premiums, has_base = plan["premiums"], plan["settings"] is not None
+    if premiums and not has_base:  # with a base, the result shows any change
         title = f"Cost of the tokenizer's {plan['vocab_size']:,} entries on {premiums[0]['corpus']}"
         rows = [
             (r["language"] + "*" * r["lossy"], r["language_name"], r["tokens"], r["premium"])
@@ -74,7 +75,12 @@ def show_forecast(screen: Terminal, forecast: Mapping[str, Any]) -> None:
 
 def show_result(screen: Terminal, result: Mapping[str, Any], note: str = "") -> None:
     """The verdict comes last, after the config's `note`, so that it stays on the screen."""
-    before = result["before"]
+    from jaxlm.report import card_tables as tables  # these import NumPy, which `--help` does not need
+    from jaxlm.report import verdict
+    from jaxlm.report.replies import reply_examples, reply_table
+    from jaxlm.report.results import Result, task_results
+
+    has_verdict = result.get("verdict") is not None
     if search := result.get("rate_search"):
         trials = f"{len(search['trials'])} trials of {search['steps']:,} steps"
         screen.print(f"\n{trials} chose a learning rate of {search['learning_rate']:.2g}.")
@@ -91,12 +97,24 @@ def show_result(screen: Terminal, result: Mapping[str, Any], note: str = "") -> 
         f"The steps took {result['training_seconds']:,.1f} s at {result['tokens_per_second']:,.0f} tokens/s"
         f"{use}, after {result['compile_seconds']:,.1f} s of compilation."
     )
-    if before and result["premiums"]:
-        pairs = zip(before["premiums"], result["premiums"], strict=True)
-        premiums = [(new["language"], old["premium"], new["premium"]) for old, new in pairs]
-        title = f"Premium on {result['premiums'][0]['corpus']}"
-        screen.print("", table(["Language", "Before", "After"], premiums, title))
-    print_measured(screen, {**result, "scores": []} if result.get("verdict") else result, before)
+    if not has_verdict and result.get("shipped_step", result["step"]) != result["step"]:
+        show(screen, [verdict.shipped_step(result)])
+
+    results = [*map(Result.of, () if result.get("verdict") else result["scores"]), *task_results(result)]
+    headings = tables.BEFORE_AND_AFTER if has_verdict else tables.AGAINST
+    screen.print()
+    show(
+        screen,
+        [verdict.premium_table(result), tables.text_table(results), tables.task_table(results, headings)],
+    )
+    show(
+        screen,
+        [
+            *reply_examples(results, headings, brief=True),
+            reply_table(results, headings),
+            *tables.notes(results),
+        ],
+    )
     for name, value in result["custom"].items():
         screen.print(f"{name}: {value}")
     if result["samples"]:
@@ -106,8 +124,8 @@ def show_result(screen: Terminal, result: Mapping[str, Any], note: str = "") -> 
     screen.print(f"\nThe run is in {result['run_dir']}", soft_wrap=True)
     if note:
         screen.print("\n" + note, soft_wrap=True)
-    if result.get("verdict") is not None:
-        show_verdict(screen, result)
+    if has_verdict:
+        show(screen, [Heading("Verdict"), *verdict.evidence(result), Text(""), *verdict.conclusions(result)])
 
 
 def _parameters(plan: Mapping[str, Any]) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlm.data import TokenizedDocuments
 from jaxlm.evaluate.packed import score_tokens
 from jaxlm.generate import generate
-from jaxlm.intervals import Items, compare_rows
+from jaxlm.intervals import Items, compare_rows, is_contaminated, pair_rows
 from jaxlm.model import LanguageModel, ModelConfig
 from jaxlm.model.params import VOCABULARY_TABLES
 from jaxlm.tokenizers import Tokenizer, new_token_pieces
@@ -36,27 +36,36 @@ def verdict(
 ) -> Rows:
     """A paired comparison for each text that both models were scored on.
 
+    A gain is only `mixed` if the model's own replies got worse by any measure.
     `seconds` is the time to decode one token, for the base and for the model.
     """
-    base = {(row["corpus"], row["source"]): row for row in before["scores"] + before.get("replies", [])}
+    tasks = pair_rows(after.get("tasks", ()), before.get("tasks", ()))
+    replies_are_worse = any(
+        new["task"] == "replies" and compare_rows(new, old)["verdict"] == "worse" for new, old in tasks
+    )
     rows = []
-    for new in after["scores"] + after.get("replies", []):
-        if old := base.get((new["corpus"], new["source"])):
-            paired = compare_rows(new, old)
-            rows.append(
-                {
-                    "language": new["source"],
-                    "corpus": new["corpus"],
-                    "before": paired.pop("against"),
-                    "after": new["bits_per_byte"],
-                    **paired,
-                    "trained_on": bool(new.get("trained_on")),
-                    "tokens_before": old["tokens"],
-                    "tokens_after": new["tokens"],
-                    "decode_seconds_before": seconds and old["tokens"] * seconds[0],
-                    "decode_seconds_after": seconds and new["tokens"] * seconds[1],
-                }
-            )
+    for new, old in pair_rows(*([*each["scores"], *each.get("replies", ())] for each in (after, before))):
+        paired = compare_rows(new, old)
+        if replies_are_worse and paired["verdict"] == "better":
+            paired["verdict"] = "mixed"
+        is_unknown = new.get("trained_on") is None or after.get("unchecked")
+        rows.append(
+            {
+                "language": new.get("language")
+                or ("und" if new["source"] == new["corpus"] else new["source"]),
+                "corpus": new["corpus"],
+                "source": new["source"],
+                "before": paired.pop("against"),
+                "after": new["bits_per_byte"],
+                **paired,
+                "trained_on": is_contaminated(new) or (None if is_unknown else False),
+                "left_out": new.get("left_out", 0.0),
+                "tokens_before": old["tokens"],
+                "tokens_after": new["tokens"],
+                "decode_seconds_before": seconds and old["tokens"] * seconds[0],
+                "decode_seconds_after": seconds and new["tokens"] * seconds[1],
+            }
+        )
     return rows
 
 

@@ -1,7 +1,7 @@
 """A report card as a page, with its figure, CSV and LaTeX."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +10,12 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import PercentFormatter
 
 from jaxlm.errors import UserError
-from jaxlm.report.card_tables import (
-    Row,
-    label_of,
-    notes,
-    summary,
-    task_cells,
-    term_cells,
-    text_cells,
-    value_of,
-)
-from jaxlm.report.figures import COLORS, MUTED, inline_png, paper_figure, plain, save_figure
+from jaxlm.report import card_tables as tables
+from jaxlm.report.blocks import Block, Details, Heading, Image, Table, Text, facts
+from jaxlm.report.figures import COLORS, MUTED, paper_figure, plain, save_figure
 from jaxlm.report.page import write_page
+from jaxlm.report.replies import measure_name, reply_examples, reply_table
+from jaxlm.report.results import Result, Row
 from jaxlm.report.tables import write_csv, write_latex
 from jaxlm.storage import read_record, require_own, write_record
 
@@ -37,11 +31,10 @@ FILES = (
     "card-terms.csv",
 )
 MOST_PLOTTED = 40  # rows of a panel
-HEADINGS = {"not shown": "No difference shown", "too few": "Too few items"}
 
 
 def claim_folder(folder: Path) -> None:
-    """Called before scoring too, so that a wrong folder costs no work."""
+    """Refuse a folder where the card would replace other files. Call it before scoring, too."""
     try:
         is_own = bool(read_record(folder / "card.json", "card", VERSION))
     except UserError:
@@ -54,96 +47,115 @@ def write_card(card: Mapping[str, Any], folder: Path) -> None:
     write_record(folder / "card.json", "card", VERSION, dict(card))
     for name in FILES[1:]:  # or an earlier card's would pass for this one's
         (folder / name).unlink(missing_ok=True)
-    rows, models = card["rows"], card["models"]
-    names = [model["name"] for model in models]
-    _save_figure(rows, names, folder / "card")
-    tables = {"text": text_cells(rows), "tasks": task_cells(rows)}
-    for name, cells in tables.items():
-        if cells:
-            spelt = [
-                {key: cell.replace("↑", "+").replace("· ", "– ") for key, cell in row.items()}
-                for row in cells
-            ]
-            write_latex(folder / f"card-{name}.tex", spelt, labels=1 + (name == "tasks"))
-    wording = next((row for row in rows if "terms" in row), None)
-    leaning = []
-    if wording:
-        sides = list(zip(names, ("", "against_"), strict=False))
-        leaning = [(name, term_cells(wording, prefix)) for name, prefix in sides]
-        terms = [{"model": name} | term for name, prefix in sides for term in wording[prefix + "terms"]]
+    results, names = list(map(Result.of, card["rows"])), [model["name"] for model in card["models"]]
+    _save_figure(results, names[:2], folder / "card")
+    for name, table in ("text", tables.text_table(results)), ("tasks", tables.task_table(results)):
+        if table.rows:
+            cells = [[cell.replace("↑", "+").replace("· ", "– ") for cell in row] for row in table.cells]
+            rows = [dict(zip(table.columns, row, strict=True)) for row in cells]
+            write_latex(folder / f"card-{name}.tex", rows, labels=table.labels)
+    if wording := _wording(results):
+        sides = zip(names, ("terms", "against_terms"), strict=False)
+        terms = [{"model": name} | term for name, key in sides for term in wording.details[key]]
         write_csv(folder / "card-terms.csv", terms)
-    write_page(
-        folder / "card.html",
-        "card.html",
-        " against ".join(names),
-        models=models,
-        settings=card["settings"],
-        method=rows[0],
-        findings=_findings(rows, names),
-        notes=notes(rows, models),
-        figure=inline_png(folder / "card.png"),
-        wording=wording,
-        leaning=leaning,
-        **tables,
+    write_page(folder / "card.html", " against ".join(names[:2]), _blocks(card, results, folder))
+
+
+def _blocks(card: Mapping[str, Any], results: Sequence[Result], folder: Path) -> Iterator[Block]:
+    models, names = card["models"], [model["name"] for model in card["models"]]
+    yield from tables.verdicts(results)
+    yield Image(folder / "card.png", "Each score with its 95% interval")
+    yield Text("Lines are 95% intervals. Each stands alone, so about one in twenty misses.", "note")
+    if len(names) > 1:
+        paired = f"The tables give the paired difference, {names[0]} − {names[1]}"
+        yield Text(f"{paired}, which may be clear though the lines overlap.", "note")
+    sections = {
+        "Ranking": tables.ranking_table(card.get("ranking", ())),
+        "Text": tables.text_table(results),
+        "Pairs and tasks": tables.task_table(results),
+        "Replies": reply_table(results, tables.AGAINST),
+    }
+    for heading, table in sections.items():
+        yield from (Heading(heading), table) if table.rows else ()
+    yield from reply_examples(results, tables.AGAINST)
+    yield from tables.notes(results, models)
+
+    if wording := _wording(results):
+        yield Heading("Whose wording?")
+        yield Text(
+            "The same sentence is scored with each variety's word. In brackets is how much likelier the one "
+            f"is. “Better” means nearer to {wording.details['varieties'][0]}."
+        )
+        yield from tables.term_tables(wording, names)
+        if dropped := wording.details.get("left_out"):
+            rows = [{"Term": term, "Reason": reason} for term, reason in dropped.items()]
+            yield Details(f"{len(rows)} terms were left out", [Table(rows, labels=2)])
+
+    yield Heading("Method")
+    first = results[0].details
+    windows = [first.get("window"), first.get("against_window"), *[None] * len(models)]
+    yield Table(
+        [
+            {"Model": model["name"], "Start token": model["start_token"], "Scored in": first.get("dtype")}
+            | {"Parameters": model["parameters"], "Window": window}
+            for model, window in zip(models, windows, strict=False)
+        ],
+        labels=3,
+    )
+    settings = card["settings"].items()
+    yield facts(
+        {key: ", ".join(value) if isinstance(value, list | tuple) else value for key, value in settings}
     )
 
 
-def _findings(rows: Sequence[Row], names: Sequence[str]) -> dict[str, list[str]]:
-    found = defaultdict(list)
-    for row in (row for row in rows if not row.get("group")):
-        label = f"{label_of(row)} ({row.get('metric', 'bits per byte')})"
-        if "verdict" in row:
-            found[HEADINGS.get(row["verdict"], row["verdict"].capitalize())].append(label)
-        for name, prefix in zip(names, ("", "against_"), strict=False):
-            if (is_above := row.get(prefix + "above_chance")) is not None and (is_above or len(names) == 1):
-                heading = "Above chance" if is_above else "Not shown to be above chance"
-                found[heading + f", {name}" * (len(names) > 1)].append(label)
-    return dict(sorted(found.items()))
+def _wording(results: Sequence[Result]) -> Result | None:
+    return next((result for result in results if "terms" in result.details), None)
 
 
-def _save_figure(rows: Sequence[Row], names: Sequence[str], stem: Path) -> None:
-    panels: dict[str, list[Row]] = defaultdict(list)
-    for row in (row for row in rows if not row.get("group")):
-        direction = "higher" if row["items"]["higher_is_better"] else "lower"
-        title = f"{row.get('metric', 'bits per byte')} ({direction} is better)"
-        panels["Preference" if row.get("task") == "wording" else title].append(row)
-    panels = {
-        title + f", first {MOST_PLOTTED} of {len(each)}" * (len(each) > MOST_PLOTTED): each[:MOST_PLOTTED]
-        for title, each in panels.items()
-    }
-    heights = [0.3 * len(each) + 0.25 for each in panels.values()]
+def _save_figure(results: Sequence[Result], names: Sequence[str], stem: Path) -> None:
+    panels: dict[str, list[tuple[str, Result]]] = defaultdict(list)
+    for result in (result for result in results if not result.group):
+        title, label = _panel_and_label(result)
+        panels[title].append((label, result))
+    heights = [0.3 * len(each[:MOST_PLOTTED]) + 0.25 for each in panels.values()]
     with paper_figure(7, sum(heights) + 0.6 * len(panels) + 0.4) as figure:
         grid = figure.subplots(len(panels), squeeze=False, height_ratios=heights)
         for axes, (title, each) in zip(grid[:, 0], panels.items(), strict=True):
-            _draw(axes, title, each, len(names))
+            axes.set_title(
+                plain(title + f", first {MOST_PLOTTED} of {len(each)}" * (len(each) > MOST_PLOTTED))
+            )
+            _draw(axes, each[:MOST_PLOTTED])
         marks = [Line2D([], [], color=color, marker="o", markersize=4) for color in COLORS[: len(names)]]
         labels = [plain(_short(name)) for name in names]
-        if any(row.get("chance") is not None for row in rows):
+        if any(result.chance is not None for result in results):
             marks.append(Line2D([], [], color=MUTED, marker="|", markersize=11, linestyle=""))
             labels.append("chance")
         figure.legend(marks, labels, loc="outside upper center", ncols=3)
-        save_figure(figure, stem, list(map(_flat, rows)))
+        save_figure(figure, stem, list(map(_csv_row, results)))
 
 
-def _draw(axes: Axes, title: str, rows: Sequence[Row], models: int) -> None:
-    for place, row in enumerate(rows):
-        points = [(value_of(row), row["interval"])]
-        points += [(row["against"], row.get("against_interval"))] if models > 1 else []
-        for index, (value, interval) in enumerate(points):
-            height = place + 0.3 * (index - (models - 1) / 2)
-            axes.plot(interval or [value] * 2, [height] * 2, color=COLORS[index], linewidth=1.3)
-            axes.plot(value, height, "o", color=COLORS[index], markersize=4)
-        if row.get("chance") is not None:
-            axes.plot([row["chance"]] * 2, [place - 0.42, place + 0.42], color=MUTED, linewidth=1)
-    labels = [label_of(row) for row in rows]
-    if title == "Preference":
-        labels = [", ".join(filter(None, [row["metric"], row["language"]])) for row in rows]
-    axes.set_yticks(range(len(rows)), [plain(_short(label)) for label in labels])
-    axes.set(
-        ylim=(len(rows) - 0.5, -0.5),
-        title=plain(title[0].upper() + title[1:] if title[:3] != "chr" else title),
+def _panel_and_label(result: Result) -> tuple[str, str]:
+    if result.kind == "replies":
+        return "Replies", f"{result.language}, {measure_name(result)}"
+    if result.name == "wording":
+        return "Preference", ", ".join(filter(None, [result.metric, result.language]))
+    metric = (
+        result.metric if result.metric.startswith("chrF") else result.metric[0].upper() + result.metric[1:]
     )
-    if rows[0]["items"]["is_share"]:
+    return f"{metric} ({'higher' if result.items.higher_is_better else 'lower'} is better)", result.label
+
+
+def _draw(axes: Axes, labelled: Sequence[tuple[str, Result]]) -> None:
+    for place, (_, result) in enumerate(labelled):
+        for index, score in enumerate(result.scores):
+            height = place + 0.3 * (index - (len(result.scores) - 1) / 2)
+            axes.plot(score.interval or [score.value] * 2, [height] * 2, color=COLORS[index], linewidth=1.3)
+            axes.plot(score.value, height, "o", color=COLORS[index], markersize=4)
+        if result.chance is not None:
+            axes.plot([result.chance] * 2, [place - 0.42, place + 0.42], color=MUTED, linewidth=1)
+    axes.set_yticks(range(len(labelled)), [plain(_short(label)) for label, _ in labelled])
+    axes.set_ylim(len(labelled) - 0.5, -0.5)
+    if labelled[0][1].items.is_share:
         axes.set_xlim(-0.01, 1.01)
         axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(axis="x")
@@ -153,15 +165,10 @@ def _short(label: str) -> str:
     return label if len(label) <= 44 else "…" + label[-43:]
 
 
-def _flat(row: Row) -> dict[str, Any]:
-    flat = {
-        "task": row.get("task", row.get("source")),
-        "language": None,
-        "group": None,
-        "metric": "bits per byte",
-        "value": value_of(row),
-    }
-    for key, value in summary(row).items():
+def _csv_row(result: Result) -> Row:
+    flat: dict[str, Any] = {"task": result.name, "language": result.language, "group": result.group}
+    flat |= {"metric": result.metric, "value": result.scores[0].value}
+    for key, value in tables.summary(result.details).items():
         if key.endswith("interval"):
             low, high = value or (None, None)
             flat |= {key.replace("interval", "low"): low, key.replace("interval", "high"): high}

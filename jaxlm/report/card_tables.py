@@ -1,142 +1,170 @@
-"""The rows of an evaluation as cells and remarks, alike on the terminal and on the page."""
+"""An evaluation's results as tables and notes, for the terminal, the page and LaTeX."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any
 
-from jaxlm.intervals import FEWEST_ITEMS
+from jaxlm.intervals import FEWEST_ITEMS, MARGIN
+from jaxlm.report.blocks import Table, Text, signed
+from jaxlm.report.results import Result, Row, Score
 
-Row = Mapping[str, Any]
-Cells = list[dict[str, str]]
-
-LEANING_TERMS = 8
-LOSSY_NOTE = "* The tokenizer loses some of this text, so the figure cannot be compared with other models'."
-TRAINED_NOTE = "† The run trained on some of this text, so the figure flatters it."
-FEW_NOTE = (
-    f"Some rows have too few independent items: a verdict needs {FEWEST_ITEMS}, as does any interval but a "
-    "share's. Score more, or set the unit to lines if each line is a document."
-)
-LENGTH_NOTE = "Too few terms have words of equal length, so length has a part in the preference for wording."
+LEANING_TERMS, MOST_NAMED = 8, 20
+AGAINST, BEFORE_AND_AFTER = ("Score", "Against"), ("After", "Before")
+"""Headings for the first model's figure and the second's."""
+_ORDER = ("worse", "better", "unchanged", "not shown", "too few", "not comparable")
 _BULKY = ("items", "log_probs", "outputs")
 
 
-def value_of(row: Row) -> float:
-    return row["bits_per_byte"] if "source" in row else row["value"]
-
-
-def label_of(row: Row) -> str:
-    if "source" in row:
-        return row["source"]
-    return ", ".join(filter(None, (row["task"], row["language"], row["group"])))
-
-
 def summary(row: Row) -> dict[str, Any]:
-    """The row without its scores per item."""
+    """A stored row without its scores per item."""
     items = row["items"]
     kept = {key: value for key, value in row.items() if key.removeprefix("against_") not in _BULKY}
     return kept | {"resampled": len(items["totals"]), "unit": items["unit"], "data": items["data"]}
 
 
-def text_cells(rows: Sequence[Row]) -> Cells:
-    cells = []
-    for row in (row for row in rows if "source" in row):
-        sizes = {"Documents": row["documents"], "Tokens": row["tokens"], "Bytes": row["bytes"]}
-        if "against" in row:
-            sizes = {"Resampled": f"{len(row['items']['totals']):,} {row['items']['unit']}"}
+def text_table(results: Sequence[Result]) -> Table:
+    texts, rows = [result for result in results if result.kind == "text"], []
+    for result in texts:
+        row = {"Text": result.details["corpus"]} if "corpus" in result.details else {}
+        row["Source"] = result.name
+        if result.difference:
+            row["Resampled"] = f"{len(result.items):,} {result.items.unit}"
         else:
-            sizes = {name: f"{size:,}" for name, size in sizes.items()} | {"Loss": f"{row['loss']:.3f}"}
-        cells.append({"Source": row["source"]} | sizes | _figures(row, "Bits per byte"))
-    return cells
+            row |= {key.title(): result.details[key] for key in ("documents", "tokens", "bytes", "loss")}
+        rows.append(row | _figures(result, ("Bits per byte", "Against")) | _left_out(result, texts))
+    return Table(rows, labels=2 if rows and "Text" in rows[0] else 1)
 
 
-def task_cells(rows: Sequence[Row]) -> Cells:
+def task_table(results: Sequence[Result], headings: tuple[str, str] = AGAINST) -> Table:
     """A group's row stands under its task's, and does not repeat its name."""
-    return [
-        (
-            {"Task": f"· {row['group']}", "Metric": ""}
-            if row["group"]
-            else {"Task": label_of(row), "Metric": row["metric"]}
-        )
-        | {"Items": f"{row['count']:,}"}
-        | {"Chance": "–" if row["chance"] is None else _number(row, row["chance"])}
-        | _figures(row, "Score")
-        for row in rows
-        if "task" in row
-    ]
-
-
-def term_cells(row: Row, prefix: str = "") -> Cells:
-    """The terms that lean most each way, in nats: above 0, the first word is the likelier."""
-    terms = row[prefix + "terms"]
-    terms = [term for term in terms if term["counted"]]
-    first = [term for term in terms if term["margin"] > 0][:LEANING_TERMS]
-    second = [term for term in reversed(terms) if term["margin"] < 0][:LEANING_TERMS]
-
-    def cell(side: Sequence[Row], index: int, likelier: str, other: str) -> str:
-        if index >= len(side):
-            return ""
-        return f"{side[index][likelier]} over {side[index][other]} ({abs(side[index]['margin']):.1f})"
-
-    one, other = row["varieties"]
-    return [
-        {
-            f"Leans to {one}": cell(first, i, "first", "second"),
-            f"Leans to {other}": cell(second, i, "second", "first"),
+    tasks = [result for result in results if result.kind == "task"]
+    rows = [
+        {"Task": f"· {each.group}" if each.group else each.label, "Metric": "" if each.group else each.metric}
+        | {
+            "Items": each.details["count"],
+            "Chance": None if each.chance is None else each.number(each.chance),
         }
-        for i in range(max(len(first), len(second)))
+        | _figures(each, headings if each.difference else AGAINST)
+        | _left_out(each, tasks)
+        for each in tasks
     ]
+    return Table(rows, labels=2)
 
 
-def notes(rows: Sequence[Row], models: Sequence[Row] = ()) -> list[str]:
+def ranking_table(ranking: Sequence[Row]) -> Table:
+    """Several models on the same text, each set against the best."""
+
+    def cells(row: Row) -> dict[str, Any]:
+        interval, seconds = row["difference_interval"], row["decode_seconds"]
+        return {
+            "Source": row["source"],
+            "Model": f"{row['rank']}. {row['model']}",
+            "Bits per byte": f"{row['bits_per_byte']:.3f}" + "*" * bool(row["lossy_documents"]),
+            "Behind the best": interval and " to ".join(signed(end, ".3f") for end in interval),
+            "Verdict": row["verdict"],
+            "Tokens": row["tokens"],
+            "Decode time": seconds and f"{seconds:,.1f} s",
+        }
+
+    return Table(list(map(cells, ranking)), labels=2)
+
+
+def term_tables(wording: Result, models: Sequence[str]) -> list[Table]:
+    """For each model, the terms in which it leans most each way."""
+    tables, headings = [], [f"Leans to {variety}" for variety in wording.details["varieties"]]
+    for model, key in zip(models, ("terms", "against_terms"), strict=False):
+        terms = [term for term in wording.details[key] if term["counted"]]
+        first = [
+            "{first} over {second} ({margin:.1f})".format(**term) for term in terms if term["margin"] > 0
+        ]
+        second = [
+            f"{term['second']} over {term['first']} ({-term['margin']:.1f})"
+            for term in reversed(terms)
+            if term["margin"] < 0
+        ]
+        pairs = zip_longest(first[:LEANING_TERMS], second[:LEANING_TERMS], fillvalue="")
+        tables.append(
+            Table([dict(zip(headings, pair, strict=True)) for pair in pairs], 2, f"{model}, in nats")
+        )
+    return tables
+
+
+def verdicts(results: Sequence[Result]) -> list[Text]:
+    """The paired results by their verdict, with what is worse first."""
+    found = defaultdict(list)
+    for result in results:
+        if result.verdict and not result.group:
+            found[result.verdict].append(f"{result.label} ({result.metric})")
+    lines = []
+    for verdict in filter(found.__contains__, _ORDER):
+        more = len(found[verdict]) - MOST_NAMED
+        names = "; ".join(found[verdict][:MOST_NAMED]) + f"; and {more} more" * (more > 0)
+        lines.append(Text(f"{verdict.capitalize()}: {names}.", "plain" if lines else "lead"))
+    return lines
+
+
+def notes(results: Sequence[Result], models: Sequence[Row] = ()) -> list[Text]:
+    """The key to the marks in the tables, and any cautions."""
+    scores = [score for result in results for score in result.scores]
+    main = [result for result in results if not result.group]
+
     def any_has(key: str) -> bool:
-        return any(row.get(key) or row.get(f"against_{key}") for row in rows)
+        return any(each.details.get(key) or each.details.get(f"against_{key}") for each in results)
 
-    too_few = any(len(row["items"]["totals"]) < FEWEST_ITEMS for row in rows if not row.get("group"))
     remarks = {
-        "↑ The whole 95% interval is above chance.": any_has("above_chance"),
-        LOSSY_NOTE: any_has("lossy_documents"),
-        TRAINED_NOTE: any_has("trained_on"),
-        FEW_NOTE: too_few,
-        LENGTH_NOTE: any(row.get("lengths") == "any" for row in rows),
+        "↑ The whole 95% interval is above chance.": any(score.above_chance for score in scores),
+        "* The tokenizer loses some of this text, so the figure cannot be compared with other models'.": any(
+            score.is_lossy for score in scores
+        ),
+        "† The run trained on some of this text, so the figure flatters it.": any(
+            score.is_contaminated for score in scores
+        ),
+        "Text that a run trained on is left out of the score.": any(score.left_out for score in scores),
+        f"Unchanged means that the whole interval is within {MARGIN:.0%}, or one point of a share.": any(
+            result.verdict == "unchanged" for result in results
+        ),
+        f"Some rows have too few independent items: a verdict needs {FEWEST_ITEMS}, as does any interval but "
+        "a share's. Score more, or set the unit to lines if each line is a document.": any(
+            len(result.items) < FEWEST_ITEMS for result in main
+        ),
+        "Too few terms have words of equal length, so length has a part in the preference for wording.": any(
+            result.details.get("lengths") == "any" for result in results
+        ),
         "Some prompts for translation lost their start to the window. Use fewer shots.": any_has(
             "cut_prompts"
         ),
     }
-    for row in rows:
-        if (row.get("majority") or 0) > (row.get("chance") or 0) + 1e-9 and not row["group"]:
-            remarks[f"In {row['task']}, ↑ must beat the commonest answer's {row['majority']:.1%}."] = True
+    for result in main:
+        majority = result.details.get("majority") or 0
+        note = f"In {result.name}, ↑ must beat the commonest answer's {majority:.1%}."
+        remarks[note] = majority > (result.chance or 0) + 1e-9
     for model in models:
-        remarks[
+        note = (
             f"The token store of {model['name']} is out of reach, so text that it trained on is not marked."
-        ] = model["store_is_missing"]
-    return [remark for remark, applies in remarks.items() if applies]
+        )
+        remarks[note] = model["store_is_missing"]
+    return [Text(remark, "note") for remark, applies in remarks.items() if applies]
 
 
-def _figures(row: Row, heading: str) -> dict[str, str]:
-    def marked(value: float, prefix: str) -> str:
-        marks = {"above_chance": "↑", "lossy_documents": "*", "trained_on": "†"}
-        return _number(row, value) + "".join(mark for key, mark in marks.items() if row.get(prefix + key))
+def _figures(result: Result, headings: tuple[str, str]) -> dict[str, str]:
+    def marked(score: Score) -> str:
+        marks = "↑" * bool(score.above_chance) + "*" * score.is_lossy + "†" * score.is_contaminated
+        return result.number(score.value) + marks
 
-    if "against" not in row:
-        return {heading: marked(value_of(row), ""), "95% interval": _interval(row, row["interval"], "")}
-    return {
-        heading: marked(value_of(row), ""),
-        "Against": marked(row["against"], "against_"),
-        "Difference": _number(row, row["difference"], "+").rstrip("%"),
-        "95% interval": _interval(row, row["difference_interval"], "+"),
-        "Verdict": row["verdict"],
+    figures = dict(zip(headings, map(marked, result.scores), strict=False))
+    if not (difference := result.difference):
+        return figures | {"95% interval": result.span(result.scores[0].interval)}
+    if headings == BEFORE_AND_AFTER:
+        figures = dict(reversed(figures.items()))
+    return figures | {
+        "Difference": result.number(difference.value, "+").rstrip("%"),
+        "95% interval": result.span(difference.interval, "+"),
+        "Verdict": difference.verdict,
     }
 
 
-def _number(row: Row, value: float, sign: str = "") -> str:
-    form = (
-        ".1%"
-        if row["items"]["is_share"]
-        else ".3f"
-        if abs(value_of(row)) < 10 and row.get("metric") != "chrF"
-        else ".1f"
-    )
-    return format(value, sign + form).replace("-", "−")
-
-
-def _interval(row: Row, interval: Sequence[float] | None, sign: str) -> str:
-    return " to ".join(_number(row, end, sign).rstrip("%") for end in interval) if interval else "–"
+def _left_out(result: Result, table: Sequence[Result]) -> dict[str, str]:
+    """The column appears only if some row of the table needs it."""
+    is_needed = any(each.scores[0].left_out for each in table)
+    return {"Left out": f"{result.scores[0].left_out:.1%}"} if is_needed else {}

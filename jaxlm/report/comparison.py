@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxlm.intervals import Difference
-from jaxlm.report.figures import inline_png, paper_figure, plain, save_figure
+from jaxlm.report.blocks import Block, Image, Table, Text
+from jaxlm.report.figures import paper_figure, plain, save_figure
 from jaxlm.report.page import is_page, write_page
 from jaxlm.report.seeds import Spread
 from jaxlm.report.tables import write_csv, write_latex
@@ -21,7 +22,7 @@ class Group:
 
     runs: list[str]
     settings: dict[str, Any]
-    """Those in which the groups differ."""
+    """Only the settings in which the groups differ."""
     parameters: int | None
     measures: dict[str, Spread]
     curve: dict[int, Spread] = field(default_factory=dict)
@@ -32,7 +33,7 @@ class Group:
 
     @property
     def name(self) -> str:
-        """What its runs' names share."""
+        """The part that its runs' names have in common."""
         if self.base:
             return f"base {self.base}"
         parts = [run.split(",") for run in self.runs]
@@ -54,15 +55,15 @@ class Comparison:
         columns = self.columns
         rows = [
             ["", *(group.name for group in columns)],
-            *([key, *(_spell(group.settings[key]) for group in columns)] for key in columns[0].settings),
-            ["seeds", *(_spell(len(group.runs) or None) for group in columns)],
+            *([key, *(_cell(group.settings[key]) for group in columns)] for key in columns[0].settings),
+            ["seeds", *(_cell(len(group.runs) or None) for group in columns)],
             ["parameters", *(f"{group.parameters:,}" if group.parameters else "–" for group in columns)],
         ]
         for name in dict.fromkeys(name for group in self.groups for name in group.measures):
-            rows.append([name, *(_spell(group.measures.get(name)) for group in columns)])
+            rows.append([name, *(_cell(group.measures.get(name)) for group in columns)])
             if any(name in group.against_base for group in columns):
                 rows.append(
-                    ["  change from base", *(_spell(group.against_base.get(name)) for group in columns)]
+                    ["  change from base", *(_cell(group.against_base.get(name)) for group in columns)]
                 )
         return rows
 
@@ -104,11 +105,17 @@ def write_comparison(comparison: Comparison, folder: Path) -> None:
         axes.grid(axis="y")
         axes.legend(axes.lines, map(plain, names))
         save_figure(figure, folder / "curves", points)
-    values = {"table": table, "notes": comparison.notes, "figure": inline_png(folder / "curves.png")}
-    write_page(folder / PAGE, "comparison.html", "Runs side by side", **values)
+    blocks: list[Block] = [
+        *map(Text, comparison.notes),
+        Table(table),
+        Text("Mean ± standard deviation over seeds.", "note"),
+        Image(folder / "curves.png", "Validation loss against steps"),
+        Text("Lines are means, and bands reach from the lowest seed to the highest.", "note"),
+    ]
+    write_page(folder / PAGE, "Runs side by side", blocks)
 
 
-def _spell(value: Any) -> str:
+def _cell(value: Any) -> str:
     if isinstance(value, Spread):
         return format(value, ".3f" if value.mean < 100 else ",.0f")
     if isinstance(value, Difference):

@@ -2,19 +2,21 @@
 
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 
-from jaxlm.corpus import language_name
 from jaxlm.errors import UserError
-from jaxlm.fertility import Fertility, Lab
+from jaxlm.fertility import Lab
+from jaxlm.languages import language_name
 from jaxlm.report import fertility_figures
-from jaxlm.report.fertility_findings import caveats, findings, headline, spread_of_languages
-from jaxlm.report.figures import inline_png, paper_figure, save_figure
+from jaxlm.report import fertility_tables as tables
+from jaxlm.report.blocks import Block, Details, Heading, Image, Table, Text, Widget
+from jaxlm.report.figures import paper_figure, save_figure
 from jaxlm.report.page import write_page
 from jaxlm.report.tables import Rows, is_latex_document, write_csv, write_latex, write_latex_document
 from jaxlm.storage import read_record, write_record
@@ -29,6 +31,19 @@ FILES = (
         for figure in ("premium", "tokens_per_word", "distribution", "chinese", "scripts")
         for kind in ("png", "pdf", "csv")
     ),
+)
+
+RANKING_NOTE = (
+    "Ranked by tokens for the same content: the text of the common languages, which all the ranked "
+    "tokenizers keep whole. Brackets hold 95% intervals."
+)
+PREMIUM_NOTE = (
+    " A premium cannot rank them, since a tokenizer that is bad at the reference has low ones. The mean, the "
+    "highest and Gini are over each tokenizer's own languages. Gini is 0 when all take equally many tokens."
+)
+CHINESE_NOTE = (
+    "The part due to script is what converting the characters with OpenCC changes, averaged over both "
+    "directions. The rest is due to wording: other words, punctuation and the translators' choices."
 )
 
 # The heat map's choices: a field of Row → its title, how to print it, and whether more is worse.
@@ -67,7 +82,7 @@ def check_report_folder(folder: Path) -> None:
 
 
 def write_fertility_report(lab: Lab, folder: Path) -> Path:
-    """Returns the page. An earlier report there is replaced, but only once the new one is whole."""
+    """Write the report, and return its page. An earlier one is replaced only once the new one is whole."""
     check_report_folder(folder := Path(folder).expanduser())
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
@@ -90,92 +105,102 @@ def _write_files(lab: Lab, folder: Path) -> None:
     write_csv(folder / "summary.csv", summaries)
     if result.differences:
         write_csv(folder / "differences.csv", content["differences"])
-    write_latex(folder / "languages.tex", _language_table(result), labels=1)
-    write_latex(folder / "summary.tex", _summary_table(result), labels=1)
+    write_latex(folder / "languages.tex", tables.language_table(result), labels=1)
+    write_latex(folder / "summary.tex", tables.summary_table(result), labels=1)
     write_latex_document(folder / "tables.tex", ["summary.tex", "languages.tex"])
 
-    images = {}
     for name, draw in _figures(lab).items():
         with paper_figure(7.5, 4) as figure:
             save_figure(figure, folder / name, draw(figure, lab))
-        images[name] = inline_png(folder / f"{name}.png")
+    write_page(folder / PAGE, f"What tokenizers cost each language: {result.corpus}", _blocks(lab, folder))
 
+
+def _blocks(lab: Lab, folder: Path) -> Iterator[Block]:
+    result = lab.fertility
+    metric, title = tables.headline(result)
+    yield from (*tables.highest_premium(result), *tables.notes(lab))
+    yield Image(folder / f"{metric}.png", title)
+
+    yield Heading("Tokenizers")
+    yield Table(tables.summary_table(result))
+    yield Text(RANKING_NOTE + PREMIUM_NOTE * bool(result.reference), "note")
+    if "distribution" in _figures(lab):
+        yield Image(folder / "distribution.png", "How many languages each premium covers")
+    yield _explorer(lab)
+
+    if lab.chinese:
+        yield Heading("Taiwan and mainland Chinese")
+        yield Text(CHINESE_NOTE)
+        yield Image(folder / "chinese.png", "The gap between the two, split into script and wording")
+        yield tables.chinese_table(lab, intervals=True)
+
+    yield Heading("Vocabularies")
+    yield Image(folder / "scripts.png", "Each vocabulary's share per script")
+    yield from _han_tokens(lab)
+
+    yield Heading("What was measured")
+    resampled = f"{result.documents:,} documents" if result.documents else "each language's lines"
+    yield Text(
+        "Each line is encoded alone, as given, with no special tokens. Intervals are from "
+        f"{result.config.resamples:,} paired resamples of {resampled}, with seed {result.config.seed}.",
+        "note",
+    )
+    inputs = [(result.corpus, result.corpus_fingerprint)]
+    inputs += [(each.tokenizer, each.fingerprint) for each in result.summaries]
+    yield Table([{"Input": name, "Fingerprint": value} for name, value in inputs], labels=2)
+    yield from (Text(reason, "note") for reason in lab.unreachable.values())
+
+
+def _han_tokens(lab: Lab) -> Iterator[Block]:
+    yield Table(
+        [
+            {"Tokenizer": audit.tokenizer, "Han tokens": audit.han}
+            | {"Traditional only": audit.traditional_only, "Simplified only": audit.simplified_only}
+            for audit in lab.vocabularies
+        ]
+    )
+    for audit in (audit for audit in lab.vocabularies if audit.han):
+        longest = zip_longest(
+            audit.longest_han, audit.longest_traditional_only, audit.longest_simplified_only
+        )
+        rows = [
+            dict(zip(("All", "Traditional only", "Simplified only"), row, strict=True)) for row in longest
+        ]
+        yield Details(f"The longest Han tokens of {audit.tokenizer}", [Table(rows, labels=3)])
+
+
+def _explorer(lab: Lab) -> Widget:
+    """The heat map, and the sentence that each tokenizer cuts."""
+    result = lab.fertility
     metrics = {name: about for name, about in METRICS.items() if name != "premium" or result.reference}
     keys = ("tokenizer", "language", "lossy", "premium_low", "premium_high", *metrics)
-    write_page(
-        folder / PAGE,
-        "fertility.html",
-        f"What tokenizers cost each language: {result.corpus}",
-        lab=lab,
-        result=result,
-        findings=findings(lab),
-        caveats=caveats(lab),
-        reference=result.reference and language_name(result.reference),
-        summary=_summary_table(result),
-        images=images,
-        metrics=metrics,
-        metric=headline(result)[0],
-        languages={code: language_name(code) for code in spread_of_languages(result, len(result.rows))},
-        data={
-            "rows": [{key: _rounded(row[key]) for key in keys} for row in content["rows"]],
-            "differences": [
-                {key: _rounded(value) for key, value in row.items()} for row in content["differences"]
-            ],
-            "examples": {example.language: asdict(example) for example in lab.examples},
+    data = {
+        "rows": [{key: _rounded(getattr(row, key)) for key in keys} for row in result.rows],
+        "differences": [
+            {key: _rounded(value) for key, value in vars(row).items()} for row in result.differences
+        ],
+        "examples": {example.language: asdict(example) for example in lab.examples},
+    }
+    values = {
+        "result": result,
+        "reference": result.reference and language_name(result.reference),
+        "metrics": metrics,
+        "metric": tables.headline(result)[0],
+        "languages": {
+            code: language_name(code) for code in tables.spread_of_languages(result, len(result.rows))
         },
-    )
+    }
+    return Widget("fertility.html", values | {"data": data})
 
 
 def _figures(lab: Lab) -> dict[str, Callable[[Figure, Lab], Rows]]:
     result = lab.fertility
-    figures = {headline(result)[0]: fertility_figures.draw_languages}
+    figures = {tables.headline(result)[0]: fertility_figures.draw_languages}
     if result.reference and len(lab.examples) > fertility_figures.LANGUAGES_SHOWN:
         figures["distribution"] = fertility_figures.draw_distribution
     if lab.chinese:
         figures["chinese"] = fertility_figures.draw_chinese
     return figures | {"scripts": fertility_figures.draw_scripts}
-
-
-def _language_table(result: Fertility) -> Rows:
-    metric, _ = headline(result)
-    table: dict[str, dict[str, str]] = {}
-    for row in result.rows:
-        cell = _with_interval(getattr(row, metric), row.premium_low, row.premium_high) + "†" * row.lossy
-        table.setdefault(row.language, {"Language": row.language_name})[row.tokenizer] = cell
-    return list(table.values())
-
-
-def _summary_table(result: Fertility) -> Rows:
-    """Fewest tokens first. The first columns compare like with like, even where some lose languages."""
-    table, common = [], len(result.common_languages)
-    for each in result.ranked_summaries:
-        ratio = each.common_token_ratio, each.common_token_ratio_low, each.common_token_ratio_high
-        row = {
-            "Tokenizer": each.tokenizer,
-            f"Tokens in the common {common}": each.common_tokens or "–",
-            "Against the fewest": _with_interval(*ratio),
-        }
-        if result.reference:
-            row[f"Premium in the common {common}"] = _with_interval(each.common_mean_premium)
-        row |= {"Languages": each.languages, "Lossy": len(each.lossy_languages)}
-        if result.reference:
-            row |= {
-                "Mean premium": _with_interval(
-                    each.mean_premium, each.mean_premium_low, each.mean_premium_high
-                ),
-                "Highest": _with_interval(each.max_premium),
-                "Gini": _with_interval(each.gini, each.gini_low, each.gini_high, digits=3),
-            }
-        table.append(row | {"Vocabulary": each.vocab_size, "In use": each.vocabulary_used})
-    return table
-
-
-def _with_interval(
-    value: float | None, low: float | None = None, high: float | None = None, digits: int = 2
-) -> str:
-    if value is None:
-        return "–"
-    return f"{value:.{digits}f}" + ("" if low == high else f" ({low:.{digits}f}–{high:.{digits}f})")
 
 
 def _rounded(value: Any) -> Any:

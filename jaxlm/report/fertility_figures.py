@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter
 
-from jaxlm.corpus import language_name
 from jaxlm.fertility import Lab
-from jaxlm.report.fertility_findings import figure_languages, headline
+from jaxlm.languages import language_name
+from jaxlm.report.fertility_tables import figure_languages, headline
 from jaxlm.report.figures import COLORS, FAINT, INK, MUTED, plain
 from jaxlm.report.tables import Rows
 

@@ -1,7 +1,5 @@
 """One look for every figure, and saving it as PNG, PDF and the CSV behind it."""
 
-import base64
-import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +15,7 @@ from jaxlm.report.tables import Rows, write_csv
 from jaxlm.storage import atomic
 
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#555555")
-"""After Okabe and Ito, so that colour-blind readers can tell them apart."""
+"""Okabe and Ito's palette, so that colour-blind readers can tell them apart."""
 INK, MUTED, FAINT = "#1c2430", "#667085", "#e4e7ec"
 
 _SCRIPTS = "Arabic Thai Devanagari Ethiopic Bengali Tamil Telugu Hebrew Khmer Lao Myanmar Sinhala Gujarati"
@@ -29,7 +27,7 @@ _FALLBACK_FONTS = (
 
 
 def installed_fonts() -> set[str]:
-    """Matplotlib lists fonts once and for all, and would miss the Noto fonts if they were installed since."""
+    """The fonts' names. Matplotlib caches its list, and would miss Noto fonts that were installed later."""
     listed = {font.fname for font in font_manager.fontManager.ttflist}
     for path in sorted(set(font_manager.findSystemFonts()) - listed):
         if Path(path).name.startswith(("NotoSans", "NotoSerif")):
@@ -74,7 +72,7 @@ def paper_figure(width: float = 6.5, height: float = 4.0) -> Iterator[Figure]:
 
 
 def plain(text: str) -> str:
-    """Users' text as a label: matplotlib would read `$…$` as mathematics."""
+    """Escape users' text for a label: matplotlib would read `$…$` as mathematics."""
     return re.sub(r"[\x00-\x1f]", " ", text).replace("$", r"\$")
 
 
@@ -84,13 +82,3 @@ def save_figure(figure: Figure, stem: Path, rows: Rows) -> None:
         with atomic(stem.with_name(f"{stem.name}.{kind}")) as scratch:
             figure.savefig(scratch, format=kind, metadata=metadata)
     write_csv(stem.with_name(f"{stem.name}.csv"), rows)
-
-
-def inline_png(figure: Figure | Path) -> str:
-    """A figure, or a saved PNG, as the `src` of an image in a one-file page."""
-    buffer = io.BytesIO()
-    if isinstance(figure, Path):
-        buffer.write(figure.read_bytes())
-    else:
-        figure.savefig(buffer, format="png", dpi=150)
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()

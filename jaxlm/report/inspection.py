@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxlm.report.blocks import Widget
 from jaxlm.report.page import write_page
 
 if TYPE_CHECKING:
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 
 def write_batch_page(path: Path, title: str, view: "BatchView", checkup: "Checkup | None" = None) -> None:
     rows = [vars(row) | {"first_event": row.first_event()} for row in view.rows]
-    write_page(Path(path), "batch.html", title, view=view, checkup=checkup, packed={"rows": _pack(rows)})
+    values = {"view": view, "checkup": checkup, "packed": {"rows": _pack(rows)}}
+    write_page(Path(path), title, [Widget("batch.html", values)])
 
 
 def write_prompt_page(path: Path, title: str, trace: "Trace") -> None:
@@ -28,7 +30,7 @@ def write_prompt_page(path: Path, title: str, trace: "Trace") -> None:
     }
     arrays = {"trace": about, "hidden": trace.hidden, "attention": trace.attention}
     packed = {name: _pack(value) for name, value in arrays.items()}
-    write_page(Path(path), "prompt.html", title, trace=trace, packed=packed)
+    write_page(Path(path), title, [Widget("prompt.html", {"trace": trace, "packed": packed})])
 
 
 def _pack(value: Any) -> str:

@@ -42,8 +42,7 @@ def save_study_figure(results: StudyResults, stem: Path) -> None:
 
     changes = [
         (f"At equal {each.budget}", "Change in bits per sentence, %", functools.partial(_change, each))
-        for each in (main, other)
-        if each
+        for each in results.budgets
     ]
     panels: list[tuple[str, str, Point]] = [
         ("Premium", "Tokens ÷ the reference's", cost("premium")),

@@ -1,5 +1,6 @@
 """A study's stored results, as changes from the baseline with their intervals and verdicts."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxlm.corpus import language_name
-from jaxlm.languages import find_language
+from jaxlm.intervals import MARGIN
+from jaxlm.languages import language_name
 from jaxlm.report.seeds import Spread
 from jaxlm.report.study_statistics import ALPHA, Estimate, Key, Scores, holm
 
@@ -24,19 +25,22 @@ Language = str | None
 
 @dataclass(frozen=True)
 class Tested:
-    """One of a family of comparisons."""
+    """One comparison of a family, with its adjusted p-value."""
 
     estimate: Estimate
     adjusted_p: float
     family: int
     higher_is_better: bool = False
+    equivalence_margin: float = 0
 
     @property
     def verdict(self) -> str:
         if not self.estimate.is_tested:
             return "untested"
+        if abs(self.estimate.value) + self.estimate.margin() <= self.equivalence_margin:
+            return "unchanged"
         if self.adjusted_p >= ALPHA:
-            return "within noise"
+            return "not shown"
         return "better" if (self.estimate.value > 0) == self.higher_is_better else "worse"
 
     @property
@@ -56,9 +60,12 @@ class Tested:
         return {name: self.estimate.value} | (known if self.estimate.is_tested else dict.fromkeys(known))
 
 
-def tested_together(estimates: Mapping[Key, Estimate]) -> dict[Key, Tested]:
+def tested_together(estimates: Mapping[Key, Estimate], margin: float = 0) -> dict[Key, Tested]:
     adjusted = holm(estimates)
-    return {key: Tested(estimate, adjusted[key], len(estimates)) for key, estimate in estimates.items()}
+    return {
+        key: Tested(estimate, adjusted[key], len(estimates), equivalence_margin=margin)
+        for key, estimate in estimates.items()
+    }
 
 
 class Panel:
@@ -84,7 +91,7 @@ class Panel:
         return self.arms[self.study.baseline]["parameters"]
 
     def bits(self, arm: str, language: Language, seeds: Sequence[int] | None = None) -> Scores:
-        """A translation's bits belong with its original's, so the average is taken document by document."""
+        """Bits by seed and document. Translations are not independent, so they are averaged first."""
         if language is AVERAGE:
             return np.mean([self.bits(arm, each, seeds) for each in self.study.languages], axis=0)
         return np.array(
@@ -102,7 +109,7 @@ class Panel:
     def change(
         self, arm: str, language: Language, against: str | None = None, seeds: Sequence[int] | None = None
     ) -> Estimate:
-        """In bits per sentence, as a share of the baseline's."""
+        """The relative change in bits per sentence, from the baseline or from `against`."""
         own, other = (self.bits(name, language, seeds) for name in (arm, against or self.study.baseline))
         return Estimate.ratio(own - other, other)
 
@@ -110,15 +117,31 @@ class Panel:
     def changes(self) -> dict[tuple[str, Language], Tested]:
         languages = [*self.study.languages, AVERAGE]
         return tested_together(
-            {(arm, each): self.change(arm, each) for arm in self.others for each in languages}
+            {(arm, each): self.change(arm, each) for arm in self.others for each in languages}, MARGIN
         )
+
+    def best_arm(self) -> tuple[str, str, bool]:
+        """The arm with the fewest bits on average, its closest rival, and whether it beats every other."""
+        baseline = self.study.baseline
+        best, *rivals = sorted([baseline, *self.compared], key=lambda arm: self.bits_per_sentence(arm).mean)
+
+        def is_beaten(rival: str) -> bool:
+            if baseline in (best, rival):
+                return self.changes[rival if best == baseline else best, AVERAGE].is_shown
+            # Any two arms might have come first, so the correction counts all pairs.
+            comparisons = max(len(self.changes), math.comb(len(rivals) + 1, 2))
+            gap = self.change(best, AVERAGE, against=rival)
+            return Tested(gap, gap.p_value * comparisons, comparisons, equivalence_margin=MARGIN).is_shown
+
+        rival = min(rivals, key=is_beaten)  # a noisy arm further back may be the one that is not beaten
+        return best, rival, is_beaten(rival)
 
     def by_language(self) -> list[Tested]:
         """The changes that the study is about: not the control's, and not the averages."""
         return [self.changes[arm, language] for arm in self.compared for language in self.study.languages]
 
     def rows(self) -> list[Row]:
-        """One for each language and arm. Languages that the parallel corpus lacks come last."""
+        """A row for each language and arm. Languages that the parallel corpus lacks come last."""
         languages = dict.fromkeys([*self.study.languages, *self.study.held_out])
         return [self._row(arm, language) for language in languages for arm in self.arms]
 
@@ -157,6 +180,7 @@ class StudyResults:
         self.panels = [Panel(self, *place) for place in places]
         self.main = self.panels[0]
         self.other_budget = next((each for each in self.panels[1:] if each.size == MAIN), None)
+        self.budgets = [each for each in self.panels if each.size == MAIN]
         self.sizes = sorted(
             (each for each in self.panels if each.budget == self.main.budget),
             key=lambda each: each.parameters,
@@ -196,7 +220,7 @@ class StudyResults:
         )
 
     def gap_with_size(self, arm: str, language: Language) -> str:
-        """A change that is within the noise has no known sign, so it can neither grow nor reverse."""
+        """What size does to the gap. A change that is not shown has no sign to grow or reverse."""
         trend = self.trends[arm, language]
         if not trend.is_shown:
             return trend.verdict
@@ -220,5 +244,4 @@ class StudyResults:
 
 
 def name_of(source: Language) -> str:
-    """A source that is no language keeps its own name."""
-    return "Average" if source is None else language_name(source) if find_language(source) else source
+    return "Average" if source is None else language_name(source)

@@ -15,7 +15,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy import optimize, special
 
-from jaxlm.intervals import degrees_of_freedom
+from jaxlm.intervals import degrees_of_freedom, unseen_share
 
 ALPHA, POWER = 0.05, 0.8
 SMALLEST_P = 1e-12
@@ -28,7 +28,7 @@ Key = TypeVar("Key", bound=Hashable)
 class Estimate:
     value: float
     influence: Scores
-    """The estimate's error is about the mean of these."""
+    """Each score's influence. The estimate's error is about their mean."""
 
     @classmethod
     def ratio(cls, totals: Scores, weights: Scores) -> Self:
@@ -38,22 +38,23 @@ class Estimate:
 
     @classmethod
     def weighted_sum(cls, factors: Sequence[float], parts: Sequence[Self]) -> Self:
-        """Of estimates from the same seeds and documents, however they are correlated."""
+        """A linear combination of estimates from the same seeds and documents, however they are correlated."""
         value = float(np.dot(factors, [part.value for part in parts]))
         return cls(value, np.tensordot(factors, [part.influence for part in parts], 1))
 
     @property
     def is_tested(self) -> bool:
-        """One seed says nothing of the noise."""
+        """Whether there are several seeds, without which their variance is unknown."""
         return len(self.influence) > 1
 
     def margin(self, alpha: float = ALPHA) -> float:
         """Half the width of the interval."""
         if not self.is_tested:
             return math.inf
-        return math.sqrt(
-            sum(special.stdtrit(freedom, alpha / 2) ** 2 * part for part, freedom in self._variances)
-        )
+        squared = sum(special.stdtrit(freedom, alpha / 2) ** 2 * part for part, freedom in self._variances)
+        if squared < 1e-20:  # answers that all tie have no variance, and still leave doubt
+            return unseen_share(self.influence.shape[1], special.ndtri(alpha / 2))
+        return math.sqrt(squared)
 
     @cached_property
     def p_value(self) -> float:
@@ -102,7 +103,7 @@ class Estimate:
 
 
 def holm(estimates: Mapping[Key, Estimate]) -> dict[Key, float]:
-    """Adjusted p-values. Calling those below `ALPHA` different makes any false call that unlikely."""
+    """Holm's adjusted p-values, which control the family-wise error rate."""
     adjusted, highest = {}, 0.0
     for rank, key in enumerate(sorted(estimates, key=lambda key: estimates[key].p_value)):
         adjusted[key] = highest = max(highest, min(1.0, (len(estimates) - rank) * estimates[key].p_value))

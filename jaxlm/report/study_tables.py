@@ -2,14 +2,19 @@
 
 from statistics import median
 
-from jaxlm.report.study_findings import spell, spell_flops, spell_text
+from matplotlib.ticker import EngFormatter
+
+from jaxlm.report.blocks import signed
 from jaxlm.report.study_results import AVERAGE, Panel, Row, StudyResults, Tested, name_of
+from jaxlm.report.study_statistics import Estimate
 from jaxlm.report.study_tasks import TaskResults, task_name
+from jaxlm.report.tables import Rows
 
-Table = list[dict[str, str]]
+Cells = list[dict[str, str]]
+MARKS = {"not shown": "†", "untested": "‡", "unchanged": "="}
 
 
-def summary_table(results: StudyResults) -> Table:
+def summary_table(results: StudyResults) -> Cells:
     return [
         {
             results.noun.title(): arm,
@@ -24,7 +29,7 @@ def summary_table(results: StudyResults) -> Table:
     ]
 
 
-def language_table(results: StudyResults) -> Table:
+def language_table(results: StudyResults) -> Cells:
     def cell(row: Row, key: str, style: str, scale: float = 1) -> str:
         if row.get(key) is None:
             return "–"
@@ -46,7 +51,7 @@ def language_table(results: StudyResults) -> Table:
     ]
 
 
-def size_table(results: StudyResults) -> Table:
+def size_table(results: StudyResults) -> Cells:
     return [
         {
             "Language": name_of(language),
@@ -64,7 +69,7 @@ def size_table(results: StudyResults) -> Table:
     ]
 
 
-def power_table(results: StudyResults) -> Table:
+def power_table(results: StudyResults) -> Cells:
     def row(panel: Panel) -> dict[str, str]:
         margins = [each.estimate.margin() for each in panel.by_language()]
         smallest = [each.detectable for each in panel.by_language()]
@@ -82,7 +87,7 @@ def power_table(results: StudyResults) -> Table:
     return [row(panel) for panel in results.panels if len(panel.seeds) > 1]
 
 
-def task_table(tasks: TaskResults) -> Table:
+def task_table(tasks: TaskResults) -> Cells:
     def style(row: Row) -> str:
         return ".1%" if row["metric"].startswith("acc") else ".3g"
 
@@ -99,7 +104,7 @@ def task_table(tasks: TaskResults) -> Table:
     ]
 
 
-def budget_table(results: StudyResults) -> Table:
+def budget_table(results: StudyResults) -> Cells:
     return [
         {
             "Size": panel.size,
@@ -110,8 +115,8 @@ def budget_table(results: StudyResults) -> Table:
             "Without embedding": f"{arm['parameters'] - arm['embedding_parameters']:,}",
             "Rate": ", ".join(f"{rate:.2g}" for rate in arm["learning_rates"]) or "–",
             "Steps": f"{arm['steps']:,}",
-            "Text": spell_text(arm),
-            "Compute": spell_flops(arm),
+            "Text": _rounded(arm["text_bytes"], "B"),
+            "Compute": _rounded(arm["flops"], "FLOP"),
             "Most epochs": f"{arm['most_epochs']:.2f}",
         }
         for panel in results.panels
@@ -119,19 +124,30 @@ def budget_table(results: StudyResults) -> Table:
     ]
 
 
-def naming_once(table: Table, column: str) -> Table:
+def without_repeats(table: Rows, column: str) -> Rows:
+    """Blank each cell of `column` that repeats the one above it."""
     above = [None, *(row[column] for row in table)]
     return [
-        row | {column: ""} if row[column] == last else row for row, last in zip(table, above, strict=False)
+        {**row, column: ""} if row[column] == last else row for row, last in zip(table, above, strict=False)
     ]
 
 
 def _changes(results: StudyResults, arm: str, language: str | None) -> dict[str, str]:
-    panels = filter(None, (results.main, results.other_budget))
-    return {f"Change, equal {panel.budget}": _marked(panel.changes.get((arm, language))) for panel in panels}
+    return {
+        f"Change, equal {panel.budget}": _marked(panel.changes.get((arm, language)))
+        for panel in results.budgets
+    }
 
 
 def _marked(tested: Tested | None, style: str = ".1%") -> str:
     if tested is None:
         return "–"
-    return spell(tested.estimate, style) + {"within noise": "†", "untested": "‡"}.get(tested.verdict, "")
+    return with_margin(tested.estimate, style) + MARKS.get(tested.verdict, "")
+
+
+def with_margin(estimate: Estimate, style: str = ".1%") -> str:
+    return signed(estimate.value, style) + (f" ± {estimate.margin():{style}}" if estimate.is_tested else "")
+
+
+def _rounded(amount: float, unit: str) -> str:
+    return EngFormatter(unit)(float(f"{amount:.3g}"))

@@ -1,15 +1,24 @@
-"""A run against its base: the verdict in words, as a table, and on the run's page."""
+"""A run against its base: the verdict in words, in tables, and on the run's page."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-Rows = Sequence[Mapping[str, Any]]
+from jaxlm.intervals import MARGIN, Interval
+from jaxlm.report.blocks import Block, Heading, Image, Table, Text, Widget, facts, signed
+from jaxlm.report.card_tables import BEFORE_AND_AFTER, notes, task_table
+from jaxlm.report.page import write_page
+from jaxlm.report.replies import measure_name, reply_examples, reply_table
+from jaxlm.report.results import Result, Row, shown_language, task_results
 
 IN_WORDS = {
     "worse": "Worse than its base in",
+    "mixed": "Mixed, since it predicts text better but replies worse, in",
     "better": "Better than its base in",
-    "not shown": "No difference is shown in",
+    "unchanged": f"Unchanged, within {MARGIN:.0%}, in",
+    "not shown": "A difference is not shown in",
     "too few": "Too few documents for a verdict in",
     "not comparable": "Not comparable with its base in",
     "trained on": "No verdict, since the run trained on the text, in",
@@ -20,95 +29,165 @@ REMEDIES = {
     "evaluate.max_bytes, or name other text in evaluate.files.",
 }
 METHOD = (
-    "Before and after are bits per byte on the same text, where lower is better. The interval is paired, "
-    "95%, and covers the choice of text, not of seed. Decode time is that text's tokens at batch 1. "
-    "A gain on replies includes learning their layout."
+    "Bits per byte on the same text: lower is better. The interval is paired, and covers the choice of text, "
+    "not of seed. Text that the run trained on is left out of both scores."
 )
 
 
-def findings(result: Mapping[str, Any]) -> list[str]:
-    """Losses come first, so that a model that lost to its base never reads as a success."""
-    texts: dict[str, list[str]] = {kind: [] for kind in IN_WORDS}
-    for row in result["verdict"]:
-        texts[_kind(row)].append(f"{row['language']} ({row['corpus']}, {_percent(row['difference'], row)})")
-    # A rise that could not be tested goes before a gain elsewhere, too.
-    rises = {_kind(row) for row in result["verdict"] if row["difference"] > 0} - {"not shown"}
-    kinds = sorted(texts, key=lambda kind: kind not in rises)
-    lines = [f"{IN_WORDS[kind]} {', '.join(texts[kind])}." for kind in kinds if texts[kind]]
-    lines = lines or ["There is no verdict against the base, since no text was scored with both models."]
-    lines += [remedy for kind, remedy in REMEDIES.items() if texts[kind]]
-    first, best = result["first_val_loss"], result["best_val_loss"]
-    if first is not None and best is not None and first <= best:
-        lines.append("The held-out loss was lowest before training, so checkpoints/best is no gain either.")
-    elif result["best_step"] not in (None, result["step"]):
-        lines.append(
-            f"This is the last step. The held-out loss was lowest at step {result['best_step']:,}, "
-            "which is kept as checkpoints/best and has no verdict."
+@dataclass(frozen=True)
+class Change:
+    """One row of the verdict. `relative` and `interval` are shares of the base's figure."""
+
+    language: str
+    text: str
+    verdict: str
+    before: float
+    after: float
+    relative: float
+    interval: Interval
+    left_out: float | None
+    tokens: tuple[int, int]
+    decode_seconds: tuple[float | None, float | None]
+
+    @classmethod
+    def of(cls, row: Row) -> Self:
+        corpus, source = row["corpus"], row.get("source", row["language"])
+        if source != row["language"]:  # a file of a folder, or one of the user's own sources
+            corpus = source if source.startswith(corpus) else f"{corpus} {source}"
+        return cls(
+            language=shown_language(row["language"]),
+            text=corpus,
+            verdict="trained on" if row["trained_on"] and row["verdict"] != "worse" else row["verdict"],
+            before=row["before"],
+            after=row["after"],
+            relative=row["difference"] / row["before"],
+            interval=[end / row["before"] for end in row["difference_interval"] or ()],
+            left_out=row.get("left_out"),
+            tokens=(row["tokens_before"], row["tokens_after"]),
+            decode_seconds=(row["decode_seconds_before"], row["decode_seconds_after"]),
         )
-    return lines
 
 
-def verdict_table(rows: Rows) -> list[dict[str, str]]:
-    return [
-        {
-            "Language": row["language"],
-            "Text": row["corpus"],
-            "Verdict": _kind(row),
-            "Before": f"{row['before']:.3f}",
-            "After": f"{row['after']:.3f}",
-            "Change": _percent(row["difference"], row),
-            "95% interval": " to ".join(_percent(end, row) for end in row["difference_interval"] or ())
-            or "–",
-            "Tokens": f"{row['tokens_before']:,} → {row['tokens_after']:,}",
-            "Decode time": f"{row['decode_seconds_before']:,.1f} → {row['decode_seconds_after']:,.1f} s"
-            if row["decode_seconds_after"]
-            else "–",
-        }
-        for row in rows
+def findings(result: Row) -> list[str]:
+    """The verdict in words. Losses come first, so that a model that lost never reads as a success."""
+    changes, named = list(map(Change.of, result["verdict"])), defaultdict(list)
+    for change in changes:
+        named[change.verdict].append(f"{change.language} ({change.text}, {signed(change.relative)})")
+    named["worse"] += [
+        _task_change(each) for each in task_results(result) if each.verdict == "worse" and not each.group
     ]
+    # A rise that could not be tested also goes before a gain elsewhere.
+    first = {"worse"} | {change.verdict for change in changes if change.relative > MARGIN} - {"not shown"}
+    kinds = sorted(IN_WORDS, key=lambda kind: kind not in first)
+    lines = [f"{IN_WORDS[kind]} {', '.join(named[kind])}." for kind in kinds if named[kind]]
+    return lines or ["There is no verdict against the base, since no text was scored with both models."]
 
 
-def write_verdict_page(path: Path, name: str, result: Mapping[str, Any]) -> None:
-    """Beside the run's `loss.png`."""
-    from jaxlm.report.figures import inline_png  # matplotlib is slow to import, and the terminal needs none
-    from jaxlm.report.page import write_page
-
-    write_page(
-        path,
-        "verdict.html",
-        f"{name} against its base",
-        findings=findings(result),
-        table=verdict_table(result["verdict"]),
-        method=METHOD,
-        figure=result["verdict"] and _figure(result["verdict"]),
-        curve=inline_png(path.with_name("loss.png")),
-        settings=[{"Setting": key, "Value": str(value)} for key, value in result["settings"].items()],
-        search=result.get("rate_search"),
-    )
+def shipped_step(result: Row) -> Text:
+    """Which step's weights are judged, loaded and exported."""
+    last, shipped = result["step"], result.get("shipped_step", result["step"])
+    stopped = f"Training stopped early, at step {last:,}, since more steps did harm. "
+    which = "the last" if shipped == last else f"the best of {last:,}"
+    return Text(stopped * bool(result.get("stopped_early")) + f"The model is step {shipped:,}, {which}.")
 
 
-def _figure(rows: Rows) -> str:
-    from jaxlm.report.figures import COLORS, MUTED, inline_png, paper_figure, plain
+def conclusions(result: Row) -> list[Text]:
+    first, *rest = findings(result)
+    return [Text(first, "lead"), *map(Text, rest)]
 
-    with paper_figure(height=0.9 + 0.35 * len(rows)) as figure:
-        axes = figure.subplots()
-        for place, row in enumerate(rows):
-            color = {"better": COLORS[0], "worse": COLORS[1]}.get(_kind(row), MUTED)
-            ends = [100 * end / row["before"] for end in row["difference_interval"] or ()]
-            axes.plot(ends, [place] * len(ends), color=color, linewidth=2)
-            axes.plot(100 * row["difference"] / row["before"], place, "o", color=color)
-        axes.axvline(0, color=MUTED, linewidth=0.8)
-        axes.set_yticks(
-            range(len(rows)), [plain(f"{row['language']}, {row['corpus']}"[-60:]) for row in rows]
+
+def evidence(result: Row) -> Iterator[Block]:
+    """The tables behind the verdict, and what to do about a bad one."""
+    changes = list(map(Change.of, result["verdict"]))
+    if any(before != after for before, after in (change.tokens for change in changes)):
+        yield Table(list(map(_cost, changes)), labels=2)
+    if changes:
+        yield Table(list(map(_quality, changes)), labels=3)
+        has_replies = any(change.text.startswith("held-out replies") for change in changes)
+        yield Text(METHOD + " A gain on replies includes learning their layout." * has_replies, "note")
+    kinds = {change.verdict for change in changes}
+    yield from (Text(remedy) for kind, remedy in REMEDIES.items() if kind in kinds)
+    yield shipped_step(result)
+
+
+def premium_table(result: Row) -> Table:
+    """Empty unless the run changed its base's tokenizer."""
+    before = {row["language"]: row for row in (result.get("before") or {}).get("premiums", ())}
+    pairs = [(before[row["language"]], row) for row in result["premiums"] if row["language"] in before]
+    if all(old["tokens"] == new["tokens"] for old, new in pairs):
+        return Table([])
+    rows = [
+        {"Language": new["language_name"], "Before": old["premium"], "After": new["premium"]}
+        for old, new in pairs
+    ]
+    return Table(rows, title=f"Premium on {result['premiums'][0]['corpus']}")
+
+
+def write_verdict_page(path: Path, name: str, result: Row) -> None:
+    """Write a run's page, beside its `loss.png`."""
+    tasks = task_results(result)
+    blocks: list[Block] = [*conclusions(result), *_forest(list(map(Change.of, result["verdict"])))]
+    blocks += [*evidence(result), premium_table(result)]
+    if (replies := reply_table(tasks, BEFORE_AND_AFTER)).rows:
+        blocks += [Heading("Replies"), replies, *reply_examples(tasks, BEFORE_AND_AFTER)]
+    if (scores := task_table(tasks, BEFORE_AND_AFTER)).rows:
+        blocks += [Heading("Tasks"), scores]
+    blocks += [*notes(tasks), Heading("Training"), Image(path.with_name("loss.png"), "Loss against steps")]
+    if search := result.get("rate_search"):
+        trials = [
+            {
+                "Learning rate": f"{trial['learning_rate']:.2g}",
+                "Held-out loss": trial["val_loss"] or "diverged",
+            }
+            for trial in search["trials"]
+        ]
+        blocks.append(Table(trials, title=f"Trials of {search['steps']:,} steps"))
+    settings = {
+        key: f"{value:.4g}" if isinstance(value, float) else value
+        for key, value in result["settings"].items()
+    }
+    write_page(path, f"{name} against its base", [*blocks, facts(settings)])
+
+
+def _task_change(result: Result) -> str:
+    after, before = (result.number(score.value) for score in result.scores)
+    if result.kind == "replies":
+        return f"{shown_language(result.language)} (replies {measure_name(result)}, {before} → {after})"
+    where = [shown_language(result.language)] if result.language else []
+    return f"{' '.join([*where, result.name])} ({result.metric}, {before} → {after})"
+
+
+def _quality(change: Change) -> dict[str, Any]:
+    return {
+        "Language": change.language,
+        "Text": change.text,
+        "Verdict": change.verdict,
+        "Before": change.before,
+        "After": change.after,
+        "Change": signed(change.relative),
+        "95% interval": " to ".join(signed(100 * end, ".1f") for end in change.interval) or None,
+        "Left out": None if change.left_out is None else f"{change.left_out:.1%}",
+    }
+
+
+def _cost(change: Change) -> dict[str, Any]:
+    is_timed = None not in change.decode_seconds
+    return {
+        "Language": change.language,
+        "Text": change.text,
+        "Tokens": "{:,} → {:,}".format(*change.tokens),
+        "Decode time, batch 1": "{:,.1f} → {:,.1f} s".format(*change.decode_seconds) if is_timed else None,
+    }
+
+
+def _forest(changes: Sequence[Change]) -> Iterator[Widget]:
+    """A forest plot. The browser draws it, since importing matplotlib would add seconds to every run."""
+    if changes:
+        ends = [
+            2 * MARGIN,
+            -2 * MARGIN,
+            *(end for each in changes for end in (each.relative, *each.interval)),
+        ]
+        yield Widget(
+            "forest.html", {"changes": changes, "low": min(ends), "high": max(ends), "margin": MARGIN}
         )
-        axes.set(xlabel="Change in bits per byte, % (left is better)", ylim=(len(rows) - 0.5, -0.5))
-        axes.grid(axis="x")
-        return inline_png(figure)
-
-
-def _kind(row: Mapping[str, Any]) -> str:
-    return "trained on" if row["trained_on"] and row["verdict"] != "worse" else row["verdict"]
-
-
-def _percent(difference: float, row: Mapping[str, Any]) -> str:
-    return f"{difference / row['before']:+.1%}".replace("-", "−")

@@ -1,4 +1,4 @@
-"""Runs side by side. Those that differ only in their seed are one group."""
+"""Compare finished runs. Those that differ only in their seed are one group."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from jaxlm.errors import UserError
-from jaxlm.intervals import Difference, Items, paired_difference
+from jaxlm.intervals import Difference, Items, is_contaminated, paired_difference
 from jaxlm.report.comparison import Comparison, Group
 from jaxlm.report.seeds import Spread
 from jaxlm.run.folder import RunFolder
@@ -35,7 +35,7 @@ class Score:
 
 
 @dataclass(frozen=True)
-class _Finished:
+class _Run:
     folder: RunFolder
     parameters: int
     figures: dict[str, float | None]
@@ -45,7 +45,7 @@ class _Finished:
     others: dict[str, Any]
     """Settings that may change on resuming, such as the kernel and the mesh."""
     names: dict[str, str | None]
-    """What its config calls the content."""
+    """Its tokenizer, corpus and base, as its config names them."""
     tokens: str
     validation: str
     scores: dict[str, Score]
@@ -58,10 +58,14 @@ class _Finished:
 
 
 def compare_runs(runs: Sequence[str | Path]) -> Comparison:
-    """A sweep's folder stands for its cells. An unfinished run is left out, and named in the notes."""
+    """Set runs side by side. A sweep's folder stands for its cells.
+
+    An unfinished run is left out, and named in the notes.
+    """
     finished, notes = [], []
     for name, folder in {str(folder): folder for run in runs for folder in _folders(run)}.items():
-        if not (folder.is_run and (result := folder.read_result())):
+        result = folder.read_result() if folder.is_run else None
+        if not result:
             notes.append(f"{Path(name).name} is not finished, and is left out.")
             continue
         with as_damage(f"{folder}/result.json"):
@@ -70,15 +74,15 @@ def compare_runs(runs: Sequence[str | Path]) -> Comparison:
             notes.append(f"{Path(name).name} has lost its last checkpoint, so its figures cannot be checked.")
     if not finished:
         raise UserError("None of these runs is finished. Finish one with `jaxlm run`.")
-    if len({fingerprint([run.settings, run.tokens]) for run in finished}) > len(
-        {fingerprint(run.settings) for run in finished}
-    ):  # the same text, prepared otherwise: these are no seeds of one another
+    configs = {fingerprint(run.settings) for run in finished}
+    if len({fingerprint([run.settings, run.tokens]) for run in finished}) > len(configs):
+        # The same text was prepared in two ways, so these runs are not seeds of one another.
         finished = [replace(run, settings=run.settings | {"tokens": run.tokens[:8]}) for run in finished]
     if len({fingerprint([run.settings, run.seed]) for run in finished}) < len(finished):
         # One run was made twice, so how it was computed is what is being compared.
         finished = [replace(run, settings=run.others | run.settings) for run in finished]
 
-    groups: dict[str, dict[int, _Finished]] = defaultdict(dict)
+    groups: dict[str, dict[int, _Run]] = defaultdict(dict)
     for run in finished:
         if groups[fingerprint(run.settings)].setdefault(run.seed, run) is not run:
             notes.append(f"{run.name} repeats another run's settings and seed, and is left out.")
@@ -101,9 +105,9 @@ def _folders(run: str | Path) -> Iterator[RunFolder]:
         raise UserError(f"{run} is neither a run nor a sweep. Give folders that `jaxlm run` made.")
 
 
-def _read(folder: RunFolder, result: dict[str, Any]) -> _Finished:
+def _read(folder: RunFolder, result: dict[str, Any]) -> _Run:
     record = folder.read_record()
-    require_whole_logs(folder.logs, record.config.train.steps, result)
+    require_whole_logs(folder.logs, result["step"], result)
     latest = folder.read_latest_config()  # a run may have been measured again
     settings: dict[str, Any] = settings_identity(record.config) | {
         "tokenizer": folder.read_tokenizer().fingerprint[:8],
@@ -122,7 +126,7 @@ def _read(folder: RunFolder, result: dict[str, Any]) -> _Finished:
     }
     validation = fingerprint([record.store, [settings[key] for key in VALIDATION_KEYS]])
     figures = {"val_loss": result["val_loss"], "tokens per second": result["tokens_per_second"]}
-    return _Finished(
+    return _Run(
         folder=folder,
         parameters=int(result["parameters"]),
         figures={name: None if value is None else float(value) for name, value in figures.items()},
@@ -139,11 +143,7 @@ def _read(folder: RunFolder, result: dict[str, Any]) -> _Finished:
 
 def _scores(result: dict[str, Any]) -> dict[str, Score]:
     def named(name: str, row: dict[str, Any]) -> str:
-        return (
-            name
-            + " (lossy)" * bool(row.get("lossy_documents"))
-            + " (trained on)" * bool(row.get("trained_on"))
-        )
+        return name + " (lossy)" * bool(row.get("lossy_documents")) + " (trained on)" * is_contaminated(row)
 
     def items(row: dict[str, Any]) -> Items | None:
         return Items(**row["items"]) if row.get("items") and not row.get("lossy_documents") else None
@@ -161,7 +161,7 @@ def _scores(result: dict[str, Any]) -> dict[str, Score]:
     return scores
 
 
-def _cautions(runs: Sequence[_Finished]) -> list[str]:
+def _cautions(runs: Sequence[_Run]) -> list[str]:
     sizes, cautions = defaultdict(set), []
     for run in runs:
         for name, score in run.scores.items():
@@ -178,7 +178,7 @@ def _cautions(runs: Sequence[_Finished]) -> list[str]:
     return cautions
 
 
-def _group(members: Sequence[_Finished], differing: Sequence[str]) -> Group:
+def _group(members: Sequence[_Run], differing: Sequence[str]) -> Group:
     measures, curve, first = defaultdict(list), defaultdict(list), members[0]
     for run in members:
         scores = {name: score.value for name, score in run.scores.items()}
@@ -200,8 +200,8 @@ def _group(members: Sequence[_Finished], differing: Sequence[str]) -> Group:
     )
 
 
-def _against_base(members: Sequence[_Finished]) -> dict[str, Difference]:
-    """Paired by document, on the mean of the seeds."""
+def _against_base(members: Sequence[_Run]) -> dict[str, Difference]:
+    """Each measure's change from the base, paired by document, on the mean of the seeds."""
     found = {}
     for name, before in members[0].base_scores.items():
         seeds = [score.items for run in members if (score := run.scores.get(name)) and score.items]
@@ -215,9 +215,9 @@ def _against_base(members: Sequence[_Finished]) -> dict[str, Difference]:
     return found
 
 
-def _bases(runs: Sequence[_Finished], differing: Sequence[str]) -> list[Group]:
+def _bases(runs: Sequence[_Run], differing: Sequence[str]) -> list[Group]:
     """A column for each base, and another wherever it was measured on other text or in another way."""
-    columns: list[tuple[_Finished, dict[str, Score]]] = []
+    columns: list[tuple[_Run, dict[str, Score]]] = []
     for run in (run for run in runs if run.base_scores):
         for first, scores in columns:
             agrees = all(

@@ -15,7 +15,7 @@ from jaxlm.fertility import FertilityConfig, examine
 from jaxlm.report import fertility_figures
 from jaxlm.report.fertility import write_fertility_report
 from jaxlm.report.fertility_figures import draw_languages
-from jaxlm.report.fertility_findings import caveats, findings
+from jaxlm.report.fertility_tables import highest_premium, notes, summary_table
 from jaxlm.report.figures import installed_fonts, paper_figure, plain, save_figure
 from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer
 from jaxlm.tokenizers.ranks import RankTokenizer
@@ -84,13 +84,15 @@ def test_a_tokenizer_that_loses_the_reference_is_neither_plotted_nor_ranked():
     lab = examine(corpus, {"bytes": load_tokenizer("bytes"), "poor": poor})
     with paper_figure() as figure:
         assert {row["tokenizer"] for row in fertility_figures.draw_distribution(figure, lab)} == {"bytes"}
-    assert "the mean premium under bytes is 1.50" in " ".join(findings(lab))
+    assert [row["Mean premium"] for row in summary_table(lab.fertility)] == ["1.50", "–"]
+    assert "The reference itself is lost by poor" in notes(lab)[1].text
 
 
 def test_findings_state_the_measured_figures(lab):
     worst = max(lab.fertility.rows, key=lambda row: row.premium)
-    assert findings(lab)[0].startswith(f"Thai pays most: under {worst.tokenizer}, {worst.premium:.2f} times")
-    assert "from 720 tokens to 600" in caveats(lab)[0]
+    (lead,) = highest_premium(lab.fertility)
+    assert lead.text.startswith(f"Thai pays most: under {worst.tokenizer}, {worst.premium:.2f} times")
+    assert "from 720 tokens to 600" in notes(lab)[0].text
 
 
 def test_a_report_replaces_only_an_earlier_report_and_only_when_whole(lab, report, tmp_path, monkeypatch):
@@ -111,7 +113,7 @@ def test_users_text_stays_text_in_the_page(page):
     assert page.inner_text("#sentence") == SCRIPT
     assert page.locator("#cuts .token").last.inner_text() == SCRIPT
     assert page.title().endswith(SCRIPT)
-    assert page.locator("script").count() == 1
+    assert page.locator("script").count() == 2
 
 
 def test_the_heat_map_sorts_filters_and_switches_metric(page, lab):
@@ -138,13 +140,16 @@ def test_tokens_run_in_their_languages_direction(page, language, direction):
     assert page.locator("#cuts .tokens").first.get_attribute("dir") == direction
 
 
-def test_figures_have_glyphs_for_chinese_arabic_and_thai(tmp_path):
+@pytest.mark.parametrize(("text", "script"), [("貓", "CJK"), ("قطة", "Arabic"), ("แมว", "Thai")])
+def test_figures_have_glyphs_for_each_script_whose_font_is_installed(tmp_path, text, script):
     with paper_figure(3, 1) as figure, warnings.catch_warnings():
-        if not any("CJK" in font for font in figure.suptitle(plain("貓 قطة แมว $5$")).get_fontfamily()):
-            pytest.skip("needs the Noto fonts")
+        if not any(script in font for font in figure.suptitle(plain(f"{text} $5$")).get_fontfamily()):
+            pytest.skip(f"needs Noto Sans {script}")
         warnings.filterwarnings("error", "Glyph")
         save_figure(figure, tmp_path / "scripts", [])
-    assert (tmp_path / "scripts.pdf").read_bytes().count(b"/FontFile") >= 3
+    assert (tmp_path / "scripts.pdf").read_bytes().count(b"/FontFile") >= 1 + (
+        script != "Arabic"
+    )  # DejaVu has Arabic
 
 
 def test_a_font_is_found_that_was_installed_after_matplotlib_made_its_list(tmp_path, monkeypatch):
@@ -160,13 +165,13 @@ def test_text_that_is_not_parallel_replaces_the_figures_that_need_alignment(repo
     (tmp_path / "th.txt").write_bytes("แมวกินปลา".encode())
     assert cli("fertility", tmp_path / "th.txt", "-t", "bytes", "--out", folder)[0] is None
     assert {path.stem for path in folder.glob("*.png")} == {"tokens_per_word", "scripts"}
-    assert "into 9.00 tokens" in (folder / "fertility.html").read_text(encoding="utf-8")
+    assert "Thai & 9.00" in (folder / "languages.tex").read_text(encoding="utf-8")
 
 
 @pytest.mark.slow
 def test_the_latex_compiles_with_chinese_and_thai_in_it(cli, tmp_path):
-    if not shutil.which("lualatex"):
-        pytest.skip("needs LuaLaTeX")
+    if not (shutil.which("lualatex") and {"Noto Sans Thai", "Noto Serif"} <= installed_fonts()):
+        pytest.skip("needs LuaLaTeX and the Noto fonts")
     rows = ["en,台語漢字,คำเมือง,Tâi-lô & [50%]", "Thanks,多謝,ยินดี,To-siā", "A cat,貓仔,แมว,Niau-á"]
     (tmp_path / "a.csv").write_text("\n".join(rows), encoding="utf-8")
     assert cli("fertility", tmp_path / "a.csv", "-t", "位元組_1=bytes", "--out", tmp_path)[0] is None

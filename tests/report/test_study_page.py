@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from jaxlm.report.study import VERSION
-from jaxlm.report.study_findings import cautions, findings
 from jaxlm.report.study_results import AVERAGE, StudyResults
+from jaxlm.report.study_summary import cautions, conclusion
 from jaxlm.report.study_tasks import compare_tasks
 from jaxlm.storage import read_record, write_record
 
@@ -63,11 +63,14 @@ def test_known_changes_trends_and_tasks_are_found_and_the_control_is_not():
     for arm, change, verdict in (
         ("fades", -0.1, "better"),
         ("grows", 0.1, "worse"),
-        ("control", 0, "within noise"),
+        ("control", 0, "not shown"),
     ):
         for language in (*LANGUAGES, AVERAGE):
             tested = results.main.changes[arm, language]
-            assert (tested.estimate.value, tested.verdict) == (pytest.approx(change, abs=0.01), verdict)
+            assert tested.estimate.value == pytest.approx(change, abs=0.01)
+            is_small = abs(tested.estimate.value) + tested.estimate.margin() <= 0.01
+            assert tested.verdict == ("unchanged" if is_small else verdict)
+    assert results.main.changes["control", AVERAGE].verdict == "unchanged"
     assert results.trends["fades", AVERAGE].estimate.value == pytest.approx(0.05, abs=0.005)
     assert [results.gap_with_size(arm, AVERAGE) for arm in ("fades", "grows")] == ["shrinks", "grows"]
     tasks = compare_tasks(results.main)
@@ -75,19 +78,16 @@ def test_known_changes_trends_and_tasks_are_found_and_the_control_is_not():
     assert [row["against_baseline"] for row in tasks.rows] == [
         "baseline",
         "better",
-        "within noise",
-        "within noise",
+        "not shown",
+        "not shown",
     ]
-    text = " ".join(findings(results, tasks))
-    assert "fades gives the best model" in text
-    assert "is not called different anywhere" in text
-    assert "The trends rest on 4 seeds" in text
-    assert "Of 2 comparisons with the baseline there, 1 came out better" in text
+    assert "fades gives the best model" in conclusion(results.main)
+    assert "control" not in " ".join(cautions(results, tasks))
 
 
 def page_text(study):
     results = StudyResults(study)
-    return " ".join(findings(results, compare_tasks(results.main)) + cautions(results))
+    return " ".join([conclusion(results.main), *cautions(results, compare_tasks(results.main))])
 
 
 def alter(study, kind, arm, key, change):
@@ -114,13 +114,13 @@ def test_a_gap_of_unknown_sign_has_only_a_direction():
 def test_the_best_arm_must_beat_a_noisy_one_further_back():
     study = made_up()
     alter(study, "scores", "grows", "bits", lambda row: np.add(row["bits"], 400 * (-1) ** row["seed"]))
-    assert re.search("no tokenizer clearly gives the best model.* with grows. That gap", page_text(study))
+    assert re.search("no tokenizer clearly gives the best model.* against grows", page_text(study))
 
 
 def test_a_control_that_differs_on_a_task_is_reported():
     study = made_up()
     alter(study, "tasks", "control", "totals", lambda row: np.add(row["totals"], 20))
-    assert "is called different in easy" in page_text(study)
+    assert "distrust the verdicts: easy" in page_text(study)
 
 
 def test_a_few_items_that_move_alike_show_nothing():
@@ -134,18 +134,18 @@ def test_a_few_items_that_move_alike_show_nothing():
 def test_scores_of_other_text_are_cautioned_against():
     study = made_up()
     study["scores"] += [row | {"corpus": "held-out"} for row in study["scores"]]
-    assert "compare" not in " ".join(cautions(StudyResults(study)))
+    assert "compare" not in page_text(study)
     alter(study, "scores", "fades", "bytes", lambda row: row["bytes"] + 1)
     alter(study, "tasks", "fades", "lossy", lambda row: row["task"] == "easy")
-    assert re.search("loses text of easy.*did not all hold out the same text", page_text(study))
+    assert re.search("loses text.*: easy.*held-out text differs.*English", page_text(study))
 
 
-def test_one_seed_is_never_called_noise(tmp_path, cli):
+def test_one_seed_is_called_untested(tmp_path, cli):
     write_record(tmp_path / "study.json", "study", VERSION, made_up(seeds=[0]))
     output = cli("report", tmp_path)[1]
     for text in output, *((tmp_path / name).read_text() for name in ("index.html", "study.csv")):
         assert "untested" in text
-        assert not re.search("within (the )?noise|†", text, re.IGNORECASE)
+        assert not re.search("†|not shown,", text, re.IGNORECASE)
 
 
 @pytest.mark.slow
@@ -176,7 +176,7 @@ def test_the_first_format_gives_the_figures_that_it_gave():
     for row, old in zip(results.rows(), read_rows(folder / "study.csv"), strict=True):
         for key in ("bits_per_sentence", "held_out_bits_per_byte", "change", "premium"):
             assert row[key] == pytest.approx(float(old[key]), rel=1e-5)
-    assert "only the seeds" in cautions(results)[0]
+    assert "only the seeds" in cautions(results, compare_tasks(results.main))[-1]
 
 
 def test_the_second_format_opens():
