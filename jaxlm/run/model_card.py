@@ -1,22 +1,29 @@
-"""What a run's model card says: where the model came from, what it read, and what was measured."""
+"""A run's model card: where the model came from, what it trained on, and what was measured."""
 
-from pathlib import PurePosixPath
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from jaxlm.intervals import compare_rows
+from jaxlm.evaluate.verdict import verdict
+from jaxlm.hub.card import Stage, next_card
+from jaxlm.intervals import MARGIN, Row, compare_rows, is_contaminated, left_out_share, pair_rows
 from jaxlm.languages import find_language, language_name
+from jaxlm.report.replies import MEASURES
 from jaxlm.run.folder import RunFolder, RunRecord
 from jaxlm.run.resolve import computes_as_base
+from jaxlm.storage.places import is_url
 
-Row = dict[str, Any]
 NOTE = (
-    "Measured by jaxlm when the run ended. Lower is better for bits per byte and for losses. "
-    "Held-out text was set aside from the training data, and so resembles it."
+    "Measured by jaxlm in float32. Lower is better for bits per byte and for losses. Held-out text was set "
+    f"aside from the training data, and so resembles it. Unchanged means within {MARGIN:.0%}."
 )
 
 
-def run_card(folder: RunFolder, record: RunRecord, step: int) -> dict[str, Any]:
-    """The `card` of the checkpoint at `step`. Only the last one has been measured. No path is given away."""
+def run_card(folder: RunFolder, record: RunRecord, step: int, is_shipped: bool = True) -> dict[str, Any]:
+    """The `card` of a run's weights at `step`. It gives away no path.
+
+    Only the shipped weights have scores. A checkpoint of the same step may differ from them.
+    """
     config, result = record.config, folder.read_measurement("result") or {}
     method = {"pairs": "DPO", "text": "training"}.get(record.records, "SFT")
     training = (
@@ -24,65 +31,97 @@ def run_card(folder: RunFolder, record: RunRecord, step: int) -> dict[str, Any]:
     )
     if rank := config.adapt.lora_rank:
         training += f", with LoRA of rank {rank}"
-    if config.base and _name(config.base) != _name(record.card.get("base", "")):
-        training += f", going on from the run {_name(config.base.partition('/checkpoints/')[0])}"
 
-    data = ", ".join(dict.fromkeys(map(_name, config.corpus.files if config.corpus else [str(config.store)])))
+    files = config.corpus.files if config.corpus else [str(config.store)]
+    names = _short_names([*files, *config.replay.files])
+    data = ", ".join(dict.fromkeys(names[file] for file in files))
     if kept := result.get("preparation", {}).get("documents_kept"):
         data += f" ({kept:,} records)"
+    if config.replay.files and config.replay.share:
+        data += ", with replay of " + ", ".join(names[file] for file in config.replay.files)
     drawn = [source["source"] for source in result.get("sources", ()) if source["share"]]
     languages = {code: language_name(code) for code in drawn if code != "und" and find_language(code) == code}
-    card = record.card | {"training": training, "data": data, "languages": languages}
-    if result.get("step") == step:
-        card |= {"results": _results(result, record), "results_note": NOTE}
+
+    name = str(folder).rpartition("/")[2] if is_url(str(folder)) else folder.path.resolve().name
+    card = next_card(record.card, Stage(name=name, training=training, data=data, languages=languages))
+    if is_shipped and result.get("shipped_step", result.get("step")) == step:
+        card |= {"results": list(_results(result, record)), "results_note": NOTE}
     return card
 
 
-def _results(result: dict[str, Any], record: RunRecord) -> list[dict[str, str]]:
-    before, rows = _figures(result.get("before") or {}), []
+def _results(result: Row, record: RunRecord) -> Iterator[dict[str, str]]:
     if (loss := result["val_loss"]) is not None:
-        measure = {"pairs": "DPO loss", "text": "loss per token"}.get(record.records, "loss per reply token")
+        unit = {"pairs": "pair", "text": "token"}.get(record.records, "reply token")
         first = result["first_val_loss"] if _starts_as_base(result, record) else None
-        rows.append(_row("held-out", measure, {"value": loss}, first and {"value": first}))
-    return rows + [_row(*key, row, before.get(key)) for key, row in _figures(result).items()]
+        yield _row("held-out", f"loss per {unit}", {"value": loss}, first and {"value": first}) | {
+            "Verdict": ""
+        }
+
+    rows, before = _rows(result), result.get("before")
+    earlier = {id(new): old for new, old in pair_rows(rows, _rows(before or {}))}
+    mixed = before and any(row["verdict"] == "mixed" for row in verdict(before, result))
+    names = _short_names(row[key] for row in rows for key in ("corpus", "source", "task") if key in row)
+    for row in rows:
+        parts = [names[row[key]] for key in ("corpus", "source", "task") if key in row] + [
+            row.get("language")
+        ]
+        scored = ", ".join(dict.fromkeys(language_name(part) for part in parts if part and part != "und"))
+        measure = row.get("metric", "bits per byte")
+        measure = MEASURES.get(measure, measure) if row.get("task") == "replies" else measure
+        cells = _row(scored, measure, row, earlier.get(id(row)))
+        yield (
+            cells | {"Verdict": "mixed"}
+            if mixed and "source" in row and cells["Verdict"] == "better"
+            else cells
+        )
 
 
-def _starts_as_base(result: dict[str, Any], record: RunRecord) -> bool:
-    """After an extension or with other parts, the first loss is a damaged model's, and easily beaten."""
+def _rows(measured: Row) -> list[Row]:
+    """Scores of text, of replies and of tasks, but not of a task's groups."""
+    texts = [
+        row | {"value": row["bits_per_byte"]}
+        for key in ("scores", "replies")
+        for row in measured.get(key, ())
+    ]
+    return texts + [row for row in measured.get("tasks", ()) if not row.get("group")]
+
+
+def _starts_as_base(result: Row, record: RunRecord) -> bool:
+    """Whether the first loss is the base's. After vocabulary expansion it is higher, and easily beaten."""
     config, base = record.config, record.base
     if base is None or not computes_as_base(config.model, base):
         return False
     return not config.tokenizer or result["vocab_size"] <= (base.tokenizer_size or base.model.vocab_dim)
 
 
-def _figures(measured: dict[str, Any]) -> dict[tuple[str, str], Row]:
-    """By what was scored and in which measure."""
-    texts = {
-        (f"{_name(row['corpus'])}, {_name(row['source'])}", "bits per byte"): row
-        | {"value": row["bits_per_byte"]}
-        for row in (*measured.get("scores", ()), *measured.get("replies", ()))
-    }
-    return texts | {
-        (", ".join(filter(None, (_name(row["task"]), row["language"]))), row["metric"]): row
-        for row in measured.get("tasks", ())
-        if not row.get("group")
-    }
-
-
 def _row(scored: str, measure: str, after: Row, before: Row | None) -> dict[str, str]:
-    interval = before and compare_rows(after, before)["difference_interval"]
-    doubts = {"trained_on": "overlaps the training text", "lossy_documents": "the tokenizer loses text"}
+    paired = compare_rows(after, before) if before else {}
+    interval, left_out = paired.get("difference_interval"), left_out_share(after)
+    cautions = {
+        "overlaps the training text": is_contaminated(after),
+        "the tokenizer loses text": after.get("lossy_documents"),
+        f"{left_out:.1%} left out as trained on": left_out,
+    }
     return {
         "On": scored,
         "Measure": measure,
         "Before": f"{before['value']:.3f}" if before else "",
         "After": f"{after['value']:.3f}",
         "Change, 95% interval": "{:+.3f} to {:+.3f}".format(*interval) if interval else "",
-        "Caution": "; ".join(words for key, words in doubts.items() if after.get(key)),
+        "Verdict": "" if is_contaminated(after) else paired.get("verdict", ""),
+        "Caution": "; ".join(words for words, applies in cautions.items() if applies),
     }
 
 
-def _name(path: str) -> str:
-    """The last step of a path or a URL. A pattern such as `*.jsonl` says little without its folder."""
-    parts = PurePosixPath(path.partition("?")[0]).parts
-    return "/".join(parts[-2:] if "*" in path.rpartition("/")[2] else parts[-1:])
+def _short_names(paths: Iterable[str]) -> dict[str, str]:
+    """Each path or URL by the fewest last steps that tell it from the others."""
+    # A URL's user, password and query are dropped, since they may be secret.
+    steps = {path: re.sub(r"\?.*|(?<=://)[^/]*@", "", path).rstrip("/").split("/") for path in paths}
+
+    def shortest(own: list[str]) -> str:
+        count = 2 if "*" in own[-1] else 1  # a pattern says little without its folder
+        while any(other != own and other[-count:] == own[-count:] for other in steps.values()):
+            count += 1
+        return "/".join(own[-count:])
+
+    return {path: shortest(own) for path, own in steps.items()}
