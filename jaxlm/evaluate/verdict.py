@@ -112,7 +112,7 @@ def _spelt(
 
 
 def seconds_per_token(model: LanguageModel, base: ModelConfig) -> tuple[float, float]:
-    """Of the base and of the model, at batch 1 and taking turns.
+    """`decode_seconds` of the base and of the model.
 
     Time depends on shapes and not on weights, so the model with the base's vocabulary stands in for the base.
     """
@@ -123,12 +123,16 @@ def seconds_per_token(model: LanguageModel, base: ModelConfig) -> tuple[float, f
         }
         config = model.config.model_copy(update={"vocab_size": base.vocab_dim})
         models.insert(0, replace(model, config=config, params=model.params | tables))
-    rounds = [[_seconds_per_token(each) for each in models] for _ in range(TIMED_ROUNDS)]
-    fastest = [min(times) for times in zip(*rounds, strict=True)]  # so not the round that compiles
-    return fastest[0], fastest[-1]
+    seconds = list(map(decode_seconds, models))
+    return seconds[0], seconds[-1]
 
 
-def _seconds_per_token(model: LanguageModel) -> float:
-    started = time.perf_counter()
-    (completion,) = generate(model, [[0]], max_new_tokens=TIMED_TOKENS, end_ids=()).completions
-    return (time.perf_counter() - started) / len(completion.ids)
+def decode_seconds(model: LanguageModel) -> float:
+    """The time to decode one token at batch 1: the best of a few rounds, since the first compiles."""
+
+    def once() -> float:
+        started = time.perf_counter()
+        (completion,) = generate(model, [[0]], max_new_tokens=TIMED_TOKENS, end_ids=()).completions
+        return (time.perf_counter() - started) / len(completion.ids)
+
+    return min(once() for _ in range(TIMED_ROUNDS))
