@@ -35,12 +35,12 @@ def batch(
     json: JsonFlag = False,
 ) -> None:
     """Show a training batch: tokens, labels, positions, segments and the three masks."""
-    from jaxlm.inspect.batch_view import telling_row, view_batch
+    from jaxlm.inspect.batch_view import first_with_boundary, view_batch
     from jaxlm.report.inspection import write_batch_page
     from jaxlm.run.inspection import open_pipeline
 
     pipeline = open_pipeline(source, overrides or (), step=step, trust_code=trust_code)
-    shown = telling_row(pipeline) if row is None else row
+    shown = first_with_boundary(pipeline) if row is None else row
     view = view_batch(pipeline, None if row is None and (html or json) else [shown])
     print_json(asdict(view)) if json else show_batch(view, shown, start, length)
     if html:

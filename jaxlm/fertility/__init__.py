@@ -1,4 +1,4 @@
-"""Text × tokenizers → counts → what each tokenizer costs each language."""
+"""Tokenizer fertility and token premiums: what each tokenizer costs each language."""
 
 from jaxlm.fertility.chinese import ChineseGap, chinese_gaps
 from jaxlm.fertility.config import FertilityConfig, LabConfig

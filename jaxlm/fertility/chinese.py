@@ -1,4 +1,4 @@
-"""Why Taiwan Chinese costs more or less than mainland Chinese: the script, or the wording."""
+"""The token gap between Taiwan and mainland Chinese, split into script and wording."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ TAIWAN, MAINLAND = "zho_Hant", "zho_Hans"
 
 @dataclass(frozen=True, kw_only=True)
 class ChineseGap:
-    """`gap`, `script` and `wording` are shares of the mainland text's tokens, and gap = script + wording."""
+    """One tokenizer's gap = script + wording, each as a share of the mainland text's tokens."""
 
     tokenizer: str
     lossy: bool

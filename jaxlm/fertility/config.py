@@ -1,4 +1,4 @@
-"""How to measure, and what to price."""
+"""The settings of a fertility measurement and its report."""
 
 import re
 from typing import Literal

@@ -1,4 +1,4 @@
-"""Counting what a tokenizer does to lines of text. Counts add up, so text can be counted in any batches."""
+"""Token, word and loss counts of lines of text. They add up, so text can be counted in any batches."""
 
 import unicodedata
 from collections import Counter
@@ -15,7 +15,7 @@ from jaxlm.languages import UNKNOWN_LANGUAGE
 from jaxlm.tokenizers import Tokenizer, well_formed
 from jaxlm.unicode import code_points
 
-# Tokenizers add and drop blanks freely, so tokens are lined up with words by the other, "solid" bytes.
+# Tokenizers add and drop blanks freely, so tokens are lined up with words by their non-blank bytes.
 BLANKS = b" \t\n\r"
 
 
@@ -51,7 +51,7 @@ class Counts:
 
 
 class Text:
-    """A batch of lines, and all that can be known of it without a tokenizer."""
+    """A batch of lines, with the counts and word boundaries that need no tokenizer."""
 
     def __init__(self, lines: Sequence[str], language: str = UNKNOWN_LANGUAGE) -> None:
         self.lines = [well_formed(line) for line in lines]
@@ -60,32 +60,31 @@ class Text:
         self.bytes = b"".join(map(str.encode, self.lines))
         self.line_starts = _running_total(np.array([len(line) + 1 for line in self.lines]))
         widths = np.uint8(1) + (points > 0x7F) + (points > 0x7FF) + (points > 0xFFFF)
-        is_solid = ~np.isin(points, np.frombuffer(BLANKS, np.uint8), kind="sort")
-        self.visible_characters = int(is_solid.sum())
-        self.solid_before = _running_total(widths * is_solid)
-        self.word_starts, self.word_ends = (self.solid_before[edge] for edge in word_spans(joined, language))
-        self.nfc = {
-            index: composed
-            for index, line in enumerate(self.lines)
-            if (composed := unicodedata.normalize("NFC", line)) != line
-        }
+        is_visible = ~np.isin(points, np.frombuffer(BLANKS, np.uint8), kind="sort")
+        self.visible_characters = int(is_visible.sum())
+        self.visible_before = _running_total(widths * is_visible)
+        self.word_starts, self.word_ends = (
+            self.visible_before[edge] for edge in word_spans(joined, language)
+        )
+        composed = (unicodedata.normalize("NFC", line) for line in self.lines)
+        self.nfc = {index: line for index, line in enumerate(composed) if line != self.lines[index]}
 
 
 class Tally:
-    """A tokenizer, with its vocabulary as arrays."""
+    """Counts text under one tokenizer, whose vocabulary it holds as arrays."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         self.pieces = np.empty(tokenizer.vocab_size, object)
-        self.solid_bytes = np.full(tokenizer.vocab_size, -1)
+        self.visible_bytes = np.full(tokenizer.vocab_size, -1)
         self.splits_character = np.zeros(tokenizer.vocab_size, bool)
         self.unknown = -1 if tokenizer.unk_id is None else tokenizer.unk_id
 
-    def _learn(self, ids: Int[np.ndarray, " type"]) -> None:
-        """Tokens are looked up when first seen, so that a short text does not pay for a large vocabulary."""
-        for id in ids[self.solid_bytes[ids] < 0].tolist():
+    def _look_up(self, ids: Int[np.ndarray, " type"]) -> None:
+        """Look tokens up when first seen, so that a short text does not pay for a large vocabulary."""
+        for id in ids[self.visible_bytes[ids] < 0].tolist():
             self.pieces[id] = piece = b"" if id == self.unknown else self.tokenizer.token_bytes(id)
-            self.solid_bytes[id] = len(_solid(piece))
+            self.visible_bytes[id] = len(_non_blank(piece))
             self.splits_character[id] = piece.decode(errors="ignore").encode() != piece
 
     def count(self, text: Text) -> Counts:
@@ -94,14 +93,14 @@ class Tally:
         ids = np.fromiter(chain.from_iterable(rows), np.int64, line_tokens.sum())
         frequencies = np.bincount(ids)
         seen = np.flatnonzero(frequencies)
-        self._learn(seen)
+        self._look_up(seen)
 
         spelt = b"".join(self.pieces[ids].tolist()) == text.bytes and self.unknown not in seen
         longest = int(line_tokens.argmax())  # shows a decoder that puts spaces between the pieces
         if spelt and self.tokenizer.decode(rows[longest]) == text.lines[longest]:
             exact_lines, lost = len(rows), 0.0
-            ends = np.cumsum(self.solid_bytes[ids])
-            whole_words = self._whole_words(text, ids, ends - self.solid_bytes[ids], ends)
+            ends = np.cumsum(self.visible_bytes[ids])
+            whole_words = self._whole_words(text, ids, ends - self.visible_bytes[ids], ends)
         else:
             exact_lines, lost, whole_words = self._compare_lines(text, rows)
         composed = self.tokenizer.encode_batch(list(text.nfc.values()))
@@ -122,21 +121,21 @@ class Tally:
         )
 
     def _compare_lines(self, text: Text, rows: list[list[int]]) -> tuple[int, float, int]:
-        """Exact lines, lost characters and whole words, where the tokens do not spell the text."""
+        """Count exact lines, lost characters and whole words, where the tokens do not spell the text."""
         exact_lines, lost, spans = 0, 0.0, []
         for line, start, row in zip(text.lines, text.line_starts, rows, strict=False):
             ids = np.array(row, np.int64)
             spelt = b"".join(self.pieces[ids].tolist())
-            if _solid(spelt) == _solid(line.encode()) and self.unknown not in row:
+            if _non_blank(spelt) == _non_blank(line.encode()) and self.unknown not in row:
                 exact_lines += self.tokenizer.decode(row) == line
-                edges = text.solid_before[start] + _running_total(self.solid_bytes[ids])
+                edges = text.visible_before[start] + _running_total(self.visible_bytes[ids])
                 spans.append((ids, edges[:-1], edges[1:]))
                 continue
-            lost += lost_share(line, spelt.decode(errors="ignore")) * len(_solid(line.encode()).decode())
+            lost += lost_share(line, spelt.decode(errors="ignore")) * len(_non_blank(line.encode()).decode())
             encoding = self.tokenizer.to_hugging_face().pipeline.encode(line, add_special_tokens=False)
             ids, offsets = np.array(encoding.ids, np.int64), np.array(encoding.offsets, np.int64)
-            self._learn(ids)
-            starts, ends = text.solid_before[start + offsets.reshape(-1, 2).T]
+            self._look_up(ids)
+            starts, ends = text.visible_before[start + offsets.reshape(-1, 2).T]
             spans.append((ids, starts, ends))
         return exact_lines, lost, self._whole_words(text, *map(np.concatenate, zip(*spans, strict=True)))
 
@@ -148,7 +147,7 @@ class Tally:
         ends: Int[np.ndarray, " token"],
     ) -> int:
         """How many words meet exactly one token, which is not UNK. Blank tokens meet none."""
-        met = _running_total((self.solid_bytes[ids] > 0) + 2 * (ids == self.unknown))
+        met = _running_total((self.visible_bytes[ids] > 0) + 2 * (ids == self.unknown))
         first, last = (
             np.searchsorted(ends, text.word_starts, "right"),
             np.searchsorted(starts, text.word_ends),
@@ -157,14 +156,14 @@ class Tally:
 
 
 def lost_share(text: str, returned: str) -> float:
-    """The share of the text's characters that did not come back. Blanks, case and Unicode form aside."""
+    """Round-trip loss: the share of characters that did not come back, blanks, case and form aside."""
     before, after = (
         "".join(unicodedata.normalize("NFKC", each).casefold().split()) for each in (text, returned)
     )
     return 0.0 if before == after else (Counter(before) - Counter(after)).total() / max(len(before), 1)
 
 
-def _solid(data: bytes) -> bytes:
+def _non_blank(data: bytes) -> bytes:
     return data.translate(None, BLANKS)
 
 

@@ -29,7 +29,7 @@ class Example:
     language: str
     text: str
     tokens: dict[str, list[str]]
-    """By tokenizer."""
+    """The line's tokens, by tokenizer."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def run_lab(config: LabConfig, workers: int | None = None) -> Lab:
 
 
 def _by_name(entries: Sequence[str]) -> dict[str, str]:
-    """`Qwen=Qwen/Qwen2.5-0.5B` has a short name, unless a file is called just that."""
+    """Parse `NAME=TOKENIZER` entries, unless a file is called just that."""
     specs: dict[str, str] = {}
     for entry in entries:
         short = re.fullmatch(r"([^=/]*[^=/\s])\s*=\s*(\S.*)", entry)
@@ -99,7 +99,7 @@ def _example(
     reference: str | None,
     tokenizers: Mapping[str, Tokenizer],
 ) -> Example:
-    """A line of a handy length: in parallel text, the same one for every language."""
+    """An example line of a handy length. In parallel text it is the same for every language."""
     aligned = isinstance(corpus, ParallelCorpus)
     guide = corpus.lines[(reference or next(iter(corpus.lines))) if aligned else language]
     index = min(range(min(len(guide), 1000)), key=lambda index: abs(len(guide[index]) - EXAMPLE_CHARACTERS))
@@ -109,14 +109,11 @@ def _example(
 
 
 def read_lab_config(config: str | Path | None, **overrides: Any) -> LabConfig:
-    """A TOML file or a shipped config's name. Overrides that are None leave its values alone."""
+    """Read a TOML file or a shipped config. Overrides that are None leave its values alone."""
     settings = {}
     if config is not None:
-        if not (
-            paths := [
-                path for path in (Path(config).expanduser(), SHIPPED / f"{config}.toml") if path.is_file()
-            ]
-        ):
+        paths = [path for path in (Path(config).expanduser(), SHIPPED / f"{config}.toml") if path.is_file()]
+        if not paths:
             names = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.toml")))
             raise UserError(f"There is no config at {config}. Give a TOML file's path, or one of: {names}.")
         settings = read_toml(paths[0])

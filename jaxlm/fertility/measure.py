@@ -29,7 +29,7 @@ def measure_fertility(
     config: FertilityConfig | None = None,
     workers: int | None = None,
 ) -> Fertility:
-    """Every tokenizer on every language. Large corpora use `workers` processes, or else every core."""
+    """Measure every tokenizer on every language, on `workers` processes if the corpus is large."""
     config = config or FertilityConfig()
     if not tokenizers:
         raise UserError("There is no tokenizer to measure. Name one, as in -t o200k_base.")
@@ -68,7 +68,7 @@ def measure_fertility(
             for i, language in enumerate(languages)
         ]
         aligned = isinstance(corpus, ParallelCorpus)
-        standings = _standings(totals[common].sum(0), compared & common.any())
+        standings = _ranks(totals[common].sum(0), compared & common.any())
         summaries = [
             Summary(
                 tokenizer=name,
@@ -111,7 +111,7 @@ def _reference(corpus: ParallelCorpus | UnalignedCorpus, config: FertilityConfig
 
 
 def _metrics(counts: Counts, tokenizer: Tokenizer, config: FertilityConfig) -> dict[str, Any]:
-    """All that needs no other language."""
+    """The metrics that need no other language."""
     tokens, frequencies = int(counts.line_tokens.sum()), sorted(counts.frequencies.values())
     return {
         "tokens": tokens,
@@ -140,7 +140,7 @@ def _metrics(counts: Counts, tokenizer: Tokenizer, config: FertilityConfig) -> d
 
 
 def _costs(tokens: int, words: int, config: FertilityConfig) -> dict[str, Any]:
-    """`words` is the reference's count, so that every language is priced for saying the same."""
+    """Context, cache and price for the reference's `words`, so that all languages say the same."""
     return {
         "words_in_context": _ratio(config.context * words, tokens),
         "kv_bytes_per_1k_words": _ratio(1000 * tokens * config.kv_bytes_per_token, words),
@@ -183,10 +183,10 @@ def _over_languages(
     }
 
 
-def _standings(
+def _ranks(
     totals: Float[np.ndarray, "tokenizer 1+resample"], ranked: Bool[np.ndarray, " tokenizer"]
 ) -> list[dict[str, Any]]:
-    """Each tokenizer's tokens over the languages that all keep, against the fewest."""
+    """Rank the tokenizers by their tokens in the languages that none of them loses."""
     tokens = np.where(ranked, totals[:, 0], np.inf)
     return [
         {

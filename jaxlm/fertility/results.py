@@ -1,4 +1,4 @@
-"""What a measurement holds. docs/fertility.md gives each field's formula; None means undefined."""
+"""The results of a measurement. docs/fertility.md gives each field's formula; None means undefined."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,15 +62,15 @@ class Summary:
     gini_low: float | None
     gini_high: float | None
     common_mean_premium: float | None
-    """Over `common_languages`, so that it can be compared. None if it keeps only the reference."""
+    """The mean premium over `common_languages`. None if it keeps only the reference."""
     common_tokens: int | None
-    """For the same content: all the text of `common_languages`."""
+    """Its tokens for all the text of `common_languages`."""
     common_token_ratio: float | None
     """`common_tokens` over those of the tokenizer that has fewest."""
     common_token_ratio_low: float | None
     common_token_ratio_high: float | None
     rank: int | None
-    """By `common_tokens`, from 1. A premium cannot rank, since being bad at English lowers it."""
+    """Its rank by `common_tokens`, from 1. A premium cannot rank, since being bad at English lowers it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,11 +94,11 @@ class Fertility:
     corpus: str
     corpus_fingerprint: str
     documents: int | None
-    """How many the bootstrap draws from. None for text that is not parallel."""
+    """How many documents the bootstrap draws from. None for text that is not parallel."""
     reference: str | None
-    """None if there are no premiums."""
+    """The language whose premium is 1. None if there are no premiums."""
     common_languages: tuple[str, ...]
-    """Those that all tokenizers keep, apart from any that keeps fewer than two."""
+    """The languages that all tokenizers keep, ignoring any tokenizer that keeps fewer than two."""
     config: FertilityConfig
     rows: list[Row]
     summaries: list[Summary]
@@ -114,7 +114,7 @@ class Fertility:
 
     @property
     def ranked_summaries(self) -> list[Summary]:
-        """From fewest tokens for the same content to most, and then those that have no rank."""
+        """The summaries by rank, and then those that have none."""
         return sorted(self.summaries, key=lambda each: each.rank or len(self.summaries) + 1)
 
     def ranking(self, language: str) -> list[Row]:

@@ -1,4 +1,4 @@
-"""Inequality, entropy and the bootstrap."""
+"""The Gini coefficient, Rényi efficiency and the paired bootstrap."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ DRAWS_AT_ONCE = 2**22
 
 
 def gini(values: ArrayLike) -> float:
-    """Half the mean absolute difference between any two values, over their mean. 0 if all are equal."""
+    """The Gini coefficient: half the mean absolute difference between two values, over their mean."""
     return float(gini_of_rows(np.asarray(values, float)))
 
 

@@ -1,4 +1,4 @@
-"""Whom a vocabulary serves: its share per script, and its Chinese tokens."""
+"""A vocabulary audit: its tokens by script, and its Traditional and Simplified Chinese ones."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -17,14 +17,14 @@ LONGEST_KEPT = 20
 class VocabularyAudit:
     tokenizer: str
     tokens: int
-    """Control tokens and unassigned ids apart."""
+    """How many there are, without control tokens and unassigned ids."""
     scripts: dict[str, int]
     """Tokens by the script of their characters, most first."""
     han: int
     traditional_only: int
     simplified_only: int
     longest_han: list[str]
-    """Longest first, as in the next two."""
+    """The longest Han tokens, longest first, as in the next two."""
     longest_traditional_only: list[str]
     longest_simplified_only: list[str]
 
@@ -34,7 +34,8 @@ def audit_vocabulary(name: str, tokenizer: Tokenizer) -> VocabularyAudit:
     scripts: Counter[str] = Counter()
     han = []
     for piece in (tokenizer.token_bytes(id) for id in range(tokenizer.vocab_size) if id not in skipped):
-        scripts[script := _script_of_token(piece)] += 1
+        script = _script_of_token(piece)
+        scripts[script] += 1
         if script == "Han":
             han.append(piece.decode())
     han.sort(key=lambda token: -sum(_script(character) == "Han" for character in token))
@@ -69,7 +70,10 @@ def _script(character: str) -> str:
 
 @cache
 def _form(character: str) -> str | None:
-    """`T` or `S` if one script alone writes it. 后 and 乾 convert, yet are everyday characters in both."""
+    """`T` or `S` if OpenCC converts it and the other script's standard lacks it as an everyday character.
+
+    So 后 and 乾 belong to both scripts, and Japanese forms such as 国 count as Simplified.
+    """
     if to_simplified(character) != character and not _within(character, "gb2312", 0xB0A1, 0xD7F9):
         return "T"
     if to_traditional(character) != character and not _within(character, "big5", 0xA440, 0xC67E):

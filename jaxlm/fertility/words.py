@@ -1,4 +1,4 @@
-"""Where the words of a text are, by ICU's rules and its dictionaries for Chinese, Japanese, Thai and more."""
+"""Word segmentation, by ICU's rules and its dictionaries for Chinese, Japanese, Thai and more."""
 
 from functools import cache
 from operator import itemgetter
@@ -15,9 +15,9 @@ _FORMOSAN = "ami bnn ckv dru pwn pyu ssf sxr szy tao tay trv tsu xnb xsy"
 HYPHEN_LANGUAGES = (
     f"{_FORMOSAN} nan hak cdo cpx mnp ind zsm jav sun min ace ban bjn bug tgl ceb ilo war pag mlt gle gla"
 )
-"""Those that join a word's syllables, affixes or repeated halves with hyphens, in Latin letters."""
+"""Languages that join a word's syllables, affixes or repeated halves with hyphens, in Latin letters."""
 APOSTROPHE_LANGUAGES = f"{_FORMOSAN} haw smo ton tah cha grn gaz som hau uzn mlt quy ayr quc cak yua nav"
-"""Those in which an apostrophe is a letter, even at a word's edge. Amis has ^ for another."""
+"""Languages in which an apostrophe is a letter, even at a word's edge. Amis has ^ for another."""
 
 _LETTER = r"[\p{Latin}\p{M}\u02bc]"
 _HYPHENS = regex.compile(rf"(?<={_LETTER}\d?)[-\u2010\u2011]{{1,2}}(?={_LETTER})")
@@ -39,7 +39,7 @@ def word_spans(
 
 
 def _as_letters(text: str, language: str) -> str:
-    """ICU is shown a letter for each sign that spells. A variety of the user's own keeps both kinds."""
+    """Replace the hyphens and apostrophes that are part of spelling with letters, for ICU's sake."""
     is_own = language != UNKNOWN_LANGUAGE and find_language(language) is None
     for signs, languages in (_APOSTROPHES, APOSTROPHE_LANGUAGES), (_HYPHENS, HYPHEN_LANGUAGES):
         if is_own or language[:3] in languages.split():

@@ -36,7 +36,8 @@ def _batches(lines: Sequence[str], language: str) -> Iterator[Sequence[str]]:
     for end, line in enumerate(lines, 1):
         if len(line) > MAX_LINE_CHARACTERS:
             raise UserError(f"Line {end} of {language} is over {MAX_LINE_CHARACTERS:,} characters. Split it.")
-        if (size := size + len(line)) >= BATCH_CHARACTERS or end == len(lines):
+        size += len(line)
+        if size >= BATCH_CHARACTERS or end == len(lines):
             yield lines[start:end]
             start, size = end, 0
 
@@ -47,7 +48,7 @@ class _Counter:
 
     @cached_property
     def tallies(self) -> list[Tally]:
-        """Made in each worker, and kept from batch to batch."""
+        """A counter for each tokenizer, made in each worker and kept from batch to batch."""
         return list(map(Tally, self.tokenizers))
 
     def __call__(self, batch: tuple[str, Sequence[str]]) -> list[Counts]:

@@ -1,4 +1,4 @@
-"""Looking into a batch and a model, always at the real arrays."""
+"""Inspecting batches, training pipelines and a model's internals, always on the real arrays."""
 
 from jaxlm.inspect.batch_view import BatchView, view_batch
 from jaxlm.inspect.mistakes import Checkup, Finding, check

@@ -11,8 +11,8 @@ from jaxlm.inspect.pipeline import Pipeline
 from jaxlm.model import causal_mask, document_mask
 from jaxlm.tokenizers import Tokenizer, token_labels
 
-Stretches = list[list[tuple[int, int]]]
-"""For each query, start and stop of every stretch of keys that it may read: a long row's grid, kept small."""
+Spans = list[list[tuple[int, int]]]
+"""A run-length encoded mask: for each query, the start and stop of every span of keys that it reads."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class RowView:
     segment_ids: list[int]
     weights: list[float]
     """The loss mask."""
-    causal_mask: Stretches
-    document_mask: Stretches
+    causal_mask: Spans
+    document_mask: Spans
 
     def first_event(self) -> int | None:
         """Where a document first ends, or else a prompt, which is the part most worth seeing."""
@@ -41,17 +41,17 @@ class BatchView:
     real_share: float
     scored_share: float
     documents: int
-    """These three are over the whole batch."""
+    """This and the next two count the whole batch."""
     rows: list[RowView]
 
 
 def view_batch(pipeline: Pipeline, rows: list[int] | None = None) -> BatchView:
-    """The given rows, or all. The masks come from the functions that jaxlm's attention uses."""
+    """View the given sequences, or all. The masks come from the functions that attention uses."""
     batch = pipeline.arrays
     count, length = batch.inputs.shape
     if outside := [row for row in rows or () if not 0 <= row < count]:
         raise UserError(f"The batch has no row {outside[0]}. Choose from 0 to {count - 1}.")
-    causal = _stretches(causal_mask(np.arange(length), np.arange(length), pipeline.window))  # type: ignore[arg-type]
+    causal = _spans(causal_mask(np.arange(length), np.arange(length), pipeline.window))  # type: ignore[arg-type]
 
     def view(row: int) -> RowView:
         inputs, labels, positions, segment_ids, weights = (array[row].tolist() for array in batch)
@@ -60,7 +60,7 @@ def view_batch(pipeline: Pipeline, rows: list[int] | None = None) -> BatchView:
             texts = pieces[:-1], pieces[1:]
         else:
             texts = pieces_of(pipeline.tokenizer, inputs), pieces_of(pipeline.tokenizer, labels)
-        documents = _stretches(document_mask(batch.segment_ids[row]))  # type: ignore[arg-type]
+        documents = _spans(document_mask(batch.segment_ids[row]))  # type: ignore[arg-type]
         return RowView(row, inputs, labels, *texts, positions, segment_ids, weights, causal, documents)
 
     return BatchView(
@@ -72,13 +72,13 @@ def view_batch(pipeline: Pipeline, rows: list[int] | None = None) -> BatchView:
     )
 
 
-def telling_row(pipeline: Pipeline) -> int:
-    """The first row in which a document or a prompt ends, or else row 0."""
+def first_with_boundary(pipeline: Pipeline) -> int:
+    """The first sequence in which a document or a prompt ends, or else 0."""
     batch = pipeline.arrays
     return int(((np.diff(batch.segment_ids) != 0) | (np.diff(batch.weights) != 0)).any(axis=1).argmax())
 
 
-def _stretches(mask: Bool[np.ndarray, "time keys"]) -> Stretches:
+def _spans(mask: Bool[np.ndarray, "time keys"]) -> Spans:
     return [runs(keys) for keys in np.asarray(mask)]
 
 

@@ -1,4 +1,4 @@
-"""The five classic mistakes. Each of them still lets the loss fall, which is why it goes unnoticed."""
+"""Checks for five classic mistakes in a training pipeline, none of which keeps the loss from falling."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -86,10 +86,10 @@ class Checkup:
 
 
 def check(pipeline: Pipeline) -> Checkup:
-    """Probe a pipeline for all five. It takes some 30 forward passes, all at the batch's own shape."""
+    """Probe a pipeline for all five mistakes, in some 30 forward passes at the batch's own shape."""
     with progress_bar("Probing") as advance:
-        examination = _Examination(pipeline, advance)
-        return Checkup(tuple(_finding(name, *getattr(examination, name)()) for name in MISTAKES))
+        checks = _Checks(pipeline, advance)
+        return Checkup(tuple(_finding(name, *getattr(checks, name)()) for name in MISTAKES))
 
 
 def _finding(name: str, status: Status, evidence: str) -> Finding:
@@ -98,8 +98,8 @@ def _finding(name: str, status: Status, evidence: str) -> Finding:
     return Finding(name, title, status, evidence, remedy if status == "failed" else None)
 
 
-class _Examination:
-    """Has a method for each of the mistakes, under its name."""
+class _Checks:
+    """The checks, as a method for each mistake under its name."""
 
     def __init__(self, pipeline: Pipeline, on_pass: Callable[[], None]) -> None:
         self.pipeline = pipeline
@@ -118,18 +118,21 @@ class _Examination:
         into_padding = (after == 0) | ((after == -1) & np.isin(self.labels, fillers))
         if not pipeline.isolate:  # a last label that equals the filler may as well open the next document
             into_padding = after == 0
-        self.padding = ~self.real | (self.origins.leaves & into_padding)
-        self.crossings = self.origins.leaves & ~into_padding
-        self.row_leak = self.model.first_leak(self._halves_of_rows())
+        self.padding = ~self.real | (self.origins.past_end & into_padding)
+        self.crossings = self.origins.past_end & ~into_padding
+        self.row_leak = self.model.first_leak(self._halves_of_batch())
 
     def shift(self) -> Verdict:
         counted = np.asarray(self.batch.weights) != 0
         compared = self.inside & counted
         by_loss = " The loss shifts the labels itself." if self.loss and self.loss.shifts else ""
-        if (wrong := compared & (self.labels != following(self.inputs))).any():
+        wrong = compared & (self.labels != following(self.inputs))
+        if wrong.any():
             return "failed", f"{self._offset(compared)} {self._labels(wrong, 'not the next input')}{by_loss}"
-        if self._scores(self.origins.strays):
-            return "failed", self._labels(self.origins.strays, "not what follows in the document") + by_loss
+        if self._scores(self.origins.wrong_next):
+            return "failed", self._labels(
+                self.origins.wrong_next, "not what follows in the document"
+            ) + by_loss
         if not compared.any():
             return "untested", "No scored label has a next input to compare it with."
         return "passed", f"All {compared.sum():,} labels compared are the next input.{by_loss}"
@@ -138,7 +141,8 @@ class _Examination:
         rng, time = np.random.default_rng(0), np.arange(self.real.shape[1])
         cuts = np.zeros((min(CUTS, len(time) - 1), len(self.real), 1), int)
         for row, real in enumerate(self.real):
-            if len(places := np.flatnonzero(real)[1:]):
+            places = np.flatnonzero(real)[1:]
+            if len(places):
                 cuts[:, row, 0] = np.resize(
                     [places[0], places[-1], *rng.permutation(places[1:-1])], len(cuts)
                 )
@@ -151,7 +155,9 @@ class _Examination:
 
     def boundary(self) -> Verdict:
         has_boundaries = self.pipeline.isolate and self.edges.any()
-        faults = [*self._reading_across(), *self._positions_run_on()] if has_boundaries else []
+        faults = (
+            [*self._attention_across_documents(), *self._positions_do_not_restart()] if has_boundaries else []
+        )
         if self.pipeline.isolate and self._scores(self.crossings):
             faults.append(self._labels(self.crossings, "in the next document"))
         ahead = ~np.maximum.accumulate(self.real, axis=1) & (np.asarray(self.batch.segment_ids) == 0)
@@ -166,10 +172,10 @@ class _Examination:
                 "So its loss depends on its neighbours. Bits per byte still scores each document alone."
             )
         if not self.edges.any():
-            return "untested", "No row holds two documents." + self._on_trust("end_id")
+            return "untested", "No row holds two documents." + self._unverified_note("end_id")
         return "passed", (
             f"At {self.edges.sum():,} boundaries, changing the earlier documents moved nothing in the later, "
-            f"and no label across is scored.{self._on_trust('end_id')}"
+            f"and no label across is scored.{self._unverified_note('end_id')}"
         )
 
     def scoring(self) -> Verdict:
@@ -178,7 +184,10 @@ class _Examination:
             return "failed", " ".join(faults)
         unknown = " Give documents and scored to test prompts." if self.pipeline.documents is None else ""
         if not any(places.any() for places in kinds.values()):
-            return "untested", f"The batch shows no padding and no prompt.{self._on_trust('pad_id')}{unknown}"
+            return (
+                "untested",
+                f"The batch shows no padding and no prompt.{self._unverified_note('pad_id')}{unknown}",
+            )
         counts = " and ".join(f"{places.sum():,} {kind}" for kind, places in kinds.items() if places.any())
         how = "leave the loss as it is when changed" if self.loss else "have weight 0"
         return "passed", f"All {counts} labels {how}.{unknown}"
@@ -186,12 +195,13 @@ class _Examination:
     def rows(self) -> Verdict:
         if self.row_leak:
             return "failed", f"Changing only other rows {_moved(self.row_leak)}."
-        if (rows := self.real.any(axis=1).sum()) < 2:
+        rows = self.real.any(axis=1).sum()
+        if rows < 2:
             return "untested", "The batch has only one row."
         return "passed", f"Of {rows} rows, none moved when the others were changed."
 
-    def _halves_of_rows(self) -> Iterable[Experiment]:
-        """Any two rows differ in some bit of their numbers, so every pair is tried both ways."""
+    def _halves_of_batch(self) -> Iterable[Experiment]:
+        """Split the sequences by each bit of their index, so that every pair is tried both ways."""
         numbers = np.broadcast_to(np.arange(len(self.real))[:, None], self.real.shape)
         for bit in range((len(self.real) - 1).bit_length()):
             half = numbers >> bit & 1 == 1
@@ -200,7 +210,7 @@ class _Examination:
     def _within_rows(self, experiments: Iterable[Experiment], spared: Iterable[int] = ()) -> Leak | None:
         return self.model.first_leak(row_by_row(experiments) if self.row_leak else experiments, spared)
 
-    def _reading_across(self) -> Iterable[str]:
+    def _attention_across_documents(self) -> Iterable[str]:
         # A model may find its boundaries by these ids, so they stay unless nothing else can be changed.
         markers = {*self.inputs[self.edges], *following(self.inputs)[self.edges], *self.inputs[~self.real]}
         last = self.documents.max(axis=1, keepdims=True)
@@ -212,14 +222,14 @@ class _Examination:
         if leak := self._within_rows(experiments, markers):
             yield f"Changing only earlier documents {_moved(leak)}."
 
-    def _positions_run_on(self) -> Iterable[str]:
+    def _positions_do_not_restart(self) -> Iterable[str]:
         positions = np.asarray(self.batch.positions)
         run_on = self.edges & (following(positions) == positions + 1)
         if run_on.any() and "positions" in self.pipeline.names:
             moved = self.model.movement(positions=np.asarray(positions_in_document(self.documents)))
             if moved[self.documents > 1].max() > POSITION_TOLERANCE:
                 row, position = np.argwhere(run_on)[0]
-                yield f"Positions do not restart at row {row}, position {position + 1}, and the model minds."
+                yield f"Positions do not restart at row {row}, position {position + 1}, and they matter."
 
     def _scores(self, places: Places) -> bool:
         return self.loss.scores_any(places) if self.loss else bool(self.batch.weights[places].any())
@@ -245,7 +255,7 @@ class _Examination:
                 return meaning
         return "The labels do not follow the inputs."
 
-    def _on_trust(self, marker: str) -> str:
+    def _unverified_note(self, marker: str) -> str:
         is_known = self.pipeline.documents is not None or getattr(self.pipeline, marker) is not None
         return "" if is_known else f" The segments were taken on trust: give documents or {marker}."
 

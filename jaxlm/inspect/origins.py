@@ -1,4 +1,4 @@
-"""Where a batch's tokens really came from. A batch's own segments and weights may be the very mistake."""
+"""Recovering a batch's true documents and prompts, since its own segments and weights may be wrong."""
 
 import sys
 from bisect import bisect_left
@@ -19,25 +19,25 @@ MOST_OCCURRENCES = 10_000
 
 class Origins(NamedTuple):
     documents: Int[np.ndarray, "batch time"]
-    """Numbers each row's documents from 1. Padding is 0."""
-    leaves: Bool[np.ndarray, "batch time"]
+    """Numbers each sequence's documents from 1. Padding is 0."""
+    past_end: Bool[np.ndarray, "batch time"]
     """The label lies past the end of its input's document."""
-    strays: Bool[np.ndarray, "batch time"]
-    """The input is the last of its row or segment, and its document goes on with another label."""
+    wrong_next: Bool[np.ndarray, "batch time"]
+    """The input ends its sequence or segment, and its document goes on with another label."""
     prompts: Bool[np.ndarray, "batch time"]
     """The label is part of a prompt."""
 
 
 def find_origins(pipeline: Pipeline, batch: Batch) -> Origins:
     if pipeline.documents is not None:
-        return _from_documents(_Library(pipeline.documents, pipeline.scored), batch)
+        return _from_documents(_DocumentIndex(pipeline.documents, pipeline.scored), batch)
     if pipeline.scored is not None:
         raise UserError("`scored` marks the tokens of `documents`. Give those too.")
     return _from_marker_tokens(batch, pipeline.end_id, pipeline.pad_id)
 
 
 def following(array: np.ndarray, fill: int = 0) -> np.ndarray:
-    """What stands one position later."""
+    """The array shifted left by one position."""
     return np.pad(array[:, 1:], ((0, 0), (0, 1)), constant_values=fill)
 
 
@@ -47,7 +47,7 @@ def runs(values: np.ndarray) -> list[tuple[int, int]]:
     return [(start, stop) for start, stop in pairwise(edges) if values[start]]
 
 
-class _Library:
+class _DocumentIndex:
     """Documents as one string with a character for each token, since Python searches strings fast."""
 
     def __init__(self, documents: Sequence[Sequence[int]], scored: Sequence[Sequence[bool]] | None) -> None:
@@ -67,7 +67,7 @@ class _Library:
             yield at
 
     def cut(self, row: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """The longest stretches that lie in one document each. What is left at either end is padding."""
+        """Split a sequence into the longest spans that lie in one document each, less padding."""
         at, has_begun = start, False
         while at < stop:
             rest = row[at:stop]
@@ -95,19 +95,19 @@ def _spell(ids: Sequence[int] | np.ndarray) -> str:
     return np.clip(ids, 0, sys.maxunicode - 1).astype("<u4").tobytes().decode("utf-32-le", "surrogatepass")
 
 
-def _from_documents(library: _Library, batch: Batch) -> Origins:
-    """Where the text can be read in several ways, the batch gets the benefit of the doubt."""
+def _from_documents(known: _DocumentIndex, batch: Batch) -> Origins:
+    """Match the batch to its documents. Where that is ambiguous, it gets the benefit of the doubt."""
     origins = Origins(np.zeros(batch.inputs.shape, int), *np.zeros((3, *batch.inputs.shape), bool))
     for row, (inputs, labels, _, segment_ids, weights) in enumerate(zip(*batch, strict=True)):
         text = _spell(inputs) + _spell(labels[-1:])
-        pieces = [piece for run in runs(segment_ids) for piece in library.cut(text, *run)]
+        pieces = [piece for run in runs(segment_ids) for piece in known.cut(text, *run)]
         for number, (start, stop) in enumerate(pieces, 1):
             piece, last = text[start:stop], stop - 1
             ends = (piece + _spell(labels[last:stop]), piece + GAP, piece)
-            found = next(each for each in ends if each in library.text)
-            readings = (library.prompts[at + 1 : at + 1 + len(piece)] for at in library.occurrences(found))
+            found = next(each for each in ends if each in known.text)
+            readings = (known.prompts[at + 1 : at + 1 + len(piece)] for at in known.occurrences(found))
             origins.documents[row, start:stop] = number
-            origins.leaves[row, last], origins.strays[row, last] = found == ends[1], found == piece
+            origins.past_end[row, last], origins.wrong_next[row, last] = found == ends[1], found == piece
             origins.prompts[row, start:stop] = min(
                 islice(readings, MOST_OCCURRENCES), key=lambda prompts: prompts @ weights[start:stop]
             )
@@ -134,5 +134,5 @@ def _from_marker_tokens(batch: Batch, end_id: int | None, pad_id: int | None) ->
 
     is_last = (documents != 0) & (documents != following(documents))
     closes = (labels == end_id) & (inputs != end_id)
-    leaves = is_last & ~closes & ((labels == following(inputs, -1)) | (labels == pad_id))
-    return Origins(documents, leaves, *np.zeros((2, *inputs.shape), bool))
+    past_end = is_last & ~closes & ((labels == following(inputs, -1)) | (labels == pad_id))
+    return Origins(documents, past_end, *np.zeros((2, *inputs.shape), bool))

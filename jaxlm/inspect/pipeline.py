@@ -1,4 +1,4 @@
-"""What is inspected: a batch in its owner's form, the functions that take it, and what it was made from."""
+"""A training pipeline to inspect: a batch in any form, its model and loss, and its documents."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Pipeline:
     model: Callable[[Any], Any] | None = None
     """From such a batch to logits or hidden states, `[batch, time, ...]`, with dropout off."""
     loss: Callable[[Any], Any] | None = None
-    """From such a batch to a number, or a sum and a count. Without it, the weights say who is scored."""
+    """From such a batch to a number, or a sum and a count. Without it, the weights are trusted."""
     documents: Sequence[Sequence[int]] | None = None
     """The ids that the batch was made from, with their start and end tokens."""
     scored: Sequence[Sequence[bool]] | None = None
@@ -36,11 +36,11 @@ class Pipeline:
     end_id: int | None = None
     """Without `documents`: the token that stands between documents, and nowhere else."""
     pad_id: int | None = None
-    """Without `documents`: the token that fills the ends of rows."""
+    """Without `documents`: the padding token."""
     ignore_id: int = -100
     """A label that the loss skips. Negative labels always count as skipped."""
     isolate: bool = True
-    """False if documents that share a row are meant to read each other."""
+    """False if documents that share a sequence are meant to attend to each other."""
     window: int | None = None
     """The model's sliding window, for drawing its causal mask."""
     tokenizer: Tokenizer | None = None
@@ -68,7 +68,7 @@ class Pipeline:
 
     @cached_property
     def arrays(self) -> Batch:
-        """As a `Batch` of NumPy arrays, with what a missing field implies. Skipped labels have weight 0."""
+        """The batch as NumPy arrays, with missing fields filled in. Skipped labels have weight 0."""
         given = {field: np.asarray(self.fields[name]) for field, name in self.names.items()}
         inputs, labels = given["inputs"], given["labels"]
         for field, array in given.items():
@@ -86,7 +86,7 @@ class Pipeline:
         return Batch(inputs, labels, positions, segment_ids, weights.astype(np.float32))
 
     def changed(self, **arrays: np.ndarray) -> Any:
-        """The batch as its owner's functions take it, with some of the fields that it has replaced."""
+        """The batch in its original form, with some of its fields replaced."""
         new = {
             name: _like(self.fields[name], arrays[field])
             for field, name in self.names.items()

@@ -1,4 +1,4 @@
-"""Experiments on a model and a loss: change some tokens, and see what moves that should not."""
+"""Perturbation tests of a model and a loss: change some tokens, and see what moves that should not."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from jaxlm.inspect.origins import following
 from jaxlm.inspect.pipeline import Pipeline
 
 TOLERANCE = 1e-5
-"""Of the largest output. A sound mask moves nothing at all, but a sum over a whole row may round anew."""
+"""A share of the largest output. A sound mask moves nothing, but a long sum may round anew."""
 
 Places = Bool[np.ndarray, "batch time"]
 Experiment = tuple[Places, Places]
@@ -49,11 +49,12 @@ class ModelProbe:
         return np.where(np.isnan(moved), np.inf, moved)
 
     def first_leak(self, experiments: Iterable[Experiment], spared: Iterable[int] = ()) -> Leak | None:
-        """No token is changed into one of the `spared` ids, if others are at hand."""
+        """The first experiment that moves an output. Tokens become `spared` ids only if no others exist."""
         ordinary = np.setdiff1d(self.inputs[self.real], list(spared))
         others = other_ids(self.inputs, ordinary if len(ordinary) > 1 else self.inputs[self.real])
         for changed, must_stay in experiments:
-            if changed.any() and (must_stay := must_stay & self.real).any():
+            must_stay = must_stay & self.real
+            if changed.any() and must_stay.any():
                 moved = np.where(must_stay, self.movement(inputs=np.where(changed, others, self.inputs)), 0)
                 if moved.max() > TOLERANCE:
                     row, position = np.unravel_index(moved.argmax(), moved.shape)
@@ -74,7 +75,7 @@ class ModelProbe:
 
 
 class LossProbe:
-    """What the loss really scores, whatever the weights say."""
+    """Finds which labels the loss really scores, whatever the weights say."""
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline, self.batch = pipeline, pipeline.arrays
@@ -103,7 +104,10 @@ class LossProbe:
         return bool(places.any()) and self._differs(self.value, labels=changed)
 
     def _shifts_labels_itself(self) -> bool:
-        """As transformers does. Then it reads the second label, but neither the first nor the last input."""
+        """Whether the loss shifts the labels, as transformers' does.
+
+        It then reads the second label, but neither the first label nor the last input.
+        """
         inputs, labels = np.array(self.batch.inputs), np.full(self.batch.labels.shape, self.ids[0])
         everything = {"labels": labels, "weights": np.ones(labels.shape)}
         value = self._run(**everything)
@@ -124,14 +128,14 @@ class LossProbe:
 
 
 def other_ids(ids: Int[np.ndarray, "batch time"], choices: np.ndarray) -> Int[np.ndarray, "batch time"]:
-    """A different id for each. They come from the batch, so they lie in the model's vocabulary."""
+    """A different id for each, drawn from the batch so that it lies in the model's vocabulary."""
     choices = _choices(choices)
     drawn = np.random.default_rng(0).integers(len(choices), size=ids.shape)
     return np.where(choices[drawn] == ids, choices[drawn - 1], choices[drawn])
 
 
 def row_by_row(experiments: Iterable[Experiment], most_rows: int = 4) -> Iterator[Experiment]:
-    """For a model whose rows read each other, so that this is not taken for a second mistake."""
+    """Repeat experiments on single sequences, so that a leak between sequences is not counted twice."""
     for changed, must_stay in experiments:
         for row in np.flatnonzero(changed.any(axis=1))[:most_rows]:
             alone = (np.arange(len(changed)) == row)[:, None]
@@ -139,11 +143,12 @@ def row_by_row(experiments: Iterable[Experiment], most_rows: int = 4) -> Iterato
 
 
 def _choices(ids: np.ndarray) -> Int[np.ndarray, " choices"]:
-    if len(distinct := np.unique(ids)) < 2:
+    distinct = np.unique(ids)
+    if len(distinct) < 2:
         raise UserError("The batch holds fewer than two different tokens. Give one with real text.")
     return distinct
 
 
 def _first(result: Any) -> Any:
-    """Logits may come with a cache, and a sum with its count."""
+    """The first of several results, since logits may come with a cache, and a sum with its count."""
     return result[0] if isinstance(result, tuple) else result

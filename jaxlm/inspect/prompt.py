@@ -1,4 +1,4 @@
-"""A prompt's way through a model: pieces, embedding, attention, hidden states, next tokens and the cache."""
+"""Tracing a prompt: tokens, embeddings, attention, hidden states, the logit lens and the KV cache."""
 
 import functools
 from collections.abc import Sequence
@@ -41,9 +41,9 @@ class Step:
     fed: list[int]
     cache_lengths: list[int]
     cache_bytes: list[int]
-    """Both for each layer, counted from the slots that were written."""
+    """The cache's tokens and bytes in each layer, counted from the slots that were written."""
     reserved_bytes: int
-    """Of all layers' arrays, which grow by buckets."""
+    """The size of all layers' cache arrays, which grow by buckets."""
     candidates: list[Candidate]
     chosen: Candidate
     """The likeliest token. It joins the cache only in the next step."""
@@ -58,11 +58,11 @@ class Trace:
     predictions: list[list[Candidate]]
     """For each position, the likeliest next tokens."""
     lens: list[list[Candidate]]
-    """For each hidden state and position, what the final norm and the head would make of it."""
+    """The logit lens: what the final norm and the head would make of each hidden state."""
     steps: list[Step]
     continuation: str
     attention: Float[np.ndarray, "layers heads time time"] | None = field(repr=False)
-    """None for an attention of the user's own that sows no `weights`."""
+    """Attention weights. None for an attention of the user's own that sows no `weights`."""
     hidden: Float[np.ndarray, "layers+1 time width"] = field(repr=False)
     """As in transformers: each layer's input, and then the last one's output after the final norm."""
 

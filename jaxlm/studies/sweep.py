@@ -1,4 +1,4 @@
-"""A grid of runs from one config: `[sweep]` lists values for any keys."""
+"""Hyperparameter sweeps: a grid of runs from one config, whose `[sweep]` lists values for any keys."""
 
 import functools
 import itertools
@@ -31,7 +31,7 @@ MAX_CELLS = 10_000
 @dataclass(frozen=True)
 class Cell:
     name: str
-    """Of its folder. It spells the cell's values, so a grid may grow without moving a run."""
+    """Its folder's name, which spells the cell's values so that a grid may grow without moving a run."""
     config: RunConfig
 
 
@@ -51,10 +51,11 @@ def run_sweep(
 
 
 def sweep_cells(config: str | Path, overrides: Sequence[str] = (), trust_code: bool = False) -> list[Cell]:
-    """The last key varies fastest. A key that an override sets is no longer varied."""
+    """The grid's cells, the last key varying fastest. A key that an override sets is not varied."""
     settings, typed = read_settings(config, overrides, trust_code=trust_code), parse_overrides(overrides)
     grid, _ = settings.pop("sweep", {}), typed.pop("sweep", None)
-    if not isinstance(grid, dict) or not isinstance(variants := grid.pop("variant", {}), dict):
+    variants = grid.pop("variant", {}) if isinstance(grid, dict) else None
+    if not isinstance(variants, dict):
         raise UserError("[sweep] must be a table of lists, as in train.seed = [0, 1, 2].")
     pinned = {key for key, _ in _leaves(typed)}
     axes = [[(label(name), changes) for name, changes in variants.items()]] if variants else []
@@ -97,7 +98,8 @@ def claim_folder(out: str | Path, names: Sequence[str], cell: int | None) -> Non
     if uses > 1:
         raise UserError(f"Two cells would share the folder {name}. List each value once.")
     place = place_at(out)
-    if not place.exists(MARKER) and (foreign := set(place.names()) - {PREPARED, MARKER}):
+    foreign = set() if place.exists(MARKER) else set(place.names()) - {PREPARED}
+    if foreign:
         raise UserError(f"{out} is not a sweep's folder, but holds {min(foreign)}. Choose another --out.")
     if place.exists(MARKER):  # a file of that name may be the user's own
         read_record(place.fetch(MARKER), "sweep", VERSION)

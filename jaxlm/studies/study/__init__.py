@@ -1,4 +1,4 @@
-"""The study: matched models for several tokenizers or ways to adapt, and what each gives each language."""
+"""Controlled studies: matched models for several tokenizers or ways to adapt, compared by language."""
 
 from jaxlm.studies.study.config import StudyConfig
 from jaxlm.studies.study.pipeline import run_study

@@ -81,7 +81,7 @@ class StudyConfig(Config):
 
     @property
     def names(self) -> list[str]:
-        """Of the arms, without the control. One may have both a tokenizer and other settings."""
+        """The arms' names, without the control. An arm may have both a tokenizer and other settings."""
         return list({**self.tokenizers, **self.arms})
 
     @property
@@ -101,12 +101,12 @@ class _Section(Config):
 class Size:
     name: str
     study: StudyConfig
-    """With this size's seeds and budget."""
+    """The study, with this size's seeds and budget."""
     arms: dict[str, Settings]
 
 
 def read_study(config: str | Path, overrides: Sequence[str] = (), trust_code: bool = False) -> list[Size]:
-    """The config's own size, and then the others. Every arm's settings are checked."""
+    """Read a study's sizes, the config's own first, and check every arm's settings."""
     settings = read_settings(config, overrides, trust_code=trust_code)
     main = _size(MAIN, settings)
     sizes = [main]

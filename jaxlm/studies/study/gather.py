@@ -23,7 +23,7 @@ from jaxlm.studies.study.parallel import count_tokens, learnt_from, stored_score
 from jaxlm.studies.study.timing import seconds_per_sentence
 
 MOST_DOCUMENTS = 150
-"""Beyond so many, neighbours are joined. Intervals hardly change, and the file stays small."""
+"""Beyond so many documents, neighbours are joined. Intervals hardly change, and the file stays small."""
 
 Row = dict[str, Any]
 
@@ -43,7 +43,7 @@ class Finished:
 
 
 def gather(arms: Sequence[Arm], parallel: ParallelCorpus, out: str) -> dict[str, Any]:
-    """A seed counts at a size once every arm has finished it, so that all comparisons are paired."""
+    """Collect the results. A seed counts once every arm has finished it, so comparisons are paired."""
     cells = {
         (arm.name, arm.size.name, seed): _finished(arm, seed, parallel, out)
         for arm in arms
@@ -125,7 +125,7 @@ def _arms(runs: Sequence[Finished]) -> Iterator[Row]:
 
 
 def _costs(runs: Sequence[Finished], parallel: ParallelCorpus) -> list[Row]:
-    """The control has the baseline's."""
+    """Each arm's cost in tokens, cache and decoding time. The control has the baseline's."""
     study, compared = runs[0].arm.size.study, [run for run in runs if not run.arm.is_control]
     models = {run.arm.name: load(str(run.folder), trust_code=True) for run in compared}
     seconds = seconds_per_sentence(models, parallel, study.timed_sentences)
@@ -153,14 +153,14 @@ def _scores(run: Finished, parallel: ParallelCorpus) -> Iterator[Row]:
 
 
 def _bits_by_document(items: Row, documents: Sequence[str]) -> list[float]:
-    """The same places in every language, though scoring cuts a long document and skips an empty one."""
+    """Bits by document, aligned across languages though scoring cuts long ones and skips empty ones."""
     ends = np.cumsum([len(text.encode()) for text in documents])
     owners = np.searchsorted(ends, np.cumsum(items["weights"]))
     return _joined(np.bincount(owners, items["totals"], len(documents)), MOST_DOCUMENTS, digits=1)
 
 
 def task_rows(runs: Sequence[Finished]) -> Iterator[Row]:
-    """Those that every model of a size was asked alike. `[evaluate]` may have changed since some finished."""
+    """Results of the tasks that all models of a size were given, since `[evaluate]` may have changed."""
     asked: dict[tuple[Any, ...], dict[tuple[str, int], tuple[Finished, Row]]] = defaultdict(dict)
     for run in runs:
         for row in (*run.result.get("tasks", ()), *run.parallel["tasks"]):
@@ -185,7 +185,7 @@ def task_rows(runs: Sequence[Finished]) -> Iterator[Row]:
 
 
 def _short_names(tasks: Iterable[str]) -> dict[str, str]:
-    """Without their folders, and numbered where two would then be one."""
+    """Tasks' names without their folders, numbered where two would then be the same."""
     names, uses = {}, Counter[str]()
     for task in dict.fromkeys(tasks):
         name = re.sub("[^:]*/", "", task.rstrip("/"))

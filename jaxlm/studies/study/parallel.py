@@ -27,7 +27,7 @@ from jaxlm.studies.study.config import StudyConfig
 PARALLEL, WORD_ORDER = "parallel", "word order"
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 _WORD = regex.compile(rf"(?V1)(?=[[{_UNSPACED}]&&\p{{L}}])\X|[[\p{{L}}\p{{M}}]--[{_UNSPACED}]]+")
-"""In a script without spaces, a character with its marks."""
+"""A word, or in a script without spaces a character with its marks."""
 
 
 def read_parallel(study: StudyConfig) -> ParallelCorpus:
@@ -41,7 +41,8 @@ def read_parallel(study: StudyConfig) -> ParallelCorpus:
 
 def in_measured_languages(corpus: ParallelCorpus, study: StudyConfig, plan: Plan) -> ParallelCorpus:
     wanted = {language_code(study.reference), *(corpus.lines if study.languages else plan.store.train)}
-    if len(languages := sorted(wanted & set(corpus.lines))) < 2:
+    languages = sorted(wanted & set(corpus.lines))
+    if len(languages) < 2:
         raise UserError(
             f"{study.parallel} has fewer than two of the corpus's languages ({', '.join(plan.store.train)}). "
             "Name files for their languages, or set study.languages."
@@ -66,7 +67,7 @@ def learnt_from(arm: Arm, parallel: ParallelCorpus) -> bool:
 
 
 def require_round_trip(arms: Sequence[Arm], parallel: ParallelCorpus) -> None:
-    """A base's tokenizer may compose characters, as Qwen's does, if every arm of that size does."""
+    """Refuse a lossy tokenizer. A base's may compose characters (NFC), if every arm of its size does."""
     composed = {arm.plan.store.fingerprint: _composed(arm, parallel) for arm in one_for_each_store(arms)}
     for arm, other in permutations(arms, 2):
         language = composed[arm.plan.store.fingerprint]
@@ -117,7 +118,7 @@ def count_tokens(arm: Arm, parallel: ParallelCorpus) -> list[dict[str, Any]]:
 
 
 def order_pairs(parallel: ParallelCorpus, count: int) -> list[ChoiceTask]:
-    """A sentence against itself with two words swapped. A model too small for any task can still tell."""
+    """Minimal pairs of a sentence and itself with two words swapped, which even tiny models can tell."""
     tasks = []
     for language, lines in parallel.lines.items():
         questions = [
@@ -131,7 +132,7 @@ def order_pairs(parallel: ParallelCorpus, count: int) -> list[ChoiceTask]:
 
 
 def swap_words(line: str) -> str | None:
-    """Two different neighbours near its middle, and never the first word, with its capital."""
+    """Swap two different neighbouring words near the middle, and never the first, with its capital."""
     words = list(_WORD.finditer(line))[1:]
     neighbours = [
         (left, right)
@@ -145,7 +146,7 @@ def swap_words(line: str) -> str | None:
 
 
 def stored_scores(folder: RunFolder, arm: Arm, parallel: ParallelCorpus) -> dict[str, Any] | None:
-    """None unless the run has been scored as the study now asks."""
+    """The run's stored scores, if they were measured as the study now asks."""
     stored = folder.read_measurement(PARALLEL)
     return stored if stored and stored.get("measured_with") == _measured_with(arm, parallel) else None
 

@@ -23,7 +23,7 @@ from jaxlm.studies.study.runs import Shared, run_seed
 from jaxlm.studies.sweep import MARKER, Cell, claim_folder, run_cells
 
 FIRST_SEEDS = 4
-"""Up to here, each seed narrows an interval by more than a third."""
+"""Seeds that run before the other sizes. Up to here, each narrows an interval by more than a third."""
 
 
 def cell_order(sizes: Sequence[Size]) -> dict[str, tuple[str, str, int]]:
@@ -41,7 +41,8 @@ def cell_order(sizes: Sequence[Size]) -> dict[str, tuple[str, str, int]]:
         for *_, number, seed in rounds
         for arm in [*sizes[number].study.names, *[CONTROL] * sizes[number].study.control]
     ]
-    if len(named := {cell_name(*cell): cell for cell in cells}) < len(cells):
+    named = {cell_name(*cell): cell for cell in cells}
+    if len(named) < len(cells):
         raise UserError("Two arms or sizes would share a folder. Give them names that differ more.")
     return named
 

@@ -16,7 +16,7 @@ ROUNDS = 3
 def seconds_per_sentence(
     models: Mapping[str, LanguageModel], parallel: ParallelCorpus, sentences: int
 ) -> dict[tuple[str, str], float]:
-    """By tokenizer and language. Models take turns, so that a busy moment does not fall on one of them.
+    """Decoding time by tokenizer and language. Models take turns, so that none alone meets a busy moment.
 
     Time depends on the number of tokens and not on which, so a model decodes as many as the text needs.
     """
@@ -32,7 +32,7 @@ def seconds_per_sentence(
 
 
 def _seconds_to_decode(model: LanguageModel, tokens: int) -> float:
-    """At batch 1, starting afresh whenever the context is full."""
+    """Time decoding at batch 1, starting afresh whenever the context is full."""
     prompt, started = model.encode_prompt(""), time.perf_counter()
     while tokens:
         (completion,) = generate(model, [prompt], max_new_tokens=tokens, end_ids=()).completions
