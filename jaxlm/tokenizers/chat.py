@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jaxlm.errors import UserError
 from jaxlm.tokenizers.chat_jinja import require_variables
 from jaxlm.tokenizers.chat_replies import CLOSE, INLINE_THOUGHT, THOUGHT_KEYS, reply_span, written_reply
-from jaxlm.tokenizers.chat_template import Context, Message, Template, template_of
+from jaxlm.tokenizers.chat_template import MARK, Context, Message, Template, template_of
 from jaxlm.tokenizers.protocol import Tokenizer
 
 SPEAKERS = ("system", "developer", "user", "assistant", "tool")
@@ -86,6 +86,17 @@ def terminator_ids(tokenizer: Tokenizer) -> list[int]:
     """The ids with which `chat_rows` ends replies. The one for a reply in words comes first."""
     template = template_of(tokenizer)  # type: ignore[arg-type]  # every back end hashes by identity
     return [template.encoder.encode(terminator)[-1] for terminator in template.terminators]
+
+
+def last_user_text(tokenizer: Tokenizer, prompt: Sequence[int]) -> str:
+    """The user's last message in the ids of a `chat_prompt`."""
+    template = template_of(tokenizer)  # type: ignore[arg-type]
+    control = template.encoder.control
+    before, _, after = template.render([{"role": "user", "content": MARK}], Context(), True).rpartition(MARK)
+    first_control = control.search(after)
+    closing = after[: first_control.end()] if first_control else after
+    text = tokenizer.decode(prompt).rpartition(closing)[0] if closing else tokenizer.decode(prompt)
+    return control.split(text)[-1].removeprefix(control.split(before)[-1])
 
 
 def is_scored(message: Message) -> bool:
