@@ -1,17 +1,13 @@
 """`jaxlm fertility`: what each tokenizer costs each language."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
-from jaxlm.cli.output import JsonFlag, print_json, stdout, table
+from jaxlm.cli.blocks import show
+from jaxlm.cli.output import JsonFlag, print_json, stdout
 from jaxlm.cli.text_options import comma_list
-
-if TYPE_CHECKING:
-    from jaxlm.fertility import Lab
-
-LANGUAGES_SHOWN, TOKENIZERS_SHOWN = 14, 6
 
 
 def command(
@@ -56,6 +52,7 @@ def command(
 ) -> None:
     """Measure what tokenizers cost each language."""
     from jaxlm.fertility import read_lab_config, run_lab
+    from jaxlm.report.fertility_tables import screen_blocks
 
     settings = read_lab_config(
         config,
@@ -92,7 +89,7 @@ def command(
     if json:
         print_json(lab.to_json())
         return
-    _print_summary(lab)
+    show(stdout, screen_blocks(lab))
     stdout.print(
         "\nAdd --out DIR for the full report." if out is None else f"\nOpen {page}",
         soft_wrap=True,
@@ -101,52 +98,3 @@ def command(
 
 def _names(text: str | None) -> list[str] | None:
     return None if text is None else comma_list(text)
-
-
-def _print_summary(lab: "Lab") -> None:
-    from jaxlm.report.fertility_findings import caveats, findings, headline, spread_of_languages
-
-    result = lab.fertility
-    metric, title = headline(result)
-    shown = spread_of_languages(result, LANGUAGES_SHOWN)
-    names = [summary.tokenizer for summary in result.summaries]
-
-    def cell(tokenizer: str, language: str) -> str:
-        row = result.row(tokenizer, language)
-        value = getattr(row, metric)
-        text = "–" if value is None else f"{value:.2f}"
-        return text + ("†" if row.lossy else " ")
-
-    def details(language: str) -> list[object]:
-        row = result.row(names[0], language)
-        interval = (
-            f"{row.premium_low:.2f}–{row.premium_high:.2f}" if row.premium_low != row.premium_high else None
-        )
-        return [interval, row.tokens, row.tokens_per_word] if result.reference else [row.tokens, row.words]
-
-    extra = ["95% interval", "tokens", "per word"] if result.reference else ["tokens", "words"]
-    rows = [
-        [
-            result.row(names[0], language).language_name,
-            *(cell(name, language) for name in names[:TOKENIZERS_SHOWN]),
-            *(details(language) if len(names) == 1 else []),
-        ]
-        for language in shown
-    ]
-    total = len(result.rows) // len(names)
-    title += f", in {len(shown)} of {total} languages" if total > len(shown) else ""
-    title += f", for {TOKENIZERS_SHOWN} of {len(names)} tokenizers" if len(names) > TOKENIZERS_SHOWN else ""
-    columns = ["language", *names[:TOKENIZERS_SHOWN], *(extra if len(names) == 1 else [])]
-    stdout.print(title, style="bold")
-    stdout.print(table(columns, rows), "")
-    if len(names) > 1:
-        columns = ["tokenizer", "tokens for the same text", "against the fewest", "mean premium"]
-        standings = [
-            [each.tokenizer, each.common_tokens, each.common_token_ratio, each.common_mean_premium]
-            for each in result.ranked_summaries
-        ]
-        stdout.print(table(columns, standings), "")
-    for sentence in findings(lab):
-        stdout.print(sentence)
-    for sentence in caveats(lab):
-        stdout.print(sentence, style="dim")

@@ -91,4 +91,4 @@ def test_tokenizers_are_ranked_by_tokens_for_the_same_content_and_not_by_premium
     assert (gpt2["tokenizer"], gpt2["rank"], by_bytes["rank"]) == ("GPT-2", 1, 2)
     ratio = by_bytes["common_tokens"] / gpt2["common_tokens"]
     assert by_bytes["common_token_ratio_low"] < by_bytes["common_token_ratio"] == ratio
-    assert "GPT-2 takes the fewest tokens" in " ".join(cli(*arguments)[1].split())
+    assert f"Mean premium GPT-2 {gpt2['common_tokens']:,} 1.000" in " ".join(cli(*arguments)[1].split())

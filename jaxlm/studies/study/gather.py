@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxlm.corpus import ParallelCorpus
 from jaxlm.errors import UserError
-from jaxlm.intervals import MOST_GROUPS
+from jaxlm.intervals import MOST_GROUPS, is_contaminated
 from jaxlm.report.study_results import CONTROL, MAIN
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.loading import load
@@ -178,7 +178,7 @@ def task_rows(runs: Sequence[Finished]) -> Iterator[Row]:
                 "metric": row["metric"],
                 "chance": chance,
                 "higher_is_better": items["higher_is_better"],
-                "trained_on": bool(row.get("trained_on")),
+                "trained_on": is_contaminated(row),
                 "lossy": bool(row.get("lossy_documents")),
                 **{key: _joined(items[key], MOST_GROUPS, digits=4) for key in ("totals", "weights")},
             }
