@@ -5,6 +5,7 @@ import random
 import shutil
 from pathlib import Path
 
+import jax
 import pytest
 
 import jaxlm
@@ -14,6 +15,7 @@ from jaxlm.storage import migrations, read_record, write_record
 from tests.caps import capped
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "b4469f6"
+REFUSED = "refused"
 ODD_VALUES = [None, "x", "", -1, 0, 1.5, 2**24, 10**30, True, [], {}, [None], {"x": 1}]
 
 
@@ -113,46 +115,73 @@ def mutated(text, rng):
 
 
 def compare(name):
-    comparison = jaxlm.compare_runs([name])
-    return comparison.table(), comparison.rows()
+    return jaxlm.compare_runs([name]).rows()
 
 
-def open_stored_store():
+def weights(name):
+    return [float(leaf.sum()) for leaf in jax.tree.leaves(jaxlm.load(name).params)]
+
+
+def store_tokens():
     store = jaxlm.prepare.open_store("store", jaxlm.load_tokenizer("tokenizers/bpe"))
-    return [documents.lengths.sum() for documents in store.train.values()]
+    return [documents.tokens.tolist() for documents in store.train.values()]
+
+
+def classes():
+    return list(jaxlm.Classifier.load("classifier").classes)
+
+
+def rank_ids():
+    return jaxlm.load_tokenizer("tokenizers/ranks").encode("The cat jumps.")
 
 
 @pytest.mark.parametrize(
     ("name", "read"),
     [
         ("lora/run.json", lambda: compare("lora")),
-        pytest.param("lora/run.json", lambda: jaxlm.load("lora"), marks=pytest.mark.slow),
-        pytest.param("finished/run.json", lambda: jaxlm.load("finished"), marks=pytest.mark.slow),
-        pytest.param(
-            "lora/checkpoints/4/checkpoint.json", lambda: jaxlm.load("lora"), marks=pytest.mark.slow
-        ),
+        pytest.param("lora/run.json", lambda: weights("lora"), marks=pytest.mark.slow),
+        pytest.param("finished/run.json", lambda: weights("finished"), marks=pytest.mark.slow),
+        pytest.param("lora/checkpoints/4/checkpoint.json", lambda: weights("lora"), marks=pytest.mark.slow),
         ("lora/result.json", lambda: compare("lora")),
         ("lora/metrics.jsonl", lambda: compare("lora")),
         ("lora/checkpoints/4/checkpoint.json", lambda: RunFolder("lora").checkpoints().latest_whole()),
         ("sweep/sweep.json", lambda: compare("sweep")),
-        ("store/store.json", open_stored_store),
-        ("classifier/classifier.json", lambda: jaxlm.Classifier.load("classifier")),
-        ("tokenizers/ranks/jaxlm_tokenizer.json", lambda: jaxlm.load_tokenizer("tokenizers/ranks")),
-        ("tokenizers/ranks/encoding.json", lambda: jaxlm.load_tokenizer("tokenizers/ranks")),
+        ("store/store.json", store_tokens),
+        ("classifier/classifier.json", classes),
+        ("tokenizers/ranks/jaxlm_tokenizer.json", rank_ids),
+        ("tokenizers/ranks/encoding.json", rank_ids),
     ],
 )
-def test_a_fuzzed_record_is_read_or_refused_in_one_line(tmp_path, monkeypatch, name, read):
+def test_a_record_is_read_however_it_is_spelt_and_a_fuzzed_one_is_read_or_refused_in_one_line(
+    tmp_path, monkeypatch, name, read
+):
     monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "stored"))
-    path, rng, refusals = Path(name), random.Random(name), []
+    path, rng = Path(name), random.Random(name)
     pieces = path.read_text().splitlines() if path.suffix == ".jsonl" else [path.read_text()]
+
+    def outcome(records):
+        path.write_text("\n".join(records) + "\n")
+        try:
+            with capped():
+                return read()
+        except UserError as error:
+            assert "\n" not in str(error)
+            return REFUSED
+
+    stored = read()
+    assert stored
+    assert (
+        outcome([json.dumps(json.loads(piece), separators=(" ,", " : ")) + "\r" for piece in pieces])
+        == stored
+    )
+    for ruined in "[]", pieces[0][:-5]:
+        assert outcome([ruined, *pieces[1:]]) != stored
+    outcomes = []
     for _ in range(60):
         chosen = rng.randrange(len(pieces))
         changed = [mutated(piece, rng) if index == chosen else piece for index, piece in enumerate(pieces)]
-        path.write_text("\n".join(changed) + "\n")
-        try:
-            with capped():
-                read()
-        except UserError as error:
-            refusals.append(str(error))
-    assert refusals
-    assert not any("\n" in message for message in refusals)
+        outcomes.append(outcome(changed))
+    assert REFUSED in outcomes
+    if read is store_tokens:  # its fingerprint covers them
+        assert all(each in (REFUSED, stored) for each in outcomes)
+    assert outcome(pieces) == stored
