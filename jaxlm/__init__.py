@@ -10,6 +10,7 @@ _NAMES = {
     "errors": ["UserError"],
     "corpus": ["CorpusConfig", "load_parallel", "read_documents", "read_rows"],
     "tokenizers": ["TokenizerConfig", "build_tokenizer", "chat_rows", "encode_chat", "load_tokenizer"],
+    "tokenizers.chat": ["chat_prompt"],
     "fertility": ["FertilityConfig", "measure_fertility"],
     "data": ["Batch", "loss_mask", "pack", "pad", "shift", "windows"],
     "model": [
@@ -29,6 +30,8 @@ _NAMES = {
         "Drafter",
     ],
     "evaluate": ["EvaluationConfig", "bits_per_byte", "score"],
+    "train.objective": ["Objective"],
+    "train.context": ["RunContext"],
     "train.heads": ["Classifier", "embed_texts", "train_classifier"],
     "run": ["load"],
     "studies.compare": ["compare_runs"],

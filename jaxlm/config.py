@@ -35,7 +35,7 @@ class Config(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any]) -> Self:
+    def parse(cls, values: Mapping[str, Any], section: str = "") -> Self:
         """Validate what a user typed. The first mistake becomes one line that names its key."""
         try:
             return cls.model_validate(values)
@@ -45,7 +45,7 @@ class Config(BaseModel):
                 [str(part) for part in mistake["loc"]],
                 mistake["msg"].removeprefix("Value error, "),
             )
-            key = ".".join(path) or "settings"
+            key = ".".join(filter(None, [section, *path])) or "settings"
             if mistake["type"] == "extra_forbidden":
                 raise UserError(f"Unknown key {key}. {_suggest(path, cls.dotted_keys())}") from None
             found = "" if isinstance(mistake["input"], Mapping) else f" = {mistake['input']!r}"

@@ -1,4 +1,4 @@
-"""The settings that suit a trained model, and the steps that a budget of tokens or epochs comes to.
+"""Default hyperparameters for continued pretraining and fine-tuning, and budgets as numbers of steps.
 
 They fill only keys that a config leaves unset. A run records which, and keeps their values when it resumes.
 """
@@ -22,7 +22,7 @@ ROW_TOKENS, STEP_TOKENS, LARGEST_STEP_TOKENS = 256, 1024, 2**19
 RATE_TIMES_WIDTH = 0.024
 """At `STEP_TOKENS` a step: 4e-5 for a model that is 576 wide."""
 LORA_BOOST, BOOST = 10, 2.5
-"""The second is for new tokens, which need it, or for a divergence from the base, which makes it safe."""
+"""The second is for new tokens, which need it, or for a KL penalty to the base, which makes it safe."""
 PAIRS_RATE_SHARE, FEWEST_PAIR_ROWS = 0.1, 8
 """A pair gives one number to learn from, where a reply gives one for each token."""
 REPLAY_SHARE, FIT_SHARE, MOST_FIT_TOKENS = 0.1, 0.35, 1_000_000
@@ -31,7 +31,9 @@ MOMENTUM_SHARE = 0.02
 """Of a run's steps. A trained model's loss is sharp, and a longer memory overshoots."""
 INTERPOLATION, MOST_INTERPOLATED_TOKENS = 0.7, 10_000_000
 """A longer run has more to lose by it, and enough replay to do without."""
-VALIDATIONS = 4
+VALIDATIONS, CHECKPOINT_SECONDS = 4, 30.0
+MOST_SAFE_EPOCHS = 1.5
+"""A model that reads its text about once cannot overfit it."""
 SHOWN_SETTINGS = (
     *("base", "train.steps", "train.batch_size", "data.length", "optimizer.learning_rate"),
     *("optimizer.warmup_steps", "optimizer.interpolation", "replay.share", "replay.divergence"),
@@ -40,8 +42,8 @@ SHOWN_SETTINGS = (
 
 
 @dataclass(frozen=True)
-class Material:
-    """What a run has to learn from."""
+class DatasetStats:
+    """What the defaults depend on."""
 
     tokens: int
     epoch_steps: Callable[[RunConfig], float]
@@ -54,51 +56,58 @@ class Material:
     """Whether the first weights compute what the base does."""
 
 
-def settle(
-    config: RunConfig, material: Material, kept: Mapping[str, Any] | None = None
+def fill_defaults(
+    config: RunConfig, stats: DatasetStats, kept: Mapping[str, Any] | None = None
 ) -> tuple[RunConfig, tuple[str, ...]]:
-    """The config with a number of steps, and the keys chosen for its base. `kept` are earlier choices."""
-    given, chosen = config, []
+    """The config with its steps and defaults filled in, and the keys so chosen. `kept` are earlier choices."""
+    given, chosen, kept = config, [], kept or {}
 
     def choose(key: str, value: Any) -> None:
         nonlocal config
         section, name = key.split(".")
         if name not in getattr(given, section).model_fields_set:
-            config = with_setting(config, key, (kept or {}).get(key, value))
+            config = with_setting(config, key, kept.get(key, value))
             chosen.append(key)
 
+    def choose_early_stopping() -> float:
+        """Returns the steps of an epoch, or infinity if the run is not stopped early."""
+        epoch = stats.epoch_steps(config) / (1 - config.replay.share) if stats.tokens else math.inf
+        choose("train.early_stopping", config.train.steps > MOST_SAFE_EPOCHS * epoch)
+        return epoch if config.train.early_stopping else math.inf
+
     train = config.train
-    may_diverge = not (config.replay.files or train.loss)
     if config.base is None:
-        return with_steps(config, material), ()
+        config = with_steps(config, stats)
+        choose_early_stopping()
+        return config, tuple(chosen)
     if config.optimizer.from_base:  # it goes on as its trunk did
-        for key, value in (kept or {}).items():
-            if key != "replay.divergence" or may_diverge:
+        for key, value in kept.items():
+            if key != "replay.divergence" or not config.replay.files:
                 choose(key, value)
-        return with_steps(config, material), tuple(chosen)
+        return with_steps(config, stats), tuple(chosen)
     if not (train.tokens or train.epochs or "steps" in train.model_fields_set):
-        config = with_setting(config, "train.epochs", 1.0)
-    budget = train.tokens or (config.train.epochs or 0) * material.tokens
+        config = with_setting(config, "train.epochs", None if "train.steps" in kept else 1.0)
+    budget = train.tokens or (config.train.epochs or 0) * stats.tokens
     # The batch that a run can make use of grows with about the root of its tokens.
     step_tokens = min(LARGEST_STEP_TOKENS, max(STEP_TOKENS, 2 * math.sqrt(budget)))
-    length = max(ROW_TOKENS, bucket(int(step_tokens / 64)), bucket(max(1, material.longest_chat - 1)))
+    length = max(ROW_TOKENS, bucket(int(step_tokens / 64)), bucket(max(1, stats.longest_chat - 1)))
     choose("data.length", min(length, config.model.context))
-    rows = max(step_tokens / config.row_length, FEWEST_PAIR_ROWS * material.has_pairs)
+    rows = max(step_tokens / config.row_length, FEWEST_PAIR_ROWS * stats.has_pairs)
     choose("train.batch_size", _rows(config, rows))
     choose("train.micro_batch_size", "auto")
 
-    is_text = not material.longest_chat
+    is_text = not stats.longest_chat
     choose("replay.share", REPLAY_SHARE if is_text or config.replay.files else 0.0)
-    if is_text and config.replay.share and may_diverge:
+    if is_text and config.replay.share and not config.replay.files:
         choose("replay.divergence", DIVERGENCE)
     budget = budget or train.steps * config.train.batch_size * config.row_length
-    if material.has_new_tokens and is_text:
+    if stats.has_new_tokens and is_text:
         choose("adapt.fit_tokens", min(MOST_FIT_TOKENS, round(FIT_SHARE * budget)))
-    config = with_steps(_untied(config), material)
+    config = with_steps(_untied(config), stats)
 
     steps = config.train.steps
-    rate = usual_rate(config, material.has_new_tokens and is_text)
-    choose("optimizer.learning_rate", float(f"{rate * PAIRS_RATE_SHARE:.1g}") if material.has_pairs else rate)
+    rate = usual_rate(config, stats.has_new_tokens and is_text)
+    choose("optimizer.learning_rate", float(f"{rate * PAIRS_RATE_SHARE:.1g}") if stats.has_pairs else rate)
     choose("optimizer.warmup_steps", min(200, steps // 10))
     choose("optimizer.schedule", "wsd")
     choose("optimizer.decay_fraction", 0.6)
@@ -108,14 +117,17 @@ def settle(
         choose("optimizer.beta1", round(min(0.9, max(0.0, 1 - 1 / (MOMENTUM_SHARE * steps))), 2))
         choose("optimizer.beta2", 0.99)
         # New tokens, parts or positions make the first weights a bad model, and no place to go back to.
-        if material.starts_as_base and budget <= MOST_INTERPOLATED_TOKENS:
+        if stats.starts_as_base and budget <= MOST_INTERPOLATED_TOKENS:
             choose("optimizer.interpolation", INTERPOLATION)
-    choose("train.validate_every", min(1000, max(25, math.ceil(steps / VALIDATIONS))))
+    every = min(1000, max(25, steps / VALIDATIONS), max(2, choose_early_stopping()))
+    choose("train.validate_every", math.ceil(every))
+    if "checkpoint_every" not in train.model_fields_set:
+        choose("train.min_checkpoint_seconds", CHECKPOINT_SECONDS)
     return config, tuple(chosen)
 
 
 def usual_rate(config: RunConfig, has_new_tokens: bool = False) -> float:
-    """For a trained model: lower for a wider one, and higher with a larger batch or a boost."""
+    """The learning rate for a trained model: lower for a wider one, and higher with a larger batch or a boost."""
     batch = min(4, max(0.5, math.sqrt(config.train.batch_size * config.row_length / STEP_TOKENS)))
     lora = LORA_BOOST if config.adapt.lora_rank else 1
     rate = float(f"{min(3e-3, RATE_TIMES_WIDTH / config.model.width * batch * lora):.1g}")
@@ -123,20 +135,21 @@ def usual_rate(config: RunConfig, has_new_tokens: bool = False) -> float:
     return float(f"{rate * BOOST:.2g}") if (is_held or has_new_tokens) and lora == 1 else rate
 
 
-def with_steps(config: RunConfig, material: Material) -> RunConfig:
-    """A budget of tokens covers all that the model reads: padding, replay and the fitting of new rows."""
+def with_steps(config: RunConfig, stats: DatasetStats) -> RunConfig:
+    """Turn the budget into steps. Tokens count all that the model reads: padding, replay and fitting."""
     train, steps = config.train, config.train.steps
     if train.tokens:
         if config.adapt.fit_tokens >= train.tokens:
             raise UserError("train.tokens includes adapt.fit_tokens, which leaves none to train on.")
         steps = (train.tokens - config.adapt.fit_tokens) // (train.batch_size * config.row_length)
     elif train.epochs:
-        steps = math.ceil(train.epochs * material.epoch_steps(config) / (1 - config.replay.share))
+        steps = math.ceil(train.epochs * stats.epoch_steps(config) / (1 - config.replay.share))
     update = {"steps": max(1, steps), "tokens": None, "epochs": None}
     return config.model_copy(update={"train": train.model_copy(update=update)})
 
 
 def values_of(config: RunConfig, keys: tuple[str, ...]) -> dict[str, Any]:
+    """The values of dotted keys."""
     return {key: functools.reduce(getattr, key.split("."), config) for key in keys}
 
 
@@ -146,7 +159,7 @@ def with_setting(config: RunConfig, key: str, value: Any) -> RunConfig:
 
 
 def _rows(config: RunConfig, wanted: float) -> int:
-    """A power of two near `wanted`, made to divide into micro-batches and among the devices."""
+    """A batch size near `wanted`: a power of two, made to divide into micro-batches and among the devices."""
     micro = config.train.micro_batch_size
     unit = math.lcm(
         devices_along(imagined_mesh(config.mesh), "batch"), micro if isinstance(micro, int) else 1
@@ -155,7 +168,7 @@ def _rows(config: RunConfig, wanted: float) -> int:
 
 
 def _untied(config: RunConfig) -> RunConfig:
-    """New rows are fitted apart for reading and for predicting, so the head must be a table of its own."""
+    """Untie the head, since new tokens' input and output embeddings are fitted apart."""
     if not (config.adapt.fit_tokens and config.model.tied_head):
         return config
     if "embedding" in (unfreeze := config.adapt.unfreeze or ()):

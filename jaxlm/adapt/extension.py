@@ -1,13 +1,13 @@
-"""Fitting a model to its extended tokenizer, so that training starts close to the base.
+"""Vocabulary expansion: fitting a model to its extended tokenizer, so that training starts close to the base.
 
-The model is distilled from its base across the two tokenizations, and then its head is fitted to the states
-that it has come to give. A row that reads a token well does not predict it well, so the head is untied.
+The model is distilled from its base across the two tokenizations, and then its head is fitted to its final
+states. Good input embeddings make poor output embeddings, so the head is untied.
 """
 
-import collections
-import functools
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,18 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.adapt.copying import Repeats, draw_repeats, repeat_count, with_copying
 from jaxlm.adapt.head_fit import continuations, fit_head
+from jaxlm.data.mixture import Mixture
 from jaxlm.kernels.products import full_precision
 from jaxlm.model import Decoder, ModelConfig, Params
 from jaxlm.model.params import overlay, without
-from jaxlm.progress import track
-from jaxlm.train.config import AdaptConfig, OptimizerConfig
-from jaxlm.train.optimizer import make_schedule
+from jaxlm.model.sharding import devices_along
+from jaxlm.progress import stage
+from jaxlm.tokenizers import start_id
+from jaxlm.train.config import OptimizerConfig
+from jaxlm.train.context import RunContext
+from jaxlm.train.loop import Feed
+from jaxlm.train.objective import Objective, Shard
+from jaxlm.train.step import LossResult
 
 Pieces = Mapping[int, Sequence[int]]
 """For each new token, the base's tokens for the same text."""
@@ -40,25 +46,40 @@ ROW_RATE, LAYER_RATE = 0.2, 1e-3
 MATCHED_DEPTHS = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
 """Mostly early ones, which say best what a new row should be."""
 MOST_HEAD_STATES = 2**17
+OPTIMIZER = OptimizerConfig(
+    name=f"{__name__}:relative_adam",
+    learning_rate=1,
+    schedule="wsd",
+    warmup_steps=4,
+    decay_fraction=0.6,
+    final_fraction=0,
+    clip=0,
+)
 
 
+@stage("Fitting the new tokens")
 def fit_extension(
-    config: ModelConfig,
-    params: Params,
-    frozen: frozenset[str],
-    pieces: Pieces,
-    streams: Streams,
-    start: int,
-    adapt: AdaptConfig,
-    seed: int,
+    run: RunContext, config: ModelConfig, params: Params, frozen: frozenset[str], pieces: Pieces
 ) -> Params:
-    """`params` are the base's, with an untied head and first guesses for the new rows."""
+    """Fitted weights, from the base's with an untied head and first guesses for the new embeddings."""
+    streams, adapt, seed = mixture_streams(run.mixture), run.config.adapt, run.config.train.seed
+    start = start_id(run.tokenizer) or 0
     snippets, repeats = draw_fitting_text(config, pieces, streams, start, adapt.fit_tokens, seed)
-    with full_precision(config.compute_dtype):
-        params, states = distil(config, params, frozen, pieces, snippets)
+    params, states = distil(run, config, params, frozen, pieces, snippets)
     with full_precision(jnp.float32):
         params = with_fitted_head(config, params, pieces, snippets, states, streams, adapt.label_tokens, seed)
         return with_copying(config, params, repeats, states)
+
+
+def mixture_streams(mixture: Mixture) -> Streams:
+    shares = zip(mixture.sources, mixture.shares(1), strict=True)
+    return [(source.documents.tokens, share.share) for source, share in shares if share.share]
+
+
+def base_tokens_per_token(mixture: Mixture, pieces: Pieces, vocab_size: int) -> float:
+    """How many tokens the base needs for each that the mixture draws."""
+    counts = token_counts(mixture_streams(mixture), vocab_size)
+    return float(1 + sum(counts[id] * (len(parts) - 1) for id, parts in pieces.items()) / counts.sum())
 
 
 def with_fitted_head(
@@ -71,7 +92,7 @@ def with_fitted_head(
     label_tokens: int,
     seed: int,
 ) -> Params:
-    """`states` are those of the last snippets."""
+    """The weights with new output embeddings, fitted to `states`, which are those of the last snippets."""
     corpus = np.concatenate([stream[: math.ceil(share * label_tokens)] for stream, share in streams])
     counts, first_pieces = token_counts(streams, config.vocab_dim), {id: pieces[id][0] for id in pieces}
     labels = continuations(corpus, snippets[-len(states) :], min(pieces), seed)
@@ -81,7 +102,7 @@ def with_fitted_head(
 def draw_fitting_text(
     config: ModelConfig, pieces: Pieces, streams: Streams, start: int, tokens: int, seed: int
 ) -> tuple[Snippets, Repeats]:
-    """About `tokens` in all."""
+    """Snippets of the corpus to distil on, and repeats to learn copying from: about `tokens` in all."""
     length, new = min(SNIPPET_TOKENS, config.context), np.array(sorted(pieces))
     commonest_first = new[np.argsort(-token_counts(streams, config.vocab_dim)[new], kind="stable")]
     repeats = draw_repeats(commonest_first, start, repeat_count(len(new), tokens, length), length, seed)
@@ -89,13 +110,13 @@ def draw_fitting_text(
 
 
 def repeated_tokens(entries: int, tokens: int, context: int) -> int:
-    """Those of the `tokens` for fitting that teach the head to copy, and are no text."""
+    """How many of the `tokens` for fitting teach the head to copy, and are no text."""
     length = min(SNIPPET_TOKENS, context)
     return length * repeat_count(entries, tokens, length)
 
 
 def draw_snippets(streams: Streams, start: int, tokens: int, length: int, seed: int) -> Snippets:
-    """About `tokens` from random places, each snippet after the start token."""
+    """Draw about `tokens` from random places of the mixture, each snippet after the start token."""
     random = np.random.default_rng(seed)
     snippets = np.full((max(SNIPPETS_AT_ONCE, tokens // length), length), start, np.int32)
     for snippet in snippets:
@@ -105,7 +126,7 @@ def draw_snippets(streams: Streams, start: int, tokens: int, length: int, seed: 
 
 
 def token_counts(streams: Streams, vocab_size: int) -> Float[np.ndarray, " vocab"]:
-    """In the streams' first tokens, weighed as in the mixture."""
+    """Count each id among the streams' first tokens, weighed as in the mixture."""
     counted = [
         (np.bincount(stream[:COUNTED_TOKENS], minlength=vocab_size), share) for stream, share in streams
     ]
@@ -114,69 +135,80 @@ def token_counts(streams: Streams, vocab_size: int) -> Float[np.ndarray, " vocab
 
 
 def distil(
-    config: ModelConfig, params: Params, frozen: frozenset[str], pieces: Pieces, snippets: Snippets
+    run: RunContext,
+    config: ModelConfig,
+    params: Params,
+    frozen: frozenset[str],
+    pieces: Pieces,
+    snippets: Snippets,
 ) -> tuple[Params, States]:
-    """Parameters that give, after each token, the states that the base gives after its last old piece.
-
-    Also the final states that the later snippets got. This is Token Distillation (arXiv 2505.20133), but the
-    layers learn too: new rows alone leave most of the gap. Replayed snippets hold the layers in place.
-    """
+    """The weights after `TokenDistillation`, and the final states that they give the last snippets."""
     new, names = np.array(sorted(pieces)), flatten_dict(params, sep="/")
     layers = without(params, frozen | {name for name in names if not name.startswith("layer_")})
-    learnt = {"rows": params["embedding"][new], "layers": jax.tree.map(jnp.copy, layers)}
     spelt, ends = _spell(snippets, pieces, config.context)
-    batches = _batches(len(snippets))
-    optimizer = _optimizer(len(batches))
+    batches = _batches(len(snippets), devices_along(run.mesh, "batch"))
 
-    def student(params: Params, learnt: Params) -> Params:
-        return overlay(params, learnt["layers"]) | {
-            "embedding": params["embedding"].at[new].set(learnt["rows"])
-        }
+    def read(step: int, shard: Shard, _: object) -> tuple[Snippets, ...]:
+        chosen = np.split(batches[step], shard.parts)[shard.part]
+        return snippets[chosen], spelt[chosen], ends[chosen]
 
-    @functools.partial(jax.jit, donate_argnums=(1, 2))
-    def step(
-        params: Params, learnt: Params, moments: optax.OptState, tokens: Array, spelt: Array, ends: Array
-    ) -> tuple[Params, optax.OptState, States]:
-        wanted = jnp.take_along_axis(
-            _states(config, params, spelt), ends[None, ..., None], axis=2, mode="clip"
-        )
-
-        def error(learnt: Params) -> tuple[Array, States]:
-            found = _states(config, student(params, learnt), tokens)
-            # By direction, or a few huge states would decide.
-            distances = jnp.square(_unit(found) - _unit(wanted)).sum(axis=(0, -1))
-            return distances.mean(where=ends < spelt.shape[1]), found[-1]
-
-        grads, states = jax.grad(error, has_aux=True)(learnt)
-        updates, moments = optimizer.update(grads, moments, learnt)
-        return optax.tree.add(learnt, updates), moments, states
-
-    moments = optimizer.init(learnt)
-    most_kept = min(len(batches) - len(batches) // 4, MOST_HEAD_STATES // snippets[batches[0]].size)
-    kept: collections.deque[States] = collections.deque(maxlen=most_kept)
-    for batch in track(batches, "Distilling the base into the new tokens", len(batches)):
-        learnt, moments, states = step(params, learnt, moments, snippets[batch], spelt[batch], ends[batch])
-        kept.append(states)
-    return student(params, learnt), jnp.concatenate(list(kept))
+    learnt = run.fit(
+        TokenDistillation(),
+        {"rows": params["embedding"][new], **layers},
+        len(batches),
+        name="extension",
+        optimizer=OPTIMIZER,
+        batch_size=batches.shape[1],
+        model=config,
+        feed=Feed(read, (params, new)),
+    )
+    params = _student(params, new, learnt)
+    kept = min(len(batches) - len(batches) // 4, MOST_HEAD_STATES // snippets[batches[0]].size)
+    student = replace(run.model, config=config, params=params)
+    states = run.map(lambda *arguments: _states(*arguments)[-1], student, list(snippets[batches[-kept:]]))
+    return params, jnp.asarray(np.concatenate(list(states)))
 
 
-def _batches(snippets: int) -> Int[np.ndarray, "steps batch"]:
-    """They grow with the root of the fit's length, since the noise of many steps moves the layers far."""
+class TokenDistillation(Objective):
+    """After each token, give the hidden states that the base gives after its last old piece.
+
+    This is Token Distillation (arXiv 2505.20133), but the layers learn too: new embeddings alone leave most
+    of the gap. Replayed snippets hold the layers in place.
+    """
+
+    def loss(self, config: ModelConfig, params: Params, frozen: Any, batch: Any, key: Any) -> LossResult:
+        (base, new), (tokens, spelt, ends) = frozen, batch
+        wanted = jnp.take_along_axis(_states(config, base, spelt), ends[None, ..., None], axis=2, mode="clip")
+        found = _states(config, _student(base, new, params), tokens)
+        # By direction, or a few huge states would decide.
+        distances = jnp.square(_unit(found) - _unit(wanted)).sum(axis=(0, -1))
+        is_read = ends < spelt.shape[1]
+        return distances.sum(where=is_read), is_read.sum(dtype=jnp.float32)
+
+
+def _student(base: Params, new: Int[Array, " new"] | np.ndarray, learnt: Params) -> Params:
+    layers = {name: each for name, each in learnt.items() if name != "rows"}
+    return overlay(base, layers) | {"embedding": base["embedding"].at[new].set(learnt["rows"])}
+
+
+def _batches(snippets: int, devices: int = 1) -> Int[np.ndarray, "steps batch"]:
+    """Each step's snippets. A longer fit takes more at once, since the noise of many steps moves layers far."""
     size = min(MOST_AT_ONCE, SNIPPETS_AT_ONCE * max(1, round(math.sqrt(snippets / SHORT_FIT_SNIPPETS))))
-    return np.arange(snippets % size, snippets).reshape(-1, size)
+    size = devices * math.ceil(size / devices)
+    return np.arange(snippets - max(1, snippets // size) * size, snippets).reshape(-1, size) % snippets
 
 
-def _optimizer(steps: int) -> optax.GradientTransformation:
+def relative_adam(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
+    """Adam with steps relative to each parameter's size, and its own rate for the new embeddings."""
+
     def adam(rate: float, momentum: float) -> optax.GradientTransformation:
-        shape = OptimizerConfig(
-            learning_rate=rate, schedule="wsd", warmup_steps=4, decay_fraction=0.6, final_fraction=0
-        )
-        return optax.chain(
-            optax.adam(make_schedule(shape, steps), momentum, 0.99), optax.scale_by_param_block_rms()
-        )
+        scaled = optax.adam(lambda step: rate * schedule(step), momentum, 0.99)
+        return optax.chain(scaled, optax.scale_by_param_block_rms())
 
     parts = {"rows": adam(ROW_RATE, 0.9), "layers": adam(LAYER_RATE, 0.5)}
-    return optax.partition(parts, {name: name for name in parts})
+    return optax.partition(
+        parts, lambda tree: {name: "rows" if name == "rows" else "layers" for name in tree}
+    )
 
 
 def _states(config: ModelConfig, params: Params, tokens: Array) -> Float[Array, "depths snippets time width"]:

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Literal
@@ -39,6 +40,7 @@ def command(
     from jaxlm.run.forecast import forecast
     from jaxlm.run.pipeline import run_config
     from jaxlm.train.allocator import reuse_step_memory
+    from jaxlm.train.gpus import unused_gpu_warning
     from jaxlm.train.hosts import is_first_host, join
 
     overrides = [*(overrides or ()), *["train.profile=true"] * profile]
@@ -62,15 +64,31 @@ def command(
         keep_compilations()
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax prints tracebacks of errors that it raises
 
+    if warning := unused_gpu_warning():
+        console.print(warning)
+
     if is_grid:
         run_grid(config, out, overrides, "study" in settings, cell, so_far, trust_code, json)
-    else:
-        show = functools.partial(show_plan, console if json or not is_first_host() else stdout)
-        result = run_config(config, out, overrides, trust_code=trust_code, on_plan=show)
-        if is_first_host():
-            print_json(result) if json else show_result(stdout, result)
-    if note and not json and is_first_host():
-        print("\n" + printable(note.replace("{run}", out).strip()))
+        if note and not json and is_first_host():
+            print("\n" + printable(note.replace("{run}", out).strip()))
+        return
+    show = functools.partial(show_plan, console if json or not is_first_host() else stdout)
+    result = run_config(config, out, overrides, trust_code=trust_code, on_plan=show)
+    if is_first_host():
+        print_json(result) if json else show_result(stdout, result, _next_steps(note, out))
+
+
+def _next_steps(note: str, out: str) -> str:
+    """The config's note. For a chat model, it suggests `jaxlm chat` in place of `jaxlm generate`."""
+    from jaxlm.run.folder import RunFolder
+    from jaxlm.tokenizers.chat_bare import has_bare_template
+
+    folder = RunFolder(out)
+    tokenizer = folder.read_record().trained_tokenizer(folder.read_tokenizer())
+    if tokenizer.chat_template and not has_bare_template(tokenizer):
+        note = re.sub(r"jaxlm generate \{run\}.*", "jaxlm chat {run}", note)
+        note += "" if "jaxlm chat" in note else "\nNext:\n  jaxlm chat {run}"
+    return note.replace("{run}", out).strip()
 
 
 def _keep_stdout_for_results() -> None:

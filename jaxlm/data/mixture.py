@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import grain
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxlm.data.batch import Batch, bucket
 from jaxlm.data.config import DataConfig
@@ -74,6 +74,14 @@ class Mixture:
         if self.config.layout == "buckets":
             return self._pool(step // POOL_STEPS)[step % POOL_STEPS]
         return [self._rows[step * self.batch_size + row] for row in range(self.batch_size)]
+
+    def source(self, name: str) -> Source:
+        return next(source for source in self.sources if source.name == name)
+
+    def is_from(self, name: str, step: int, part: int = 0, parts: int = 1) -> Bool[np.ndarray, " batch"]:
+        """Which sequences of a part of the step's batch come from this source."""
+        documents = self.source(name).documents
+        return np.split(np.array([each is documents for each, _ in self.rows(step)]), parts)[part]
 
     def _sorted_pool(self, pool: int) -> list[list[Stretch]]:
         count = POOL_STEPS * self.batch_size

@@ -1,19 +1,22 @@
-"""The model that a run goes on from."""
+"""The base: the model that a run starts from."""
+
+from contextlib import suppress
+from dataclasses import dataclass
 
 from jaxlm.adapt.control_tokens import control_pieces, untrained_controls
-from jaxlm.adapt.extension import Streams, fit_extension, token_counts
+from jaxlm.adapt.extension import fit_extension
 from jaxlm.adapt.vocabulary import grow_vocabulary
-from jaxlm.config import Trust
+from jaxlm.config import Trust, require_trust
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, Params
 from jaxlm.model.params import weights_fingerprint
-from jaxlm.progress import console
+from jaxlm.progress import console, stage
 from jaxlm.run.config import RunConfig
-from jaxlm.run.folder import Base, RunFolder
+from jaxlm.run.folder import SHIPPED, Base, RunFolder
 from jaxlm.run.identity import settings_identity
 from jaxlm.run.loading import checkpoint_step, find_run, load
-from jaxlm.run.plan import Plan
-from jaxlm.tokenizers import new_token_pieces, start_id
+from jaxlm.tokenizers import new_token_pieces
+from jaxlm.train.context import RunContext
 
 STATE_DEPENDS_ON = (
     "optimizer.name",
@@ -28,19 +31,78 @@ STATE_DEPENDS_ON = (
 )
 
 
-def load_base(config: RunConfig, trust_code: Trust) -> LanguageModel:
-    """In float32, as training holds it."""
-    return load(
-        str(config.base), dtype="float32", mesh=config.mesh, trust_code=trusted_code(config, trust_code)
+class BaseUnavailable(UserError):
+    """A run that has checkpoints of its own finds its base gone or changed."""
+
+
+@dataclass
+class LazyBase:
+    """Call it for the base's model, which stays in memory until `release`."""
+
+    config: RunConfig
+    trust_code: Trust
+    origin: Base
+    is_needed: bool
+    """False once the run has a checkpoint. The base may then be gone, since runs prune their checkpoints."""
+    address: str | None = None
+    """Where the base will stay, if the run's checkpoints may leave their frozen weights to it."""
+    _model: LanguageModel | None = None
+    _is_gone: bool = False
+
+    def __call__(self) -> LanguageModel:
+        if self._model is None and not self._is_gone:
+            with suppress(UserError):
+                model = load_base(self.config, self.trust_code)
+                self._model = model if weights_fingerprint(model.params) == self.origin.weights else None
+            if self._model is None:
+                self._is_gone = True
+                console.print(
+                    f"Warning: {self.config.base} is gone or has changed, so it cannot be read again."
+                )
+        if self._model is None:
+            raise BaseUnavailable(
+                f"A file that the run made from {self.config.base} is gone or damaged. Restore it, or the base."
+            )
+        return self._model
+
+    def release(self) -> None:
+        self._model = None
+
+
+def open_base(config: RunConfig, folder: RunFolder, trust_code: Trust) -> LazyBase | None:
+    """Load and describe the base, unless the run in `folder` has its own checkpoint and so knows it."""
+    if config.base is None:
+        return None
+    record = folder.read_record() if folder.checkpoints().steps and folder.is_run else None
+    if record and record.base and record.config.base == config.base:
+        require_trust(record.base.model.user_code, trusted_code(config, trust_code), config.base)
+        return LazyBase(config, trust_code, record.base, is_needed=False)
+    # Before the base is read, since its own run may go on meanwhile.
+    address = (
+        lasting_address(config.base) if config.adapt.lora_rank and not config.optimizer.from_base else None
     )
+    with stage("Loading the base"):
+        model = load_base(config, trust_code)
+        return LazyBase(config, trust_code, describe_base(model, config), True, address, model)
+
+
+def load_base(config: RunConfig, trust_code: Trust) -> LanguageModel:
+    """The base in float32, as training holds it. A branch takes its trunk's last step, and not the shipped."""
+    name = str(config.base)
+    if config.optimizer.from_base:
+        trunk, checkpoint = _trunk(config)
+        name = f"{trunk}/checkpoints/{checkpoint_step(trunk, checkpoint)}"
+    return load(name, dtype="float32", mesh=config.mesh, trust_code=trusted_code(config, trust_code))
 
 
 def trusted_code(config: RunConfig, trust_code: Trust) -> Trust:
-    """A base may also name whatever the user's own config does."""
+    """The code that a base may import: what is trusted, and what the user's own config names."""
     return trust_code is True or (*(trust_code or ()), *config.model.user_code)
 
 
 def describe_base(base: LanguageModel, config: RunConfig) -> Base:
+    """What the run records of its base."""
+    found = find_run(str(config.base))
     step = checkpoint_step(*_trunk(config)) if config.optimizer.from_base else 0
     return Base(
         model=base.config,
@@ -48,14 +110,17 @@ def describe_base(base: LanguageModel, config: RunConfig) -> Base:
         tokenizer_size=base.tokenizer.vocab_size,
         step=step,
         untrained=untrained_controls(base),
+        run=str(found[0]) if found else None,
+        store=found[0].read_record().store if found else None,
     )
 
 
-def first_weights(plan: Plan, base: LanguageModel, origin: Base, frozen: frozenset[str]) -> Params:
-    config, params = plan.config, base.params
-    pieces = new_token_pieces(base.tokenizer, plan.tokenizer)
-    started = pieces | control_pieces(base.tokenizer, plan.tokenizer, origin.untrained)
-    if started or config.model.vocab_size != base.config.vocab_size:
+def first_weights(run: RunContext, base: LazyBase, frozen: frozenset[str]) -> Params:
+    """The base's weights, with embeddings for new tokens, and fitted to those if the config says so."""
+    config, model = run.config, base()
+    params, pieces = model.params, new_token_pieces(model.tokenizer, run.tokenizer)
+    started = pieces | control_pieces(model.tokenizer, run.tokenizer, base.origin.untrained)
+    if started or config.model.vocab_size != model.config.vocab_size:
         params = grow_vocabulary(params, started, config.model.vocab_dim)
     if not config.model.tied_head and "head" not in params:
         params = params | {"head": params["embedding"]}
@@ -63,21 +128,8 @@ def first_weights(plan: Plan, base: LanguageModel, origin: Base, frozen: frozens
         return params
     # The base's own layers, since the user's parts have no weights yet.
     shared = config.model.model_dump(include={"vocab_size", "dtype", "remat"})
-    body = base.config.model_copy(update=shared | {"tied_head": False})
-    streams, start = mixture_streams(plan), start_id(plan.tokenizer) or 0
-    return fit_extension(body, params, frozen, pieces, streams, start, config.adapt, config.train.seed)
-
-
-def base_tokens_per_token(plan: Plan, base: LanguageModel) -> float:
-    """How many tokens the base needs for each that the run draws."""
-    counts = token_counts(mixture_streams(plan), plan.tokenizer.vocab_size)
-    pieces = new_token_pieces(base.tokenizer, plan.tokenizer)
-    return float(1 + sum(counts[id] * (len(parts) - 1) for id, parts in pieces.items()) / counts.sum())
-
-
-def mixture_streams(plan: Plan) -> Streams:
-    shares = zip(plan.mixture.sources, plan.mixture.shares(1), strict=True)
-    return [(source.documents.tokens, share.share) for source, share in shares if share.share]
+    body = model.config.model_copy(update=shared | {"tied_head": False})
+    return fit_extension(run, body, params, frozen, pieces)
 
 
 def trunk_with_state(config: RunConfig, step: int) -> RunFolder:
@@ -110,12 +162,14 @@ def lasting_address(base: str) -> str | None:
     if not (found := find_run(base)):
         return base
     run, step = found[0], checkpoint_step(*found)
+    name = SHIPPED if found[1] in (None, SHIPPED) and run.shipped().steps else step
     config, checkpoints = run.read_record().config, run.checkpoints()
+    is_finished = checkpoints.steps[-1] == config.train.steps or run.place.exists("result.json")
     if config.adapt.lora_rank:
         reason = "is a LoRA run, whose merged weights may round otherwise on another machine"
-    elif checkpoints.steps[-1] < config.train.steps and not checkpoints.is_permanent(step):
+    elif not (is_finished or checkpoints.is_permanent(step)):
         reason = f"is unfinished, and may prune step {step:,}"
     else:
-        return f"{run}/checkpoints/{step}"
+        return f"{run}/checkpoints/{name}"
     console.print(f"The base {run} {reason}. So this run's checkpoints hold the frozen weights too.")
     return None

@@ -1,9 +1,8 @@
-"""A LoRA checkpoint leaves out the weights that its base holds. This decides which, and finds them again."""
+"""The frozen weights that a LoRA checkpoint leaves to its base: which they are, and finding them again."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
@@ -13,9 +12,7 @@ from jaxlm.model import Params
 from jaxlm.model.params import weights_fingerprint
 from jaxlm.run.folder import RunFolder
 from jaxlm.storage.places import is_url
-
-if TYPE_CHECKING:
-    from jaxlm.train.checkpoints import Borrowed
+from jaxlm.train.checkpoints import Borrowed
 
 
 def shared_names(first: Params, base: Params, frozen: frozenset[str]) -> tuple[str, ...]:
@@ -29,7 +26,7 @@ def shared_names(first: Params, base: Params, frozen: frozenset[str]) -> tuple[s
 
 
 def addresses(base: str, folder: RunFolder) -> tuple[str, ...]:
-    """A path is kept whole and as seen from the run, so the run may move alone or with its base."""
+    """The base's absolute path and its path from the run, so that the run may move alone or with its base."""
     if is_url(base) or not (path := Path(base).expanduser()).is_dir():
         return (base,)
     path = path.resolve()
@@ -38,7 +35,7 @@ def addresses(base: str, folder: RunFolder) -> tuple[str, ...]:
     return str(path), os.path.join(os.curdir, os.path.relpath(path, folder.path.resolve()))
 
 
-def find_base(folder: RunFolder, borrowed: "Borrowed", read: Callable[[str], Params]) -> tuple[str, Params]:
+def find_base(folder: RunFolder, borrowed: Borrowed, read: Callable[[str], Params]) -> tuple[str, Params]:
     """Where the base is now, and its weights. `read` gives a MODEL's in float32."""
     names = [
         os.path.normpath(folder.path.resolve() / name) if name.startswith(os.curdir) else name

@@ -11,7 +11,7 @@ from jaxlm.evaluate import EvaluationConfig
 from jaxlm.generate import GenerationConfig
 from jaxlm.model import ModelConfig
 from jaxlm.model.sharding import MeshConfig
-from jaxlm.objectives.dpo import DpoConfig
+from jaxlm.objectives.config import DpoConfig, ObjectiveConfig
 from jaxlm.prepare import PrepareConfig
 from jaxlm.tokenizers import ChatConfig, TokenizerConfig
 from jaxlm.train import AdaptConfig, OptimizerConfig, TrainConfig
@@ -33,6 +33,7 @@ class RunConfig(Config):
     chat: ChatConfig = ChatConfig()
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
     adapt: AdaptConfig = AdaptConfig()
     replay: ReplayConfig = ReplayConfig()
     dpo: DpoConfig = DpoConfig()
@@ -56,8 +57,8 @@ class RunConfig(Config):
             raise ValueError("a branch with optimizer.from_base needs a number for its learning_rate")
         if self.base is None and (self.replay != ReplayConfig() or self.adapt.fit_tokens):
             raise ValueError("[replay] and adapt.fit_tokens need a base")
-        if self.replay.divergence and (self.replay.files or self.train.loss):
-            raise ValueError("replay.divergence goes with neither replay.files nor train.loss")
+        if self.replay.divergence and self.replay.files:
+            raise ValueError("replay.divergence is taken on the base's own samples, so not with replay.files")
         if self.store and self.tokenizer and self.tokenizer.name is None:
             raise ValueError("a store is tokenized already, so give the tokenizer.name that made it")
         return self

@@ -18,7 +18,7 @@ Settings = dict[str, Any]
 BUDGETS = {"study": ("text_bytes", "flops"), "train": ("steps", "tokens", "epochs")}
 PATH_KEYS = (
     *("files", "base", "store", "name", "extend", "balance_on", "premium_on", "parallel", "template"),
-    *("pairs", "tasks", "wording", "terms", "include_path"),
+    *("pairs", "tasks", "wording", "terms", "include_path", "teacher"),
 )
 
 
@@ -58,10 +58,17 @@ def find_config(name: str | Path, beside: Path = Path()) -> Path:
 
 
 def merge(old: Settings, new: Settings) -> Settings:
-    """`new` over `old`. None unsets a key, and choosing another tokenizer or budget drops the old one."""
+    """`new` over `old`. None unsets a key, and another tokenizer, objective or budget drops the old one."""
     for name, keys in BUDGETS.items():
         if isinstance(section := new.get(name), dict) and any(map(section.get, keys)):
             new = new | {name: dict.fromkeys(keys) | section}
+    named, before = new.get("objective"), old.get("objective")
+    if (
+        isinstance(named, dict)
+        and isinstance(before, dict)
+        and named.get("name", before.get("name")) != before.get("name")
+    ):
+        old = old | {"objective": {}}
     if isinstance(chosen := new.get("tokenizer"), dict) and chosen.keys() & {"name", "kind", "extend"}:
         kept = () if chosen.get("name") else ("vocab_size", "weights", "languages")
         inherited = old["tokenizer"] if isinstance(old.get("tokenizer"), dict) else {}

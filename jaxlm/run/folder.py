@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import jax
 import tomli_w
@@ -14,19 +14,20 @@ from pydantic import NonNegativeInt
 from jaxlm.config import Config, read_toml
 from jaxlm.errors import UserError
 from jaxlm.model import ModelConfig
+from jaxlm.prepare.framing import with_trained_layout
 from jaxlm.report.verdict import write_verdict_page
 from jaxlm.run.config import RunConfig
 from jaxlm.run.logs import Logs
 from jaxlm.storage import Damaged, atomic, read_record, write_record, write_text
 from jaxlm.storage.places import place_at
 from jaxlm.tokenizers import Tokenizer, load_tokenizer
+from jaxlm.train import cache
+from jaxlm.train.checkpoints import FOLDER, Checkpoints
 from jaxlm.train.hosts import from_first_host
 
-if TYPE_CHECKING:
-    from jaxlm.train.checkpoints import Checkpoints
-
-VERSION, RESULT_VERSION = 2, 1
+VERSION = 3
 PREPARED, PAGE, BASE_TOKENIZER = "prepared", "report.html", "base_tokenizer"
+SHIPPED, STAGES = "shipped", "stages"
 LIBRARIES = ("jaxlm", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "tokenizers", "numpy")
 
 Contents = dict[str, str | None]
@@ -44,6 +45,9 @@ class Base(Config):
     """With `optimizer.from_base`, the step that the run counts on from."""
     untrained: tuple[int, ...] = ()
     """Its control tokens that seem never to have been trained."""
+    run: str | None = None
+    store: str | None = None
+    """If the base is a run: its folder, and the fingerprint of the tokens that it trained on."""
 
 
 class RunRecord(Config):
@@ -68,14 +72,27 @@ class RunRecord(Config):
     adds_start: bool = True
     """Whether raw prompts open with the start token."""
     records: Literal["text", "prompts", "chats", "pairs"] = "text"
-    """The most particular kind that it trains on. Always `text` in a run of the first format."""
+    """The most particular kind of record that it trains on."""
+    has_chats: bool = True
+    """Whether its dialogues were given as turns, and not as prompts and responses."""
+    method: str = "training"
+    """What a model card calls the objective."""
     sampling: dict[str, Any] = {}  # noqa: RUF012
-    card: dict[str, str] = {}  # noqa: RUF012
-    """These two are handed down from the base: its sampling defaults, and its name and licence."""
+    """The base's sampling defaults."""
+    card: dict[str, Any] = {}  # noqa: RUF012
+    """The base's name, licence and lineage."""
 
     @property
     def first_step(self) -> int:
         return self.base.step if self.base else 0
+
+    def trained_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
+        """The run's tokenizer, with a template that lays chats out as training did."""
+        if self.records == "text":
+            return tokenizer
+        return with_trained_layout(
+            tokenizer, self.config.prepare, self.has_chats and self.records != "prompts"
+        )
 
 
 class RunFolder:
@@ -107,10 +124,12 @@ class RunFolder:
             from_first_host(claim)
             yield
 
-    def checkpoints(self, keep_last: int = 2) -> "Checkpoints":
-        from jaxlm.train.checkpoints import Checkpoints  # Orbax is slow to import, and hub models need none
+    def checkpoints(self, keep_last: int = 2, name: str = FOLDER) -> Checkpoints:
+        return Checkpoints(self.place, keep_last, before_commit=self.logs.publish, folder=name)
 
-        return Checkpoints(self.place, keep_last, before_commit=self.logs.publish)
+    def shipped(self) -> Checkpoints:
+        """It holds the weights that the run stands for, if those are not its last step's."""
+        return self.checkpoints(keep_last=1, name=SHIPPED)
 
     def read_record(self) -> RunRecord:
         stored = read_record(self.place.fetch("run.json"), "run", VERSION)
@@ -126,7 +145,9 @@ class RunFolder:
     def start(self, record: RunRecord, tokenizer: Tokenizer, base_tokenizer: Tokenizer | None = None) -> None:
         """Begin or resume. `config.toml` has the latest settings, such as a new mesh or other paths."""
         if not self.is_run:
-            self._write("run", VERSION, record.model_dump(mode="json") | {"versions": _versions()})
+            stored = record.model_dump(mode="json") | {"versions": _versions()}
+            write_record(self.path / "run.json", "run", VERSION, stored)
+            self.place.publish("run.json")
         if not self.has_tokenizer:
             self._save_tokenizer(tokenizer, "tokenizer")
             if base_tokenizer:  # scoring needs it, when the base may be gone
@@ -156,20 +177,20 @@ class RunFolder:
 
     def read_result(self, name: str = "result") -> dict[str, Any] | None:
         path = self.place.fetch(f"{name}.json")
-        return read_record(path, name, RESULT_VERSION) if path.exists() else None
+        return read_record(path, name, cache.VERSION) if path.exists() else None
 
     def read_measurement(self, name: str) -> dict[str, Any] | None:
-        """For those who can measure again: a damaged result counts as none."""
+        """A stored result, or None if it is missing or damaged."""
         try:
             return self.read_result(name)
         except Damaged:
             return None
 
     def write_result(self, result: dict[str, Any], name: str = "result") -> None:
-        self._write(name, RESULT_VERSION, result)
+        cache.write_entries(self.place, name, result)
 
     def forget_results(self) -> None:
-        for name in (PAGE, "parallel.json", "result.json"):
+        for name in (PAGE, "parallel.json", "result.json", SHIPPED):
             self.place.remove(name)
 
     def plot_loss(self) -> None:
@@ -182,10 +203,6 @@ class RunFolder:
     def write_page(self, result: dict[str, Any]) -> None:
         write_verdict_page(self.path / PAGE, str(self).rpartition("/")[2], result)
         self.place.publish(PAGE)
-
-    def _write(self, kind: str, version: int, content: dict[str, Any]) -> None:
-        write_record(self.path / f"{kind}.json", kind, version, content, checked=kind != "run")
-        self.place.publish(f"{kind}.json")
 
 
 def save_tokenizer(tokenizer: Tokenizer, path: Path) -> None:

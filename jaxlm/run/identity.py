@@ -1,4 +1,4 @@
-"""What makes a run this run. A folder is resumed only by a config with the same identity."""
+"""A run's identity: all that decides its weights. Only a config with the same identity resumes a folder."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,11 +12,22 @@ from jaxlm.run.code import code_fingerprints, edited_modules, named_code
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Contents, RunRecord
 
-SECTIONS = ("prepare", "tokenizer", "chat", "data", "model", "adapt", "replay", "dpo", "optimizer")
+SECTIONS = (
+    "prepare",
+    "tokenizer",
+    "chat",
+    "data",
+    "model",
+    "objective",
+    "adapt",
+    "replay",
+    "dpo",
+    "optimizer",
+)
 PATHS = ("tokenizer.name", "tokenizer.extend", "tokenizer.balance_on", "chat.template", "replay.files")
 MAY_CHANGE = tuple(f"model.{key}" for key in HOW_COMPUTED)
 """These change how a run is computed, and not what. So does all of `[train]` but these:"""
-TRAIN_KEYS = ("steps", "batch_size", "seed", "loss")
+TRAIN_KEYS = ("steps", "batch_size", "seed", "loss", "early_stopping")
 IN_WORDS = {
     "corpus": "the corpus or how it is read",
     "store": "its tokens",
@@ -29,7 +40,7 @@ IN_WORDS = {
 
 
 def settings_identity(config: RunConfig) -> dict[str, Any]:
-    """By dotted key, without paths. A stored config is parsed first, so a newer key has its default."""
+    """The settings in the identity, by dotted key. Paths are left out, since their content counts."""
     settings = config.model_dump(mode="json")
     sections = {name: settings[name] or {} for name in SECTIONS}
     dotted = flatten_dict(sections | {"train": {key: settings["train"][key] for key in TRAIN_KEYS}}, sep=".")

@@ -16,7 +16,8 @@ from jaxlm.data import Batch
 from jaxlm.data.mixture import Mixture
 from jaxlm.errors import UserError
 from jaxlm.inspect import Pipeline
-from jaxlm.model import ModelConfig, Params, cross_entropy, hidden_states, init_params
+from jaxlm.model import ModelConfig, Params, hidden_states, init_params
+from jaxlm.objectives import NextToken
 from jaxlm.run.base import describe_base, load_base
 from jaxlm.run.code import named_code
 from jaxlm.run.config import RunConfig
@@ -55,10 +56,8 @@ def open_pipeline(
     plain = config.model.model_copy(update={"kernel": "plain"})  # a run checks other kernels against this one
     params = functools.cache(lambda: _probing_params(plain))
     model = jax.jit(lambda params, batch: _hidden(plain, params, batch))
-    objective = functools.cache(
-        lambda: import_object(config.train.loss) if config.train.loss else cross_entropy
-    )
-    loss = jax.jit(lambda params, batch: objective()(plain, params, batch, None))
+    masked_loss = NextToken(function=config.train.loss).loss
+    loss = jax.jit(lambda params, batch: masked_loss(plain, params, None, batch, None)[:2])
     return Pipeline(
         Batch(*(array[rows] for array in batch)),
         model=lambda batch: model(params(), batch),

@@ -1,9 +1,9 @@
-"""From what a user calls MODEL to weights that are ready for use."""
+"""Loading a MODEL: a run, one of its checkpoints, or a Hugging Face model."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
@@ -11,20 +11,17 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxlm.config import Trust, require_trust
 from jaxlm.errors import UserError
 from jaxlm.kernels.memory import out_of_memory_says
-from jaxlm.model import LanguageModel, ModelConfig, Params, init_params
+from jaxlm.model import LanguageModel, ModelConfig, Params, parameter_shapes
 from jaxlm.model.lora import add_adapters, merge_adapters
 from jaxlm.model.sharding import MeshConfig, make_mesh, parameter_shardings
 from jaxlm.progress import console
 from jaxlm.run.borrowing import find_base
 from jaxlm.run.code import code_fingerprints, edited_modules
-from jaxlm.run.folder import RunFolder
+from jaxlm.run.folder import SHIPPED, RunFolder
 from jaxlm.run.model_card import run_card
 from jaxlm.storage.places import is_url
-from jaxlm.tokenizers.chat_setup import with_template
-from jaxlm.tokenizers.chat_template import PLAIN_TEMPLATE
-
-if TYPE_CHECKING:
-    from jaxlm.train.checkpoints import Borrowed
+from jaxlm.tokenizers import Tokenizer, load_tokenizer
+from jaxlm.train.checkpoints import Borrowed, Checkpoints
 
 
 @out_of_memory_says("Split the model over devices with a mesh, or hold it in bfloat16.")
@@ -35,7 +32,7 @@ def load(
     mesh: MeshConfig | None = None,
     trust_code: Trust = False,
 ) -> LanguageModel:
-    """A run folder, `RUN/checkpoints/STEP` (or `best`), a Hugging Face folder or a hub id.
+    """Load a run folder, `RUN/checkpoints/STEP` (or `latest` or `best`), a Hugging Face folder or a hub id.
 
     The weights are held in the compute `dtype`, on one device unless a `mesh` is given. A run that names
     code of its own loads only with `trust_code`, which may also list the names that are trusted.
@@ -58,43 +55,59 @@ def find_run(model: str | Path) -> tuple[RunFolder, str | None] | None:
     return (folder, None) if folder.is_run else None
 
 
+def load_model_tokenizer(model: str) -> Tokenizer:
+    """The tokenizer of a MODEL, without its weights."""
+    found = find_run(model)
+    return found[0].read_tokenizer() if found else load_tokenizer(model)
+
+
 def checkpoint_step(folder: RunFolder, checkpoint: str | None) -> int:
-    """The step that `latest`, `best` or a number names. A finished run stands for its last step."""
+    """The step that `latest`, `best` or a number names, and otherwise the last."""
     checkpoints = folder.checkpoints()
     choices = {str(step): step for step in checkpoints.steps}
     if not choices:
         raise UserError(f"{folder} has no checkpoint. Train it further with `jaxlm run`.")
-    choices |= {"latest": checkpoints.steps[-1]} | ({"best": best.step} if (best := checkpoints.best) else {})
-    if (step := choices.get(checkpoint or "latest")) is None:
+    choices |= dict.fromkeys(("latest", SHIPPED), checkpoints.steps[-1])
+    choices |= {"best": checkpoints.best.step} if checkpoints.best else {}
+    step = choices.get(checkpoint or "latest")
+    if step is None:
         raise UserError(f"{folder} has no checkpoint {checkpoint}. Choose from {', '.join(choices)}.")
-    if (
-        not checkpoint
-        and folder.place.exists("result.json")
-        and step < folder.read_record().config.train.steps
-    ):
-        raise UserError(
-            f"{folder} was finished, but its last checkpoint is gone. "
-            f"Run it again, or name an earlier one, as in {folder}/checkpoints/{step}."
-        )
     return step
+
+
+def find_weights(folder: RunFolder, checkpoint: str | None) -> tuple[Checkpoints, int]:
+    """Where a checkpoint's weights are. A finished run stands for the weights that its result is about."""
+    if checkpoint not in (None, SHIPPED):
+        return folder.checkpoints(), checkpoint_step(folder, checkpoint)
+    shipped = folder.shipped()
+    if shipped.steps:
+        return shipped, shipped.steps[-1]
+    step, result = checkpoint_step(folder, None), folder.read_measurement("result")
+    if result and result.get("shipped_step", result["step"]) != step:
+        raise UserError(
+            f"{folder} was finished, but the checkpoint of its result is gone. "
+            f"Run it again, or name another one, as in {folder}/checkpoints/{step}."
+        )
+    return folder.checkpoints(), step
 
 
 def _merged(
     folder: RunFolder, checkpoint: str | None, dtype: str | None, mesh: MeshConfig | None, trust_code: Trust
 ) -> LanguageModel:
-    model, _ = load_run(folder, checkpoint_step(folder, checkpoint), dtype, mesh, trust_code)
+    model, _ = load_run(folder, checkpoint, dtype, mesh, trust_code)
     params = merge_adapters(model.params, folder.read_record().config.adapt)
     return replace(model, params=jax.tree.map(lambda leaf: leaf.astype(model.config.compute_dtype), params))
 
 
 def load_run(
     folder: RunFolder,
-    step: int,
+    checkpoint: str | None,
     dtype: str | None = None,
     mesh: MeshConfig | None = None,
     trust_code: Trust = False,
-) -> tuple[LanguageModel, "Borrowed | None"]:
-    """With any adapters still apart from their kernels, and what it took from its base."""
+) -> tuple[LanguageModel, Borrowed | None]:
+    """A run's model with any adapters unmerged, and what it took from its base."""
+    checkpoints, step = find_weights(folder, checkpoint)
     record = folder.read_record()
     config, adapt = record.config.model, record.config.adapt
     config = ModelConfig.parse(config.model_dump() | {"dtype": dtype or config.dtype}).for_inference()
@@ -102,17 +115,16 @@ def load_run(
     for module in edited_modules(record.code, code_fingerprints(config.user_code)):
         console.print(f"Warning: the code of {module} has been edited since {folder} was trained.")
 
-    shapes = jax.eval_shape(lambda key: add_adapters(init_params(config, key), adapt, key), jax.random.key(0))
+    shapes = jax.eval_shape(
+        lambda tree: add_adapters(tree, adapt, jax.random.key(0)), parameter_shapes(config)
+    )
     read_as = "float32" if adapt.lora_rank else config.compute_dtype  # adapters are merged before rounding
     like = jax.tree.map(
         lambda leaf, at: leaf.update(sharding=at, dtype=read_as), shapes, _placement(mesh, config)(shapes)
     )
-    checkpoints = folder.checkpoints()
     params, borrowed = checkpoints.restore_params(step, like), checkpoints.borrowed_by(step)
     params, borrowed = with_borrowed(params, like, folder, borrowed, mesh, trust_code)
-    tokenizer, card = folder.read_tokenizer(), run_card(folder, record, step)
-    if record.records in ("chats", "pairs") and not tokenizer.chat_template:
-        tokenizer = with_template(tokenizer, PLAIN_TEMPLATE)  # which training used, so an export needs it
+    tokenizer, card = record.trained_tokenizer(folder.read_tokenizer()), run_card(folder, record, step)
     model = LanguageModel(config, params, tokenizer, record.end_ids, record.adds_start, record.sampling, card)
     return model, borrowed
 
@@ -121,10 +133,10 @@ def with_borrowed(
     params: Params,
     like: Params,
     folder: RunFolder,
-    borrowed: "Borrowed | None",
+    borrowed: Borrowed | None,
     mesh: MeshConfig | None,
     trust_code: Trust,
-) -> tuple[Params, "Borrowed | None"]:
+) -> tuple[Params, Borrowed | None]:
     """A checkpoint's parameters with those that it leaves to its base, and where that base is now."""
     if borrowed is None:
         return params, None

@@ -1,19 +1,17 @@
-"""All that is settled before training. In a folder that holds a run, each stage must agree with that run."""
+"""A run's plan: its full config, tokenizer and tokens. In a folder that holds a run, it must match that run."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from jaxlm.adapt.control_tokens import controls_must_learn
-from jaxlm.adapt.defaults import Material, settle, values_of, with_steps
-from jaxlm.data import Batch
+from jaxlm.adapt.defaults import DatasetStats, fill_defaults, values_of
 from jaxlm.data.mixture import Mixture
-from jaxlm.data.sources import single_pass
 from jaxlm.errors import UserError
-from jaxlm.hub.card import LICENSE_KEYS
+from jaxlm.hub.card import INHERITED
 from jaxlm.model import LanguageModel, Params
+from jaxlm.objectives import Objective, make_objective
 from jaxlm.prepare import TokenStore
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base, Contents, RunFolder, RunRecord
@@ -28,6 +26,7 @@ from jaxlm.run.loading import find_run
 from jaxlm.run.resolve import computes_as_base, resolve
 from jaxlm.tokenizers import Tokenizer, new_token_pieces, start_id
 from jaxlm.tokenizers.chat import terminator_ids
+from jaxlm.tokenizers.chat_bare import has_bare_template
 from jaxlm.tokenizers.protocol import without_document_start
 
 if TYPE_CHECKING:  # it asks the measurements for their text, and they take a plan
@@ -39,10 +38,13 @@ EPOCH_SAMPLE = 1000
 
 @dataclass(frozen=True)
 class Plan:
+    """All that is settled before training."""
+
     record: RunRecord
     tokenizer: Tokenizer
     store: TokenStore
     mixture: Mixture
+    """The corpus's sequences, without replay."""
     replay: TokenStore | None = None
     base_tokenizer: Tokenizer | None = None
     """If the run's own extends it."""
@@ -51,33 +53,34 @@ class Plan:
     def config(self) -> RunConfig:
         return self.record.config
 
-    def validation(self, rows: int) -> Iterator[Batch]:
-        return single_pass(self.store.validation, self.config.data, self.config.row_length, rows)
+    @property
+    def objective(self) -> Objective:
+        return make_objective(self.config, self.record.records == "pairs")
 
     def with_weights(self, params: Params) -> LanguageModel:
-        model = self.config.model.for_inference()
-        return LanguageModel(model, params, self.tokenizer, self.record.end_ids, self.record.adds_start)
+        record = self.record
+        tokenizer = record.trained_tokenizer(self.tokenizer)
+        return LanguageModel(
+            self.config.model.for_inference(), params, tokenizer, record.end_ids, record.adds_start
+        )
 
 
 def new_plan(text: "Text", base: LanguageModel | None = None, origin: Base | None = None) -> Plan:
-    """For a run that starts. `origin` describes the base."""
+    """Plan a run that starts. `origin` describes the base."""
     tokenizer = text.make_tokenizer(base)
     # A foreign tokenizer is refused here, before any text is read.
     is_extended = bool(base and new_token_pieces(base.tokenizer, tokenizer))
     config = resolve(text.config, tokenizer.vocab_size, origin, is_extended)
     code = code_identity(config)
     store = text.make_store(tokenizer)
-    if store.start_id not in (
-        None,
-        start_id(tokenizer),
-    ):  # an older store opened its texts with another token
+    if store.start_id not in (None, start_id(tokenizer)):  # the model must be scored as it is trained
         tokenizer = without_document_start(tokenizer)
     end_ids, records = {*(base.end_ids if base else ()), tokenizer.eos_id}, _kind_of_records(store)
     if records != "text" and tokenizer.chat_template:
         end_ids.update(terminator_ids(tokenizer))
         if base and origin and controls_must_learn(base.tokenizer, tokenizer, origin.untrained):
             config = resolve(text.config, tokenizer.vocab_size, origin, is_extended=True)
-    config, chosen = _settle(config, tokenizer, store, origin)
+    config, chosen = _with_defaults(config, tokenizer, store, origin)
     record = RunRecord(
         config=config,
         chosen=chosen,
@@ -87,11 +90,17 @@ def new_plan(text: "Text", base: LanguageModel | None = None, origin: Base | Non
         code=code,
         base=origin,
         end_ids=tuple(sorted(id for id in end_ids if id is not None)),
-        adds_start=base.adds_start if base and _has_only_templated_chats(config, tokenizer, store) else True,
+        has_chats=store.has_chats,
+        method=make_objective(config, records == "pairs").method,
         records=records,
         sampling=dict(base.sampling) if base else {},
-        card={key: base.card[key] for key in ("base", *LICENSE_KEYS) if key in base.card} if base else {},
+        card={key: base.card[key] for key in INHERITED if key in base.card} if base else {},
     )
+    trained = record.trained_tokenizer(tokenizer)
+    if (
+        base and trained.chat_template and not has_bare_template(trained)
+    ):  # a chat model keeps its base's habit
+        record = record.model_copy(update={"adds_start": base.adds_start})
     if replay := text.replay_store(None, record, tokenizer, store):
         record = record.model_copy(update={"replay_store": replay.fingerprint})
     return Plan(record, tokenizer, store, _mixture(config, store), replay, _extended_by(tokenizer, base))
@@ -100,7 +109,7 @@ def new_plan(text: "Text", base: LanguageModel | None = None, origin: Base | Non
 def resumed_plan(
     text: "Text", folder: RunFolder, contents: Contents, base: LanguageModel | None, origin: Base | None
 ) -> Plan:
-    """For the run in `folder`, with the settings that are free to change. It needs no `base` once saved."""
+    """Plan the run in `folder` again, with the settings that are free to change. It needs no `base`."""
     stored = folder.read_record()
     contents = contents_as_stored(stored, text.config, contents)
     require_same(_inputs(stored.contents, stored.base), _inputs(contents, origin), folder)
@@ -109,7 +118,7 @@ def resumed_plan(
     require_same(_text_settings(stored.config), _text_settings(config), folder)
     require_same_code(stored.code, code_identity(config), folder)
     store = text.reopen_store(folder, stored, tokenizer)
-    config, _ = _settle(config, tokenizer, store, origin, stored)
+    config, _ = _with_defaults(config, tokenizer, store, origin, stored)
     require_same(settings_identity(stored.config), settings_identity(config), folder)
     replay = text.replay_store(folder, stored, tokenizer, store)
     base_tokenizer = _extended_by(tokenizer, base) if base else folder.read_base_tokenizer()
@@ -118,11 +127,11 @@ def resumed_plan(
 
 
 def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
-    """For a run on the same text, tokenizer and base as `plan`, such as another seed or rate."""
+    """Plan a run on the same text, tokenizer and base as `plan`, such as another seed or rate."""
     record = plan.record
     config = resolve(config, plan.tokenizer.vocab_size, record.base, _was_extended(record))
     stored = folder.read_record() if folder.is_run else None
-    config, chosen = _settle(config, plan.tokenizer, plan.store, record.base, stored)
+    config, chosen = _with_defaults(config, plan.tokenizer, plan.store, record.base, stored)
     record = record.model_copy(update={"config": config, "chosen": chosen, "code": code_identity(config)})
     if stored:
         theirs, ours = (
@@ -147,14 +156,14 @@ def find_trunk(config: RunConfig) -> RunFolder | None:
     return found[0] if found else None
 
 
-def _settle(
+def _with_defaults(
     config: RunConfig,
     tokenizer: Tokenizer,
     store: TokenStore,
     base: Base | None,
     stored: RunRecord | None = None,
 ) -> tuple[RunConfig, tuple[str, ...]]:
-    """The settings that depend on the tokens. A `stored` run keeps those that were chosen when it began."""
+    """Fill in the defaults that depend on the tokens. A `stored` run keeps those that it began with."""
 
     def epoch_steps(config: RunConfig) -> float:
         drawn = [share for share in _mixture(config, store).shares(EPOCH_SAMPLE) if share.share]
@@ -162,7 +171,7 @@ def _settle(
 
     sources = store.train.values()
     has_new_tokens = bool(base and tokenizer.vocab_size > (base.tokenizer_size or base.model.vocab_dim))
-    material = Material(
+    stats = DatasetStats(
         tokens=sum(len(each.tokens) for each in sources),
         epoch_steps=epoch_steps,
         longest_chat=_longest_chat(store, config.data.drop_long_chats),
@@ -170,19 +179,17 @@ def _settle(
         has_new_tokens=has_new_tokens,
         starts_as_base=not has_new_tokens and computes_as_base(config.model, base),
     )
-    if stored and stored.test_texts is None:  # the first format had the same defaults with a base as without
-        return with_steps(config, material), ()
     kept = values_of(stored.config, stored.chosen) if stored else trunk_choices(config)
-    config, chosen = settle(config, material, kept)
-    if config.adapt.fit_tokens and not material.has_new_tokens:
+    config, chosen = fill_defaults(config, stats, kept)
+    if config.adapt.fit_tokens and not stats.has_new_tokens:
         raise UserError("adapt.fit_tokens is for the rows of an extended tokenizer. Leave it out.")
-    if config.replay.share and material.has_pairs:
-        raise UserError("DPO stays close to its base by itself. Leave [replay] out.")
+    if config.replay.share and stats.has_pairs:
+        raise UserError("Replayed text cannot share a batch with preference pairs. Leave [replay] out.")
     return config, chosen
 
 
 def _longest_chat(store: TokenStore, may_drop: bool) -> int:
-    """That a row must hold, held out or not. A pair shares a row."""
+    """The tokens of the longest chat or pair that a sequence must hold, held out or not."""
     lengths = [
         each.lengths.reshape(-1, 2).sum(axis=1) if each.paired else each.lengths
         for each in (*store.train.values(), *store.validation.values())
@@ -192,7 +199,7 @@ def _longest_chat(store: TokenStore, may_drop: bool) -> int:
 
 
 def _text_settings(config: RunConfig) -> dict[str, Any]:
-    """Those that are known without the store, and that decide it."""
+    """The settings that decide the store."""
     identity = settings_identity(config)
     return {key: identity[key] for key in identity if key.startswith(("prepare.", "tokenizer.", "chat."))}
 
@@ -211,12 +218,6 @@ def _kind_of_records(store: TokenStore) -> Literal["text", "prompts", "chats", "
     if all(documents.scored is None for documents in store.train.values()):
         return "text"
     return "chats" if store.has_chats else "prompts"
-
-
-def _has_only_templated_chats(config: RunConfig, tokenizer: Tokenizer, store: TokenStore) -> bool:
-    """Raw text is trained after a start token. Chats have their template, and leave the base's habit."""
-    has_only_chats = all(documents.scored is not None for documents in store.train.values())
-    return has_only_chats and bool(tokenizer.chat_template) and config.prepare.chat_template
 
 
 def _extended_by(tokenizer: Tokenizer, base: LanguageModel | None) -> Tokenizer | None:

@@ -5,6 +5,8 @@ import math
 from typing import Any
 
 from jaxlm.adapt.defaults import SHOWN_SETTINGS, values_of
+from jaxlm.data.mixture import Mixture
+from jaxlm.data.sources import single_pass
 from jaxlm.run.logs import Logs
 from jaxlm.run.plan import Plan
 from jaxlm.run.resolve import fresh_parameters
@@ -13,7 +15,8 @@ from jaxlm.train import Trainer
 from jaxlm.train.meter import Log
 
 
-def summarise_plan(plan: Plan, trainer: Trainer) -> dict[str, Any]:
+def summarise_plan(plan: Plan, trainer: Trainer, mixture: Mixture) -> dict[str, Any]:
+    """The part of the result that is known before training. The `mixture` includes replay."""
     report, base = plan.store.report, plan.record.base
     return {
         "parameters": trainer.parameters,
@@ -24,20 +27,22 @@ def summarise_plan(plan: Plan, trainer: Trainer) -> dict[str, Any]:
             key: report[key] for key in ("documents_read", "documents_kept", "dropped", "warnings")
         }
         | {"test_text": report.get("test_text")},
-        "sources": [dataclasses.asdict(share) for share in plan.mixture.shares(plan.config.train.steps)],
+        "sources": [dataclasses.asdict(share) for share in mixture.shares(plan.config.train.steps)],
         "settings": values_of(plan.config, SHOWN_SETTINGS) | {"data.length": plan.config.row_length}
         if base
         else None,
-        "real_token_share": plan.mixture.real_token_share(),
+        "real_token_share": mixture.real_token_share(),
     }
 
 
 def with_bits_per_byte(log: Log, plan: Plan) -> Log:
-    """Each validation of raw text also per byte, so that curves compare across tokenizers."""
+    """A log that adds bits per byte to each validation of raw text, so that curves compare across tokenizers."""
     size = sum(each.text_bytes for each in plan.store.validation.values())
-    if plan.record.records != "text" or plan.config.train.loss or not size:
+    if plan.record.records != "text" or not (plan.objective.validates_likelihood and size):
         return log
-    labels = sum(float(batch.weights.sum()) for batch in plan.validation(plan.config.train.batch_size))
+    config = plan.config
+    batches = single_pass(plan.store.validation, config.data, config.row_length, config.train.batch_size)
+    labels = sum(float(batch.weights.sum()) for batch in batches)
 
     def write(line: dict[str, Any]) -> None:
         loss = line.get("val_loss")
@@ -47,7 +52,7 @@ def with_bits_per_byte(log: Log, plan: Plan) -> Log:
 
 
 def require_whole_logs(logs: Logs, step: int, result: dict[str, Any] | None) -> None:
-    """Those of a run that has been trained to `step`. They must add up to its result, if it has one."""
+    """Refuse the logs of a run that was trained to `step`, if they do not reach it or add up to its result."""
     lines = logs.read()
     with as_damage(logs):
         ends = {key for line in lines if line["step"] == step for key in line} >= {"val_loss", "seconds"}
@@ -59,14 +64,16 @@ def require_whole_logs(logs: Logs, step: int, result: dict[str, Any] | None) -> 
             )
 
 
-def summarise_training(logs: Logs, first_step: int) -> dict[str, Any]:
+def summarise_training(logs: Logs, first_step: int, shipped_step: int) -> dict[str, Any]:
+    """The totals of the logs."""
     lines = logs.read()
     validations, steps, starts = (
         [line for line in lines if key in line] for key in ("val_loss", "seconds", "computed_on")
     )
     losses = {line["step"]: line["val_loss"] for line in validations}
-    measured = [step for step, loss in losses.items() if step != first_step and loss is not None]
-    best = min(measured, key=losses.__getitem__, default=None)
+    ranked = {line["step"]: line.get("selection_loss", line["val_loss"]) for line in validations}
+    measured = [step for step, loss in ranked.items() if step != first_step and loss is not None]
+    best = min(measured, key=ranked.__getitem__, default=None)
 
     def total(key: str) -> float:
         return sum(line[key] for line in steps)
@@ -78,7 +85,8 @@ def summarise_training(logs: Logs, first_step: int) -> dict[str, Any]:
     with as_damage(logs):
         return {
             "step": validations[-1]["step"],
-            "val_loss": validations[-1]["val_loss"],
+            "shipped_step": shipped_step,
+            "val_loss": losses[shipped_step],
             "first_val_loss": losses.get(first_step),
             "best_step": best,
             "best_val_loss": losses.get(best),

@@ -19,7 +19,31 @@ def _run_1(record: Record) -> Record:
     }
     contents = {key: record["contents"][phrase] for key, phrase in phrases.items()}
     contents["store"] = record["store"] if record["config"]["store"] else None
-    return record | {"contents": contents, "test_texts": None, "code": None}
+    record = record | {"contents": contents, "test_texts": None, "code": None}
+    if not record["config"]["base"]:
+        return record
+    # It had the same defaults with a base as without, so none of the later ones applies.
+    sections = {
+        "train": "steps batch_size micro_batch_size validate_every",
+        "data": "length",
+        "replay": "share divergence",
+        "adapt": "fit_tokens",
+        "optimizer": "learning_rate warmup_steps schedule decay_fraction final_fraction weight_decay beta1 "
+        "beta2 interpolation",
+    }
+    return record | {"chosen": [f"{name}.{key}" for name, keys in sections.items() for key in keys.split()]}
+
+
+def _run_2(record: Record) -> Record:
+    """It ships its last step. A loss of the user's had no KL penalty, and the card names no lineage."""
+    config, card = record["config"], dict(record.get("card", {}))
+    unchanged = ["train.early_stopping", *["replay.divergence"] * bool(config["train"]["loss"])]
+    if config["base"]:
+        folder = config["base"].partition("/checkpoints/")[0].rstrip("/").rpartition("/")[2]
+        parent = config["base"] if config["base"] == card.get("base") else folder
+        card["lineage"] = [{"name": name} for name in dict.fromkeys([card.get("base"), parent]) if name]
+    method = "DPO" if record.get("records") == "pairs" else "next-token prediction"
+    return record | {"chosen": [*record.get("chosen", ()), *unchanged], "card": card, "method": method}
 
 
 def _checkpoint_1(record: Record) -> Record:
@@ -54,6 +78,7 @@ def _study_1(record: Record) -> Record:
 
 MIGRATIONS: dict[tuple[str, int], Callable[[Record], Record]] = {
     ("run", 1): _run_1,
+    ("run", 2): _run_2,
     ("checkpoint", 1): _checkpoint_1,
     ("checkpoint", 2): _checkpoint_2,
     ("checkpoint", 3): _checkpoint_3,

@@ -1,4 +1,4 @@
-"""The optimiser and the pure step. The loop and checkpoints are imported by name, as they bring in Orbax."""
+"""Training with any objective: the optimiser, the pure step, the one loop, checkpoints and hosts."""
 
 from jaxlm.train.config import AdaptConfig, OptimizerConfig, TrainConfig
 from jaxlm.train.optimizer import make_optimizer, make_schedule

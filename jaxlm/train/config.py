@@ -1,3 +1,5 @@
+"""The settings of training: the optimiser, the loop, replay, and which parameters learn."""
+
 from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -50,13 +52,13 @@ class TrainConfig(Config):
     steps: PositiveInt = 1000
     """Optimiser steps. With a base and no budget at all, one epoch."""
     tokens: PositiveInt | None = None
-    """In place of `steps`: all that the model reads, with replay and the fitting of new rows."""
+    """In place of `steps`: all that the model reads, with replay and the fitting of new tokens."""
     epochs: PositiveFloat | None = None
     """In place of `steps`: passes over the training text."""
     batch_size: PositiveInt = 16
-    """Rows in one step, over all devices."""
+    """Sequences in one step, over all devices."""
     micro_batch_size: PositiveInt | Literal["auto"] | None = None
-    """Rows in memory at once, over all devices; `auto` takes as many as fit. Gradients are accumulated."""
+    """Sequences in memory at once, over all devices; `auto` takes as many as fit. Gradients accumulate."""
     seed: int = Field(default=0, ge=0, lt=2**32)
     """Of the first weights, the order of the data and dropout."""
     loss: str | None = None
@@ -67,12 +69,18 @@ class TrainConfig(Config):
     """Steps between measurements of the validation loss."""
     checkpoint_every: PositiveInt = 250
     """Steps between checkpoints. A new best validation loss is saved too."""
+    min_checkpoint_seconds: NonNegativeFloat = 0.0
+    """Skip such a checkpoint if one was saved this recently. 30 with a base and no `checkpoint_every`."""
+    early_stopping: bool = False
+    """Ship the best step, and stop once the model has overfit. If unset, on for more than 1.5 epochs."""
     keep_last: PositiveInt = 2
     """How many of the latest checkpoints stay, beside the best."""
     keep_every: PositiveInt | None = None
     """Also save every step that is a multiple of this, and keep it for good, to branch from."""
     trackers: Names = ()
     """`module:object` of your own `jaxlm.Tracker` classes, which get each line of metrics."""
+    deterministic: bool = False
+    """Repeat bit for bit on a GPU, at some cost in speed. A CPU always does."""
     profile: bool = False
     """Capture a profile of a few steps, soon after the start."""
     peak_tflops: PositiveFloat | None = None
@@ -93,7 +101,7 @@ class ReplayConfig(Config):
     files: Names = ()
     """Text to replay, read like the corpus. If empty, the base writes it."""
     divergence: NonNegativeFloat = 0.0
-    """Weight of a divergence from the base on its samples; 0 is the plain loss. 4 if unset for raw text."""
+    """Weight of a KL penalty to the base on its samples; 0 is the plain loss. 4 if unset for raw text."""
 
 
 class AdaptConfig(LoraConfig):

@@ -1,4 +1,4 @@
-"""The other heads on text: embeddings, and a classifier that learns from labelled texts."""
+"""Text embeddings and text classification, on top of a language model."""
 
 import functools
 import math
@@ -16,17 +16,18 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from jaxlm.config import Config, Trust, require_trust
-from jaxlm.data import bucket
+from jaxlm.data import bucket, pad
 from jaxlm.errors import UserError
 from jaxlm.model import LanguageModel, ModelConfig, heads
-from jaxlm.model.lora import add_adapters, merge_adapters
-from jaxlm.progress import track
+from jaxlm.model.lora import merge_adapters
+from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.storage import Damaged, atomic, read_record, write_record
 from jaxlm.tokenizers import load_tokenizer
 from jaxlm.train.config import AdaptConfig, OptimizerConfig, TrainConfig
-from jaxlm.train.freezing import frozen_names
-from jaxlm.train.optimizer import make_optimizer
-from jaxlm.train.step import init_state, train_step
+from jaxlm.train.loop import Feed, train
+from jaxlm.train.objective import Objective
+from jaxlm.train.step import LossResult
+from jaxlm.train.trainer import Trainer
 
 VERSION = 1
 TOKENS_PER_BATCH = 2048
@@ -53,6 +54,8 @@ class _Record(Config):
 
 @dataclass(frozen=True, eq=False)
 class Classifier:
+    """A language model with a linear head over its mean hidden state."""
+
     model: LanguageModel
     classes: tuple[str, ...]
     length: int
@@ -112,30 +115,31 @@ def train_classifier(
             f"There are {len(texts):,} texts, {len(labels):,} labels and {len(classes):,} class(es). "
             "Give each text one label, from two classes or more."
         )
-    TrainConfig.parse({"steps": steps, "batch_size": batch_size, "seed": seed})
-    schedule = OptimizerConfig.parse({"learning_rate": learning_rate, "warmup_steps": steps // 10})
-    config, optimizer, adapt = model.config, make_optimizer(schedule, steps), adapt or AdaptConfig()
-    rows, length = _encode(model, texts, length)
-    body = add_adapters(model.params, adapt, jax.random.key(seed))
-    params = heads.add_classifier(config, body, len(classes))
+    config = TrainConfig.parse({"steps": steps, "batch_size": batch_size, "seed": seed})
+    optimizer = OptimizerConfig.parse({"learning_rate": learning_rate, "warmup_steps": steps // 10})
+    adapt = adapt or AdaptConfig()
     if adapt.freeze or adapt.lora_rank:
         adapt = adapt.model_copy(update={"unfreeze": (*(adapt.unfreeze or ()), "classifier")})
-    frozen = frozen_names(params, adapt)
-
-    def loss(params: Any, batch: Any, key: Any) -> Any:
-        return heads.classification_loss(config, merge_adapters(params, adapt), batch, key)
-
-    step = jax.jit(functools.partial(train_step, loss, optimizer, seed=seed, frozen=frozen), donate_argnums=0)
-    state, random = init_state(params, optimizer, frozen), np.random.default_rng(seed)
-    epochs, longest = math.ceil(steps * batch_size / len(rows)), max(map(len, rows))
+    rows, length = _encode(model, texts, length)
+    random, longest = np.random.default_rng(seed), max(map(len, rows))
+    epochs = math.ceil(steps * batch_size / len(rows))
     order = np.concatenate([random.permutation(len(rows)) for _ in range(epochs)])
-    for chosen in track(order[: steps * batch_size].reshape(steps, -1), "Training the classifier", steps):
-        tokens, real = _padded([rows[row] for row in chosen], longest)
-        state, _ = step(state, heads.LabelledBatch(tokens, real, targets[chosen]))
-    if state.diverged:
-        raise UserError("The loss is not finite. Try a lower learning_rate.")
+
+    def read(step: int, *_: object) -> heads.LabelledBatch:
+        chosen = order[step * batch_size :][:batch_size]
+        return heads.LabelledBatch(*_padded([rows[row] for row in chosen], longest), targets[chosen])
+
+    params = heads.add_classifier(model.config, model.params, len(classes))
+    mesh, shapes = make_mesh(MeshConfig(), jax.local_devices()[:1]), jax.eval_shape(lambda: params)
+    trainer = Trainer(model.config, optimizer, config, mesh, adapt, _Classification(), shapes)
+    state = train(trainer, trainer.init(params), Feed(read), title="Training the classifier")
     trained = replace(model, params=merge_adapters(state.params, adapt))
     return Classifier(trained, tuple(classes.tolist()), length)
+
+
+class _Classification(Objective):
+    def loss(self, config: ModelConfig, params: Any, frozen: Any, batch: Any, key: Any) -> LossResult:
+        return heads.classification_loss(config, params, batch, key)
 
 
 def _encode(model: LanguageModel, texts: Sequence[str], length: int | None) -> tuple[list[list[int]], int]:
@@ -166,7 +170,5 @@ def _for_each_text(
 def _padded(
     rows: Sequence[Sequence[int]], width: int
 ) -> tuple[Int[np.ndarray, "batch time"], Bool[np.ndarray, "batch time"]]:
-    real = np.arange(width) < np.array([len(row) for row in rows])[:, None]
-    tokens = np.zeros(real.shape, np.int32)
-    tokens[real] = np.concatenate(rows)
-    return tokens, real
+    batch = pad(rows, width)
+    return batch.inputs, batch.segment_ids != 0

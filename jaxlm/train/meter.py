@@ -1,4 +1,4 @@
-"""Steps to lines of metrics. Each is read a step late, so that the device always has the next one queued."""
+"""Training metrics and throughput. A step is read one step late, so that the device always has work queued."""
 
 import math
 import time
@@ -22,14 +22,13 @@ class _Step(NamedTuple):
     rows: int
     length: int
     metrics: StepMetrics
-    learning_rate: Any
 
 
 class Meter:
-    """Its clock counts steps alone: it stands still while `paused`."""
+    """Turns steps into lines of the log. Its clock counts steps alone, and stands still while `paused`."""
 
     def __init__(self, trainer: Trainer, log: Log) -> None:
-        self._trainer, self._log, self._rate = trainer, log, jax.jit(trainer.schedule)
+        self._trainer, self._log = trainer, log
         self._running: _Step | None = None
         self._finished: list[_Step] = []
         self._since, self._compile_seconds = time.perf_counter(), 0.0
@@ -38,7 +37,7 @@ class Meter:
 
     def add(self, step: int, shape: tuple[int, ...], metrics: StepMetrics) -> None:
         """Take a step that has just been queued, and wait for the one before it."""
-        queued = _Step(step, shape[0], shape[1], metrics, self._rate(step - 1))
+        queued = _Step(step, shape[0], shape[1], metrics)
         self._wait()
         self._running = queued
 
@@ -56,7 +55,6 @@ class Meter:
         with self.paused():
             started = time.perf_counter()
             yield
-            self._rate(0)
             self._compile_seconds += time.perf_counter() - started
 
     def _wait(self) -> None:
@@ -64,7 +62,7 @@ class Meter:
             return
         step, self._running = jax.device_get(self._running), None
         if not math.isfinite(step.metrics.loss_sum + step.metrics.gradient_norm):
-            raise not_finite("The loss or its gradient", step.number)
+            raise Diverged("The loss or its gradient", step.number)
         self._finished.append(step)
         if step.number % self._trainer.config.log_every == 0:
             self._write_line()
@@ -80,7 +78,7 @@ class Meter:
             "loss": self.loss,
             "targets": targets,
             "gradient_norm": norms / len(steps),
-            "learning_rate": float(steps[-1].learning_rate),
+            "learning_rate": float(self._trainer.rates[steps[-1].number - 1]),
             "seconds": seconds,
             "compile_seconds": self._compile_seconds,
             "tokens_per_second": sum(step.rows * step.length for step in steps) / seconds,
@@ -88,7 +86,7 @@ class Meter:
             "peak_memory_bytes": peak_memory_bytes(),
         }
         for name in steps[0].metrics.sums:
-            if name in (*line, "time", "val_loss", "computed_on"):
+            if name in (*line, "time", "count", "val_loss", "selection_loss", "computed_on"):
                 raise UserError(f"The logs have their own {name}. Give your metric another name.")
             mean = math.fsum(step.metrics.sums[name] for step in steps) / targets if targets else math.nan
             line[name] = mean if math.isfinite(mean) else None
@@ -96,8 +94,11 @@ class Meter:
         self._finished, self._since, self._compile_seconds, self._said_once = [], now, 0.0, {}
 
 
-def not_finite(what: str, step: int) -> UserError:
-    return UserError(
-        f"{what} is not finite at step {step}. The last checkpoint is intact. "
-        "Try a lower optimizer.learning_rate, in a new folder."
-    )
+class Diverged(UserError):
+    """Training has reached a value that is not finite."""
+
+    def __init__(self, what: str, step: int) -> None:
+        super().__init__(
+            f"{what} is not finite at step {step}. The last checkpoint is intact. "
+            "Try a lower optimizer.learning_rate, in a new folder."
+        )

@@ -1,33 +1,47 @@
 """Optimisers and learning-rate schedules."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import Float
 
 from jaxlm.config import import_object, is_user_code
+from jaxlm.model.params import Params
 from jaxlm.train.config import OptimizerConfig
 
+SCHEDULE_KEYS = {"learning_rate", "schedule", "warmup_steps", "decay_fraction", "final_fraction"}
 MUON_OWNS = ("kernel", "lora_a", "lora_b")
 
 
-def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
-    peak, warmup = config.peak_rate, config.warmup_steps
-    rise = optax.linear_schedule(peak / (warmup + 1), peak, warmup)  # from above 0, so that no step is wasted
+def learning_rates(config: OptimizerConfig, steps: int, count: int) -> Float[np.ndarray, " count"]:
+    """The rates of the first `count` steps of a run of `steps`: a linear warm-up, and then the decay."""
+    step, warmup = np.arange(count), config.warmup_steps
     remaining = max(1, steps - warmup)
     if config.schedule == "cosine":
-        fall = optax.cosine_decay_schedule(peak, remaining, config.final_fraction)
+        left = (1 + np.cos(np.pi * np.minimum((step - warmup) / remaining, 1))) / 2
     else:
         decay = min(remaining, max(1, round(config.decay_fraction * steps)))
-        fall = optax.linear_schedule(peak, peak * config.final_fraction, decay, remaining - decay)
-    return optax.join_schedules([rise, fall], [warmup])
+        left = np.clip((warmup + remaining - step) / decay, 0, 1)
+    rise = (step + 1) / (warmup + 1)  # from above 0, so that no step is wasted
+    fall = config.final_fraction + (1 - config.final_fraction) * left
+    return (config.peak_rate * np.where(step < warmup, rise, fall)).astype(np.float32)
+
+
+def make_schedule(config: OptimizerConfig, steps: int) -> optax.Schedule:
+    """`learning_rates`, as an Optax schedule."""
+    rates = learning_rates(config, steps, max(steps, config.warmup_steps) + 2)
+    return lambda step: jnp.take(rates, step, mode="clip")
 
 
 def make_optimizer(
     config: OptimizerConfig, steps: int, schedule: optax.Schedule | None = None
 ) -> optax.GradientTransformation:
-    """A `schedule` stands in for the config's."""
+    """Clipping, the optimiser and any interpolation. A `schedule` replaces the config's."""
     build = (
         import_object(config.name)
         if is_user_code(config.name)
@@ -39,13 +53,15 @@ def make_optimizer(
 
 
 class Drift(NamedTuple):
+    """The state of `interpolate`."""
+
     step: jax.Array
     change: optax.Updates
     """How far each parameter has moved from its first value."""
 
 
 def interpolate(share: float, steps: int) -> optax.GradientTransformation:
-    """The last step lands `share` of the way from the first weights to the trained ones (arXiv 2109.01903).
+    """WiSE-FT (arXiv 2109.01903): the last step lands `share` of the way from the first weights to the trained.
 
     The trained loss is at a minimum, so it rises little. What was forgotten falls with the share's square.
     """
@@ -60,7 +76,15 @@ def interpolate(share: float, steps: int) -> optax.GradientTransformation:
     )
 
 
+@functools.partial(jax.jit, static_argnums=2)
+def interpolated(params: Params, state: Any, share: float) -> Params:
+    """The weights that `interpolate` would give if the run ended here. `state` is the whole optimiser's."""
+    flat, changes = flatten_dict(params), flatten_dict(state[-1].change)
+    return unflatten_dict(flat | {path: flat[path] - (1 - share) * each for path, each in changes.items()})
+
+
 def adamw(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
+    """AdamW, which decays matrices and embeddings, and not norms and biases."""
     return optax.adamw(
         schedule,
         config.beta1,

@@ -7,17 +7,18 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from jaxlm.data import Batch
 from jaxlm.errors import UserError
 from jaxlm.model import Params
 from jaxlm.model.params import overlay, without
 
 Scalar = Float[Array, ""]
 Metrics = dict[str, Scalar]
-Loss = Callable[[Params, Batch, PRNGKeyArray | None], tuple[Scalar, Scalar] | tuple[Scalar, Scalar, Metrics]]
-"""Returns a sum, a count, and perhaps named sums to log. The key is for dropout, and None in evaluation."""
+LossResult = tuple[Scalar, Scalar] | tuple[Scalar, Scalar, Metrics]
+"""A sum, a count to divide it by, and perhaps named sums to log."""
+Loss = Callable[[Params, Any, PRNGKeyArray | None], LossResult]
+"""From the weights, a batch and the key for dropout, which is None in validation."""
 
 
 class TrainState(NamedTuple):
@@ -39,7 +40,7 @@ class StepMetrics(NamedTuple):
 def init_state(
     params: Params, optimizer: optax.GradientTransformation, frozen: frozenset[str] = frozenset()
 ) -> TrainState:
-    """Master weights are float32, since bfloat16 would round small updates away."""
+    """The state before the first step. Master weights are float32, as bfloat16 would lose small updates."""
     params = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.float32), params)
     return TrainState(
         jnp.zeros((), jnp.int32), params, optimizer.init(without(params, frozen)), jnp.zeros((), bool)
@@ -47,9 +48,9 @@ def init_state(
 
 
 def measure(
-    loss: Loss, params: Params, batch: Batch, key: PRNGKeyArray | None
+    loss: Loss, params: Params, batch: PyTree, key: PRNGKeyArray | None
 ) -> tuple[Scalar, tuple[Scalar, Metrics]]:
-    """Either form of a loss's result in one: the sum, and then the count and the metrics."""
+    """Call a loss, and give its result as `jax.grad` wants it: the sum, and then the count and the metrics."""
     total, count, *rest = loss(params, batch, key)
     given: dict[str, Any] = dict(*rest)
     metrics = {name: jnp.asarray(value, jnp.float32) for name, value in given.items()}
@@ -59,7 +60,7 @@ def measure(
 
 
 def gradients(
-    loss: Loss, params: Params, batch: Batch, key: PRNGKeyArray, micro_batches: int = 1
+    loss: Loss, params: Params, batch: PyTree, key: PRNGKeyArray, micro_batches: int = 1
 ) -> tuple[Params, Scalar, Scalar, Metrics]:
     """The mean loss's gradient, and the summed loss, count and metrics. It divides once, at the end."""
     differentiate = jax.value_and_grad(functools.partial(measure, loss), has_aux=True)
@@ -67,7 +68,7 @@ def gradients(
         (total, (count, metrics)), summed = differentiate(params, batch, key)
     else:
 
-        def add(summed: Params, part: tuple[Batch, PRNGKeyArray]) -> tuple[Params, Any]:
+        def add(summed: Params, part: tuple[PyTree, PRNGKeyArray]) -> tuple[Params, Any]:
             measured, gradient = differentiate(params, *part)
             return optax.tree.add(summed, gradient), measured
 
@@ -85,14 +86,14 @@ def train_step(
     loss: Loss,
     optimizer: optax.GradientTransformation,
     state: TrainState,
-    batch: Batch,
-    seed: int = 0,
+    batch: PyTree,
+    seed: int | Array = 0,
     micro_batches: int = 1,
     frozen: frozenset[str] = frozenset(),
 ) -> tuple[TrainState, StepMetrics]:
-    """A step with no target, or with anything non-finite, keeps the old weights and optimiser state."""
+    """One update of the weights. A batch with no target, or anything non-finite, changes nothing."""
 
-    def loss_of_trainable(params: Params, batch: Batch, key: PRNGKeyArray | None) -> Any:
+    def loss_of_trainable(params: Params, batch: PyTree, key: PRNGKeyArray | None) -> Any:
         return loss(overlay(state.params, params), batch, key)
 
     key, trainable = jax.random.fold_in(jax.random.key(seed), state.step), without(state.params, frozen)

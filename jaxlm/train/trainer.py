@@ -1,82 +1,89 @@
-"""The pure step, compiled for a mesh."""
+"""The training step and the validation loss, compiled for a mesh."""
 
-import copy
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
-from jaxlm.config import import_object
-from jaxlm.data import Batch
+from jaxlm.config import is_user_code
+from jaxlm.data import Batch, bucket
 from jaxlm.errors import UserError
+from jaxlm.kernels.compiler import compiler_options
 from jaxlm.kernels.products import full_precision
-from jaxlm.model import ModelConfig, Params, inherit_params, init_params, loss_and_metrics
+from jaxlm.model import ModelConfig, Params, inherit_params, init_params, parameter_shapes
+from jaxlm.model.kernel_choice import for_batch
 from jaxlm.model.lora import add_adapters, attach_adapters, merge_adapters
 from jaxlm.model.params import without
 from jaxlm.model.sharding import AnyMesh, devices_along, parameter_shardings, sharding
 from jaxlm.train.config import AdaptConfig, OptimizerConfig, TrainConfig
 from jaxlm.train.freezing import frozen_names, narrow_frozen
-from jaxlm.train.optimizer import make_optimizer, make_schedule
-from jaxlm.train.step import StepMetrics, TrainState, init_state, measure, train_step
+from jaxlm.train.objective import Objective
+from jaxlm.train.optimizer import SCHEDULE_KEYS, learning_rates, make_optimizer
+from jaxlm.train.step import LossResult, StepMetrics, TrainState, init_state, measure, train_step
 from jaxlm.train.throughput import peak_tflops
 
+SHORTEST_TABLE = 2**14
+"""Learning rates are padded, so that runs of different lengths have one shape."""
 
+
+class _LanguageModelling(Objective):
+    reads_kernels = False
+
+
+@dataclass(frozen=True, eq=False)
 class Trainer:
-    """`step(state, batch)` donates its state: use the one that it returns."""
+    """An objective, a model and an optimiser on a mesh. It holds no weights."""
 
-    def __init__(
-        self,
-        model: ModelConfig,
-        optimizer: OptimizerConfig,
-        config: TrainConfig,
-        mesh: AnyMesh,
-        adapt: AdaptConfig | None = None,
-        objective: Callable[..., Any] | None = None,
-    ) -> None:
-        """An `objective` stands in for the config's loss."""
-        self.model, self.config, self.mesh, self.adapt = model, config, mesh, adapt or AdaptConfig()
-        self.micro_batch_size = micro_batch_size(config, mesh)
-        self.optimizer_config, self.schedule = optimizer, make_schedule(optimizer, config.steps)
-        self.optimizer = make_optimizer(optimizer, config.steps)
-        self.frozen = frozen_names(jax.eval_shape(self._first_params), self.adapt)
-        shapes = jax.eval_shape(self._first_state)
-        self.shardings = parameter_shardings(mesh, shapes, model)
-        self.abstract_state: TrainState = jax.tree.map(
-            lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=place),
-            shapes,
-            self.shardings,
-        )
+    model: ModelConfig
+    optimizer_config: OptimizerConfig
+    config: TrainConfig
+    mesh: AnyMesh
+    adapt: AdaptConfig = dataclasses.field(default_factory=AdaptConfig)
+    objective: Objective = dataclasses.field(default_factory=_LanguageModelling)
+    shapes: Params | None = None
+    """Of the parameters, if they are not the model's own."""
 
-        self._objective = objective or (import_object(config.loss) if config.loss else loss_and_metrics)
-        self._rows = sharding(mesh, "batch")
-        self._jit()
+    def __post_init__(self) -> None:
+        micro_batch_size(self.config, self.mesh)
 
-    def settled(self, kernel: str, products: str, micro_batch_size: int) -> "Trainer":
-        """Another trainer, which computes the same in these ways. `tuning.tune` chooses them."""
-        other = copy.copy(self)
-        other.model = self.model.model_copy(update={"kernel": kernel, "products": products})
-        other.micro_batch_size = micro_batch_size
-        other._jit()
-        return other
+    def with_settings(self, **train: Any) -> "Trainer":
+        """The same trainer with other values in its `TrainConfig`."""
+        return dataclasses.replace(self, config=self.config.model_copy(update=train))
 
-    def _jit(self) -> None:
-        everywhere = sharding(self.mesh)
-        self.step = jax.jit(
-            self._step,
-            in_shardings=(self.shardings, self._rows),
-            out_shardings=(self.shardings, everywhere),
-            donate_argnums=0,
-        )
-        self._evaluate = jax.jit(
-            functools.partial(measure, self._loss, key=None),
-            in_shardings=(self.shardings.params, self._rows),
-            out_shardings=everywhere,
-        )
+    @property
+    def micro_batch_size(self) -> int:
+        return micro_batch_size(self.config, self.mesh)
+
+    @functools.cached_property
+    def rates(self) -> Float[np.ndarray, " step"]:
+        """The learning rate of each step."""
+        steps = self.config.steps
+        return learning_rates(self.optimizer_config, steps, bucket(steps + 1, SHORTEST_TABLE))
+
+    @functools.cached_property
+    def frozen(self) -> frozenset[str]:
+        """The paths of the parameters that do not learn."""
+        adapted = jax.eval_shape(lambda tree: add_adapters(tree, self.adapt, jax.random.key(0)), self._shapes)
+        return frozen_names(adapted, self.adapt)
+
+    @functools.cached_property
+    def abstract_state(self) -> TrainState:
+        """The state's shapes, dtypes and shardings."""
+        shapes = jax.eval_shape(self._first_state, self._shapes, np.uint32(0))
+        places = parameter_shardings(self.mesh, shapes, self.model)
+        return jax.tree.map(lambda leaf, place: leaf.update(sharding=place), shapes, places)
+
+    @property
+    def shardings(self) -> TrainState:
+        return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
 
     @property
     def parameters(self) -> int:
@@ -95,88 +102,193 @@ class Trainer:
             "mesh": dict(self.mesh.shape),
             "dtype": self.model.compute_dtype.name,
             "kernel": self.model.kernel,
-            "products": self.model.products,
+            "layer_loop": self.model.layer_loop,
             "micro_batch_size": self.micro_batch_size,
         }
 
     @functools.cached_property
     def peak_flops(self) -> float | None:
-        """Of the whole mesh, if it is known."""
+        """The whole mesh's peak operations per second, if that is known."""
         known = peak_tflops(jax.devices()[0].device_kind)
         each = self.config.peak_tflops or (known if self.model.compute_dtype == jnp.bfloat16 else None)
         return each and each * 1e12 * self.mesh.size
 
     def init(self, params: Params | None = None) -> TrainState:
-        """A state that is sharded from birth, with random weights wherever none are given."""
-        return jax.jit(self._first_state, out_shardings=self.shardings)(params)
+        """The first state, sharded as it is made, with random weights wherever none are given."""
+        return self._init(params, np.uint32(self.config.seed))
 
-    def place(self, read_part: Callable[[int, int], Batch]) -> Batch:
-        """A batch on the devices, from `read_part(part, parts)`. A host reads only its devices' parts."""
-        parts = devices_along(self.mesh, "batch")
-        held = self._rows.addressable_devices_indices_map((parts,))
-        part_of = {device: index[0].start or 0 for device, index in held.items() if index}
-        read = {part: read_part(part, parts) for part in set(part_of.values())}
+    def place(self, read_part: Callable[[int, int], PyTree]) -> PyTree:
+        """Put a batch on the devices, from `read_part(part, parts)`."""
+        return place_batch(self.mesh, read_part)
 
-        def unite(*pieces: np.ndarray) -> jax.Array:
-            shape = (parts * len(pieces[0]), *pieces[0].shape[1:])
-            shards = jax.device_put(list(pieces), list(part_of))
-            return jax.make_array_from_single_device_arrays(shape, self._rows, shards)
+    def step(self, state: TrainState, batch: PyTree, frozen: PyTree = None) -> tuple[TrainState, StepMetrics]:
+        """One update. It donates `state`, so go on with the one that it returns."""
+        return self._step(self._program_for(batch), state, batch, frozen, *self._schedule)
 
-        return jax.tree.map(unite, *(read[part] for part in part_of.values()))
+    def lower(self, batch: PyTree, frozen: PyTree = None, platform: str | None = None) -> jax.stages.Lowered:
+        """The step for batches like this one. Once that is compiled, `step` need not compile."""
+        arguments = self._program_for(batch), self.abstract_state, batch, frozen, *self._schedule
+        return self._step.trace(*arguments).lower(lowering_platforms=platform and (platform,))
 
-    def validate(self, params: Params, batches: Iterable[Batch]) -> dict[str, float | None]:
-        """`val_loss`, and `val_NAME` for each metric. Every host gives the same whole batches."""
+    def validate(self, params: Params, batches: Iterable[PyTree], frozen: PyTree = None) -> dict[str, float]:
+        """The mean `loss` without dropout, and each metric's mean. Every host gives the same whole batches."""
+        program = self._program_for(None)
         placed = (self.place(functools.partial(batch_part, batch)) for batch in batches)
-        results = jax.device_get([self._evaluate(params, batch) for batch in placed])
-        if not (targets := math.fsum(count for _, (count, _) in results)):
-            return {"val_loss": None}
+        results = jax.device_get([self._evaluate(program, params, batch, frozen) for batch in placed])
+        targets = math.fsum(count for _, (count, _) in results)
         sums = [metrics | {"loss": total} for total, (_, metrics) in results]
-        return {f"val_{name}": math.fsum(each[name] for each in sums) / targets for name in sums[0]}
+        return {name: math.fsum(each[name] for each in sums) / targets for name in sums[0]} if targets else {}
 
-    def mean_loss(self, params: Params, batches: Iterable[Batch]) -> float | None:
-        """None if nothing is scored."""
-        return self.validate(params, batches)["val_loss"]
+    def mean_loss(self, params: Params, batches: Iterable[PyTree], frozen: PyTree = None) -> float | None:
+        """The validation loss, or None if nothing is scored."""
+        return self.validate(params, batches, frozen).get("loss")
 
     def is_finite(self, state: TrainState) -> bool:
-        """A finite gradient can still give an update that is not."""
+        """Whether the whole state is. A finite gradient can still give an update that is not."""
         return bool(_is_finite(state))
 
-    def _step(self, state: TrainState, batch: Batch) -> tuple[TrainState, StepMetrics]:
+    @functools.cached_property
+    def _shapes(self) -> Params:
+        return self.shapes or parameter_shapes(self.model)
+
+    @functools.cached_property
+    def _program(self) -> "_Program":
+        optimizer = self.optimizer_config
+        if not is_user_code(optimizer.name):  # the user's may read its rate from the config
+            optimizer = OptimizerConfig(**optimizer.model_dump(exclude=SCHEDULE_KEYS))
         micro_batches = self.config.batch_size // self.micro_batch_size
-        with (
-            jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
-            full_precision(self.model.compute_dtype),
-        ):
-            return train_step(
-                self._loss, self.optimizer, state, batch, self.config.seed, micro_batches, self.frozen
-            )
+        return _Program(
+            self.model, self.adapt, self.mesh, self.objective, optimizer, self.frozen, micro_batches
+        )
 
-    def _loss(self, params: Params, batch: Batch, key: PRNGKeyArray | None = None) -> Any:
-        with (
-            jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh),
-            full_precision(self.model.compute_dtype),
-        ):
-            if self.config.loss:  # the user's may read or change the kernels, so it gets plain ones
-                return self._objective(self.model, merge_adapters(params, self.adapt), batch, key)
-            return self._objective(self.model, attach_adapters(params, self.adapt, self.model), batch, key)
+    def _program_for(self, batch: PyTree) -> "_Program":
+        """With a kernel that suits the batch's documents, where this host can know them."""
+        parts = jax.tree.leaves(batch, is_leaf=lambda each: isinstance(each, Batch))
+        is_known = len(parts) == 1 and isinstance(parts[0], Batch) and jax.process_count() == 1
+        is_known = is_known and not isinstance(parts[0].segment_ids, jax.ShapeDtypeStruct)
+        segment_ids = (
+            np.asarray(parts[0].segment_ids) if is_known and not self.objective.reads_kernels else None
+        )
+        return dataclasses.replace(self._program, model=for_batch(self.model, segment_ids))
 
-    def _first_params(self, params: Params | None = None) -> Params:
-        key = jax.random.key(self.config.seed)
+    @functools.cached_property
+    def _schedule(self) -> tuple[Array, Array, Array]:
+        values = self.rates, np.int32(self.config.steps), np.uint32(self.config.seed)
+        return jax.device_put(values, sharding(self.mesh))
+
+    @functools.cached_property
+    def _init(self) -> Any:
+        return jax.jit(self._first_state, out_shardings=self.shardings)
+
+    @functools.cached_property
+    def _step(self) -> Any:
+        rows, everywhere = sharding(self.mesh, "batch"), sharding(self.mesh)
+        work: Any = "short" if self.model.layer_loop == "scan" else "long"
+        return jax.jit(
+            _Program.step,
+            static_argnums=0,
+            in_shardings=(self.shardings, rows, None, *[everywhere] * 3),
+            out_shardings=(self.shardings, everywhere),
+            donate_argnums=1,
+            compiler_options=compiler_options(work, deterministic=self.config.deterministic),
+        )
+
+    @functools.cached_property
+    def _evaluate(self) -> Any:
+        return jax.jit(
+            _Program.evaluate,
+            static_argnums=0,
+            in_shardings=(self.shardings.params, sharding(self.mesh, "batch"), None),
+            out_shardings=sharding(self.mesh),
+            compiler_options=compiler_options(deterministic=self.config.deterministic),
+        )
+
+    def _first_state(self, params: Params | None, seed: UInt32[Array, ""]) -> TrainState:
+        key = jax.random.key(seed)
         if params is None:
             params = init_params(self.model, key)
-        elif self.model.user_code:
+        elif self.model.user_code and self.shapes is None:
             params = inherit_params(self.model, params, key)
-        return add_adapters(params, self.adapt, key)
-
-    def _first_state(self, params: Params | None = None) -> TrainState:
-        state = init_state(self._first_params(params), self.optimizer, self.frozen)
+        optimizer = make_optimizer(self.optimizer_config, self.config.steps)
+        state = init_state(add_adapters(params, self.adapt, key), optimizer, self.frozen)
         if not self.adapt.lora_rank:
             return state
         return state._replace(params=narrow_frozen(state.params, self.frozen, self.model.compute_dtype))
 
 
+@dataclass(frozen=True)
+class _Program:
+    """The static part of a step. Rates and the seed are arguments, so trials and sweeps compile it once."""
+
+    model: ModelConfig
+    adapt: AdaptConfig
+    mesh: AnyMesh
+    objective: Objective
+    optimizer: OptimizerConfig
+    frozen_names: frozenset[str]
+    micro_batches: int
+
+    def step(
+        self,
+        state: TrainState,
+        batch: PyTree,
+        frozen: PyTree,
+        rates: Float[Array, " step"],
+        steps: Int[Array, ""],
+        seed: UInt32[Array, ""],
+    ) -> tuple[TrainState, StepMetrics]:
+        optimizer = make_optimizer(self.optimizer, steps, rates.__getitem__)
+        loss = functools.partial(self._loss, frozen)
+        with computing(self.model, self.mesh):
+            return train_step(loss, optimizer, state, batch, seed, self.micro_batches, self.frozen_names)
+
+    def evaluate(self, params: Params, batch: PyTree, frozen: PyTree) -> Any:
+        with computing(self.model, self.mesh):
+            return measure(functools.partial(self._loss, frozen), params, batch, None)
+
+    def _loss(self, frozen: PyTree, params: Params, batch: PyTree, key: PRNGKeyArray | None) -> LossResult:
+        if self.objective.reads_kernels:
+            params = merge_adapters(params, self.adapt)
+        else:
+            params = attach_adapters(params, self.adapt, self.model)
+        return self.objective.loss(self.model, params, frozen, batch, key)
+
+
+@contextmanager
+def computing(model: ModelConfig, mesh: AnyMesh) -> Iterator[None]:
+    """Trace a model's computation for this mesh, at its dtype's full precision."""
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), full_precision(model.compute_dtype):
+        yield
+
+
+def place_batch(mesh: AnyMesh, read_part: Callable[[int, int], PyTree]) -> PyTree:
+    """Put a batch on the devices, from `read_part(part, parts)`. A host reads only its devices' parts."""
+    rows, parts = sharding(mesh, "batch"), devices_along(mesh, "batch")
+    held = rows.addressable_devices_indices_map((parts,))
+    part_of = {device: index[0].start or 0 for device, index in held.items() if index}
+    read = {part: read_part(part, parts) for part in set(part_of.values())}
+
+    def unite(*pieces: np.ndarray) -> jax.Array:
+        shape = (parts * len(pieces[0]), *pieces[0].shape[1:])
+        shards = jax.device_put(list(pieces), list(part_of))
+        return jax.make_array_from_single_device_arrays(shape, rows, shards)
+
+    return jax.tree.map(unite, *(read[part] for part in part_of.values()))
+
+
+def batch_part(batch: PyTree, part: int, parts: int) -> PyTree:
+    """One of so many equal runs of a batch's sequences."""
+    return jax.tree.map(lambda rows: np.split(np.asarray(rows), parts)[part], batch)
+
+
+def batch_shape(batch: PyTree) -> tuple[int, int]:
+    """The sequences and their length, by the batch's first matrix."""
+    leaves = jax.tree.leaves(batch)
+    return next((leaf.shape[:2] for leaf in leaves if leaf.ndim > 1), (len(leaves[0]), 1))
+
+
 def micro_batch_size(config: TrainConfig, mesh: AnyMesh) -> int:
-    """Rows in memory at once, and at least one a device. They divide the batch, and among the devices.
+    """Sequences in memory at once, and at least one a device. They divide the batch, and among the devices.
 
     `auto` is one a device, until `tuning.tune` has found what fits.
     """
@@ -188,15 +300,10 @@ def micro_batch_size(config: TrainConfig, mesh: AnyMesh) -> int:
         rows = max(rows, devices)
     if rows % devices:
         raise UserError(
-            f"{rows if asked != 'auto' else config.batch_size} rows cannot be split over {devices} devices. "
+            f"{rows if asked != 'auto' else config.batch_size} sequences cannot be split over {devices} devices. "
             f"Make train.batch_size and train.micro_batch_size multiples of {devices}."
         )
     return rows
-
-
-def batch_part(batch: Batch, part: int, parts: int) -> Batch:
-    """One of so many equal runs of its rows."""
-    return jax.tree.map(lambda rows: np.split(np.asarray(rows), parts)[part], batch)
 
 
 def _size(tree: Params) -> int:

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jaxlm.adapt.defaults import ROW_TOKENS, values_of
-from jaxlm.adapt.extension import repeated_tokens
+from jaxlm.adapt.extension import base_tokens_per_token, repeated_tokens
 from jaxlm.config import Trust
 from jaxlm.errors import UserError
 from jaxlm.model import flops_per_token
 from jaxlm.report.study_results import CONTROL, MAIN
-from jaxlm.run.base import base_tokens_per_token, describe_base, load_base
+from jaxlm.run.base import describe_base, load_base
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import Settings, merge, nest
 from jaxlm.run.folder import PREPARED, RunFolder
@@ -146,7 +146,8 @@ def plan_arms(size: Size, out: str, test_texts: Sequence[str] = (), trust_code: 
 
 def _plan_arm(name: str, size: Size, out: str, test_texts: Sequence[str], trust_code: Trust) -> Arm:
     """An arm that has started keeps its tokenizer and tokens, so that later seeds are like the first."""
-    settings, study = size.arms[name], size.study
+    # Arms are compared at their budgets, so none stops before its own.
+    settings, study = merge(size.arms[name], {"train": {"early_stopping": False}}), size.study
     config = RunConfig.parse(settings)
     base = load_base(config, trust_code) if config.base else None
     origin = describe_base(base, config) if base else None
@@ -175,6 +176,7 @@ def _plan_arm(name: str, size: Size, out: str, test_texts: Sequence[str], trust_
     arm = Arm(name, size, plan, with_choices(plan.config), held_back_all)
     if not (base and (fitted := plan.config.adapt.fit_tokens)):
         return arm
-    entries = len(new_token_pieces(base.tokenizer, plan.tokenizer))
-    repeated = repeated_tokens(entries, fitted, base.config.context)
-    return replace(arm, base_tokens_per_token=base_tokens_per_token(plan, base), repeated=repeated)
+    pieces = new_token_pieces(base.tokenizer, plan.tokenizer)
+    ratio = base_tokens_per_token(plan.mixture, pieces, plan.tokenizer.vocab_size)
+    repeated = repeated_tokens(len(pieces), fitted, base.config.context)
+    return replace(arm, base_tokens_per_token=ratio, repeated=repeated)

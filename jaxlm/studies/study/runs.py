@@ -1,8 +1,7 @@
 """A study's runs are ordinary ones, which share a compiled step, a rate search and their first steps."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,13 +10,12 @@ from jaxlm.config import Trust
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.identity import settings_identity
-from jaxlm.run.pipeline import Result, Run
-from jaxlm.run.rate import RATE_SEARCH, run_trials, with_rate
-from jaxlm.run.replay import REPLAY
+from jaxlm.run.job import Job
+from jaxlm.run.pipeline import Result, run_job
+from jaxlm.run.plan import sibling_plan
+from jaxlm.run.rate import RATE_SEARCH, RateSearch, with_rate
 from jaxlm.studies.study.arms import Arm, started_runs
-from jaxlm.train import Trainer, TrainState
-from jaxlm.train.checkpoints import Checkpoints
-from jaxlm.train.shared_step import Compiled, rate_table, sharing_step
+from jaxlm.train.optimizer import learning_rates
 
 MOST_KEPT_CHECKPOINTS = 10
 """A trunk keeps each multiple of its fork. A branch that would leave so early starts afresh instead."""
@@ -30,7 +28,6 @@ class Shared:
     out: str
     test_texts: Sequence[str]
     trust_code: Trust
-    compiled: Compiled = field(default_factory=dict)
 
 
 def run_seed(arm: Arm, seed: int, shared: Shared) -> Result:
@@ -43,10 +40,10 @@ def run_seed(arm: Arm, seed: int, shared: Shared) -> Result:
     if fork:
         config = with_setting(config, "train.keep_every", fork)
     trunk = arm.folder(shared.out, seed, longer)
-    results = {longer: ArmRun(arm, config, trunk, shared).complete()}
+    results = {longer: _run(arm, config, trunk, shared)}
     if shorter != longer:
         branch = arm.folder(shared.out, seed, shorter)
-        results[shorter] = ArmRun(arm, arm.config(seed, shorter), branch, shared, trunk).complete()
+        results[shorter] = _run(arm, arm.config(seed, shorter), branch, shared, trunk)
     return results[arm.size.study.budget]
 
 
@@ -54,79 +51,31 @@ def fork_step(arm: Arm) -> int | None:
     """For how many steps an arm's two lengths have the same rates, and so are the same run."""
     shorter, longer = min(arm.steps.values()), max(arm.steps.values())
     optimizer = with_rate(arm.plan.config).optimizer
-    ours, theirs = (rate_table(optimizer, steps)[: shorter - 1] for steps in (shorter, longer))
+    ours, theirs = (learning_rates(optimizer, steps, shorter - 1) for steps in (shorter, longer))
     fork = int(np.argmax(np.append(ours != theirs, True)))
     return fork if shorter < longer <= fork * MOST_KEPT_CHECKPOINTS else None
 
 
-class ArmRun(Run):
+def _run(
+    arm: Arm, config: RunConfig, folder: RunFolder, shared: Shared, trunk: RunFolder | None = None
+) -> Result:
     """A `trunk` is the finished, longer run of the same seed."""
+    study, fork = arm.size.study, fork_step(arm)
+    search = RateSearch(study.first_rate, study.trial_share, _earlier_search(arm, config, folder, shared.out))
+    job = Job(config, folder, shared.trust_code, like=arm.plan, also_scored=shared.test_texts)
+    return run_job(replace(job, trunk=trunk, fork=fork, search=search))
 
-    def __init__(
-        self, arm: Arm, config: RunConfig, folder: RunFolder, shared: Shared, trunk: RunFolder | None = None
-    ) -> None:
-        super().__init__(config, folder, shared.trust_code, like=arm.plan)
-        self.arm, self.out, self.trunk = arm, shared.out, trunk
-        self.text.also_scored = shared.test_texts  # to keep them out of what the base writes for replay
-        objective = arm.plan.record.records == "pairs" and config.dpo
-        self.compiled = shared.compiled.setdefault(objective, {})
 
-    def start(self) -> None:
-        """A branch replays its trunk's samples. Its own would be fewer, and so give other batches."""
-        super().start()
-        if self.trunk and not self.folder.read_result(REPLAY) and (samples := self.trunk.read_result(REPLAY)):
-            self.folder.write_result(samples, REPLAY)
-
-    def _branches_from(self) -> RunFolder | None:
-        return self.trunk or super()._branches_from()
-
-    def _take_steps(self, checkpoints: Checkpoints, latest: int | None) -> TrainState:
-        self.trainer = sharing_step(self.trainer, self.compiled)
-        return super()._take_steps(checkpoints, latest)
-
-    def _tuned_trainer(self, config: RunConfig) -> Trainer:
-        return sharing_step(super()._tuned_trainer(config), self.compiled)
-
-    def _first_state(self, checkpoints: Checkpoints, latest: int | None) -> TrainState:
-        if latest is not None:
-            return super()._first_state(checkpoints, latest)
-        state = self._branched(checkpoints) or super()._first_state(checkpoints, None)
-        is_auto = self.plan.config.optimizer.learning_rate == "auto"
-        if is_auto and not self.rate_search and (search := self._earlier_search() or self._search(state)):
-            self.folder.write_result(search, RATE_SEARCH)
-        return state
-
-    def _branched(self, checkpoints: Checkpoints) -> TrainState | None:
-        """None where the trunk kept no such step, as when the second budget was asked for later."""
-        if not (self.trunk and (fork := fork_step(self.arm))):
-            return None
-        kept = self.trunk.checkpoints()
-        return self._restore(self.trunk, kept, fork, checkpoints) if fork in kept.steps else None
-
-    def _earlier_search(self) -> Result | None:
-        """The trunk's, or that of another seed. The control takes the baseline's."""
-        arm = self.arm
-        name = arm.size.study.baseline_name if arm.is_control else arm.name
-        folders = [self.trunk] if self.trunk else started_runs(self.out, name, arm.size.name)
-        searches = (folder.read_result(RATE_SEARCH) for folder in folders if self._is_kin(folder))
-        return next(filter(None, searches), None)
-
-    def _is_kin(self, folder: RunFolder) -> bool:
-        ours, theirs = (settings_identity(each) for each in (self.plan.config, folder.read_record().config))
-        return all(ours[key] == theirs.get(key) for key in ours.keys() - {"train.steps", "train.seed"})
-
-    def _search(self, state: TrainState) -> Result | None:
-        plan, study = self.plan, self.arm.size.study
-        if plan.record.records == "pairs":  # their batches need the reference's scores, so the run searches
-            return None
-        config = with_rate(plan.config, study.first_rate)
-        validation = functools.partial(plan.validation, self.trainer.micro_batch_size)
-        return run_trials(
-            config,
-            self._tuned_trainer,
-            state,
-            self.read_part,
-            validation,
-            study.trial_share,
-            self.compiled,
-        )
+def _earlier_search(arm: Arm, config: RunConfig, folder: RunFolder, out: str) -> Result | None:
+    """The rate search of another seed with the same settings. The control takes the baseline's."""
+    if arm.plan.config.optimizer.learning_rate != "auto":
+        return None
+    ours = settings_identity(sibling_plan(arm.plan, config, folder).config)
+    for other in started_runs(
+        out, arm.size.study.baseline_name if arm.is_control else arm.name, arm.size.name
+    ):
+        theirs = settings_identity(other.read_record().config)
+        is_alike = all(ours[key] == theirs.get(key) for key in ours.keys() - {"train.steps", "train.seed"})
+        if is_alike and other.read_result(RATE_SEARCH):
+            return other.read_result(RATE_SEARCH)
+    return None
