@@ -19,14 +19,14 @@ import yaml
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from jaxlm.model import LanguageModel
-from jaxlm.model.params import weights_fingerprint
+from jaxlm.model.params import Params, weights_fingerprint
 from jaxlm.unicode import well_formed
 
 CARD = "README.md"
 LICENSE_KEYS = ("license", "license_name", "license_link")
 INHERITED = ("base", "lineage", *LICENSE_KEYS)
 """The keys of a base's card that a run records."""
-BFLOAT16_MANTISSA = 7
+FLOAT32_MANTISSA, BFLOAT16_MANTISSA = 23, 7
 _LINEAGE = "jaxlm_lineage"
 _FRONT_MATTER = re.compile(r"\s*---\n(.*?)\n---", re.DOTALL)
 
@@ -83,7 +83,7 @@ def merged_card(cards: Sequence[Card], how: str) -> dict[str, Any]:
 
 def bind_card(model: LanguageModel) -> LanguageModel:
     """Tie the card to the weights that the model has now. Rounding them to bfloat16 keeps the tie."""
-    fingerprints = [weights_fingerprint(model.params), weights_fingerprint(model.params, BFLOAT16_MANTISSA)]
+    fingerprints = [_fingerprint(model.params, bits) for bits in (FLOAT32_MANTISSA, BFLOAT16_MANTISSA)]
     return replace(model, card={**model.card, "weights": fingerprints})
 
 
@@ -138,11 +138,16 @@ def card_text(
 def _true_card(model: LanguageModel) -> Card:
     """The model's card, with a last stage that is about the weights it has now."""
     card = model.card
-    if "weights" in card and weights_fingerprint(model.params) not in card["weights"]:
+    if "weights" in card and _fingerprint(model.params, FLOAT32_MANTISSA) not in card["weights"]:
         return next_card(card, Stage(training="its weights were changed in Python, and not measured since"))
     if "training" in card:
         return card
     return next_card(card, Stage(data=card.get("data", "")))  # a checkpoint that was only loaded
+
+
+def _fingerprint(params: Params, mantissa_bits: int) -> dict[str, str]:
+    """Layer by layer, so that one small program serves them all and loading stays quick."""
+    return {name: weights_fingerprint({"part": part}, mantissa_bits) for name, part in params.items()}
 
 
 def _lineage(card: Card) -> list[Stage]:
