@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxlm.adapt.defaults import Material, settle
+from jaxlm.adapt.defaults import DatasetStats, fill_defaults
 from jaxlm.config import require_trust
 from jaxlm.corpus import CorpusConfig
 from jaxlm.corpus.files import find_files
@@ -53,8 +53,8 @@ def forecast(config: RunConfig, trust_code: bool = False) -> dict[str, Any]:
     is_extended = bool(base and vocab_size > base.model.vocab_dim)
     config = resolve(config, vocab_size, base)
     as_base = not is_extended and computes_as_base(config.model, base)
-    material = Material(data_tokens or 0, epoch_steps, has_new_tokens=is_extended, starts_as_base=as_base)
-    config = with_rate(settle(config, material, trunk_choices(config))[0])
+    material = DatasetStats(data_tokens or 0, epoch_steps, has_new_tokens=is_extended, starts_as_base=as_base)
+    config = with_rate(fill_defaults(config, material, trunk_choices(config))[0])
     mesh = imagined_mesh(config.mesh)
     trainer = Trainer(config.model, config.optimizer, config.train, mesh, config.adapt)
     state, length = trainer.abstract_state, config.row_length

@@ -56,9 +56,6 @@ class Checkpoints:
     between storing a step's arrays and its record.
     """
 
-    borrowed: Borrowed | None = None
-    """What saving leaves out."""
-
     def __init__(
         self,
         place: Place | Path | str,
@@ -128,7 +125,7 @@ class Checkpoints:
 
         It returns once the state is in host memory, so the next step may overwrite it.
         """
-        saved = Saved(step, val_loss, permanent, borrowed or self.borrowed)
+        saved = Saved(step, val_loss, permanent, borrowed)
         self.wait()
         from_first_host(self.place.require_claim)
         if self._saved.pop(step, None):
