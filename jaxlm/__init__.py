@@ -33,6 +33,7 @@ _NAMES = {
     "train.objective": ["Objective"],
     "train.context": ["RunContext"],
     "train.heads": ["Classifier", "embed_texts", "train_classifier"],
+    "adapt.merging": ["add_difference", "average_models"],
     "run": ["load"],
     "studies.compare": ["compare_runs"],
     "studies.study": ["run_study"],

@@ -57,7 +57,7 @@ OPTIMIZER = OptimizerConfig(
 )
 
 
-@stage("Fitting the new tokens")
+@stage("Fitting the new embeddings")
 def fit_extension(
     run: RunContext, config: ModelConfig, params: Params, frozen: frozenset[str], pieces: Pieces
 ) -> Params:

@@ -45,7 +45,7 @@ def with_replay(run: RunContext, files: TokenStore | None, test_texts: Callable[
     return _mixed_in(run, {REPLAY: replace(TokenizedDocuments.from_lists(documents), text_bytes=size)})
 
 
-@stage("Sampling the base for replay")
+@stage("Sampling the replay")
 def sample_base(base: LanguageModel, tokens: int, seed: int) -> Samples:
     """Sample at temperature 1, so that the loss on the samples is lowest at the base's own weights."""
     length = min(SAMPLE_TOKENS, base.config.context - 1)

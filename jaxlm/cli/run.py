@@ -37,7 +37,6 @@ def command(
 ) -> None:
     """Train and measure a model, a sweep of them or a study. The same command again resumes it."""
     from jaxlm.run.config_files import read_config, read_settings
-    from jaxlm.run.forecast import forecast
     from jaxlm.run.pipeline import run_config
     from jaxlm.train.allocator import reuse_step_memory
     from jaxlm.train.gpus import unused_gpu_warning
@@ -54,6 +53,8 @@ def command(
     if dry_run:
         if is_grid:
             return list_cells(config, overrides, "study" in settings, trust_code, json)
+        from jaxlm.run.forecast import forecast
+
         expected = forecast(read_config(config, overrides, trust_code=trust_code), trust_code)
         return print_json(expected) if json else show_forecast(stdout, expected)
     reuse_step_memory()

@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxlm.config import Trust, require_trust
 from jaxlm.errors import UserError
+from jaxlm.hub.card import bind_card
 from jaxlm.kernels.memory import out_of_memory_says
 from jaxlm.model import LanguageModel, ModelConfig, Params, parameter_shapes
 from jaxlm.model.lora import add_adapters, merge_adapters
@@ -96,7 +97,8 @@ def _merged(
 ) -> LanguageModel:
     model, _ = load_run(folder, checkpoint, dtype, mesh, trust_code)
     params = merge_adapters(model.params, folder.read_record().config.adapt)
-    return replace(model, params=jax.tree.map(lambda leaf: leaf.astype(model.config.compute_dtype), params))
+    params = jax.tree.map(lambda leaf: leaf.astype(model.config.compute_dtype), params)
+    return bind_card(replace(model, params=params))
 
 
 def load_run(
@@ -124,7 +126,11 @@ def load_run(
     )
     params, borrowed = checkpoints.restore_params(step, like), checkpoints.borrowed_by(step)
     params, borrowed = with_borrowed(params, like, folder, borrowed, mesh, trust_code)
-    tokenizer, card = record.trained_tokenizer(folder.read_tokenizer()), run_card(folder, record, step)
+    is_shipped = checkpoints.folder == SHIPPED or not folder.shipped().steps
+    tokenizer, card = (
+        record.trained_tokenizer(folder.read_tokenizer()),
+        run_card(folder, record, step, is_shipped),
+    )
     model = LanguageModel(config, params, tokenizer, record.end_ids, record.adds_start, record.sampling, card)
     return model, borrowed
 

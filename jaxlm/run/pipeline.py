@@ -8,6 +8,7 @@ from jaxlm.evaluate.verdict import judge
 from jaxlm.progress import stage, timeline
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import read_config
+from jaxlm.run.costs import stage_seconds
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.job import Job
 from jaxlm.run.results import (
@@ -62,6 +63,9 @@ def run_job(job: Job, on_plan: Callable[[Result], None] = lambda summary: None) 
             if result and (result.get("before") or not measure_base(run)):
                 return where | result
 
+            held_out = sum(len(each.tokens) for each in run.plan.store.validation.values())
+            done = latest or run.plan.record.first_step
+            stages.expected = stage_seconds(run.plan.config, held_out, devices=opened.mesh.size, done=done)
             context = with_replay(run.context, run.plan.replay, lambda: opened.text.test_texts)
             summary = summarise_plan(run.plan, run.trainer, context.mixture)
             on_plan(summary | {"premiums": run.premiums()})

@@ -80,7 +80,7 @@ def new_plan(text: "Text", base: LanguageModel | None = None, origin: Base | Non
         end_ids.update(terminator_ids(tokenizer))
         if base and origin and controls_must_learn(base.tokenizer, tokenizer, origin.untrained):
             config = resolve(text.config, tokenizer.vocab_size, origin, is_extended=True)
-    config, chosen = _with_defaults(config, tokenizer, store, origin)
+    config, chosen = fill_plan_defaults(config, tokenizer, store, origin)
     record = RunRecord(
         config=config,
         chosen=chosen,
@@ -118,7 +118,7 @@ def resumed_plan(
     require_same(_text_settings(stored.config), _text_settings(config), folder)
     require_same_code(stored.code, code_identity(config), folder)
     store = text.reopen_store(folder, stored, tokenizer)
-    config, _ = _with_defaults(config, tokenizer, store, origin, stored)
+    config, _ = fill_plan_defaults(config, tokenizer, store, origin, stored)
     require_same(settings_identity(stored.config), settings_identity(config), folder)
     replay = text.replay_store(folder, stored, tokenizer, store)
     base_tokenizer = _extended_by(tokenizer, base) if base else folder.read_base_tokenizer()
@@ -131,7 +131,7 @@ def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
     record = plan.record
     config = resolve(config, plan.tokenizer.vocab_size, record.base, _was_extended(record))
     stored = folder.read_record() if folder.is_run else None
-    config, chosen = _with_defaults(config, plan.tokenizer, plan.store, record.base, stored)
+    config, chosen = fill_plan_defaults(config, plan.tokenizer, plan.store, record.base, stored)
     record = record.model_copy(update={"config": config, "chosen": chosen, "code": code_identity(config)})
     if stored:
         theirs, ours = (
@@ -156,23 +156,32 @@ def find_trunk(config: RunConfig) -> RunFolder | None:
     return found[0] if found else None
 
 
-def _with_defaults(
+def fill_plan_defaults(
     config: RunConfig,
     tokenizer: Tokenizer,
     store: TokenStore,
     base: Base | None,
     stored: RunRecord | None = None,
+    scale: float = 1,
 ) -> tuple[RunConfig, tuple[str, ...]]:
-    """Fill in the defaults that depend on the tokens. A `stored` run keeps those that it began with."""
+    """Fill in the defaults that depend on the tokens. A `stored` run keeps those that it began with.
+
+    The store may be a sample of a corpus that is `scale` times as large.
+    """
 
     def epoch_steps(config: RunConfig) -> float:
         drawn = [share for share in _mixture(config, store).shares(EPOCH_SAMPLE) if share.share]
-        return EPOCH_SAMPLE * sum(each.tokens for each in drawn) / sum(each.tokens_drawn for each in drawn)
+        return (
+            scale
+            * EPOCH_SAMPLE
+            * sum(each.tokens for each in drawn)
+            / sum(each.tokens_drawn for each in drawn)
+        )
 
     sources = store.train.values()
     has_new_tokens = bool(base and tokenizer.vocab_size > (base.tokenizer_size or base.model.vocab_dim))
     stats = DatasetStats(
-        tokens=sum(len(each.tokens) for each in sources),
+        tokens=round(scale * sum(len(each.tokens) for each in sources)),
         epoch_steps=epoch_steps,
         longest_chat=_longest_chat(store, config.data.drop_long_chats),
         has_pairs=any(each.paired for each in sources),

@@ -40,7 +40,7 @@ def with_rate(config: RunConfig, rate: float | None = None) -> RunConfig:
     return with_setting(config, "optimizer.learning_rate", rate or first)
 
 
-@stage("Searching for the learning rate")
+@stage("Searching for the rate")
 def run_trials(
     trainer: Trainer, first: TrainState, feed: Feed, held_out: Batches, first_rate: float, share: float
 ) -> dict[str, Any]:

@@ -19,7 +19,6 @@ from jaxlm.errors import UserError
 from jaxlm.kernels.compiler import compiler_options
 from jaxlm.kernels.products import full_precision
 from jaxlm.model import ModelConfig, Params, inherit_params, init_params, parameter_shapes
-from jaxlm.model.kernel_choice import for_batch
 from jaxlm.model.lora import add_adapters, attach_adapters, merge_adapters
 from jaxlm.model.params import without
 from jaxlm.model.sharding import AnyMesh, devices_along, parameter_shardings, sharding
@@ -169,7 +168,7 @@ class Trainer:
         segment_ids = (
             np.asarray(parts[0].segment_ids) if is_known and not self.objective.reads_kernels else None
         )
-        return dataclasses.replace(self._program, model=for_batch(self.model, segment_ids))
+        return dataclasses.replace(self._program, model=self.model)
 
     @functools.cached_property
     def _schedule(self) -> tuple[Array, Array, Array]:
