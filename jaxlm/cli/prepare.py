@@ -1,17 +1,22 @@
 """`jaxlm prepare`: documents → a token store, with an account of what was dropped."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
 from jaxlm.cli import text_options as options
-from jaxlm.cli.output import JsonFlag, print_json, stdout, table
+from jaxlm.cli.output import JsonFlag, print_json, stdout
 from jaxlm.cli.text_options import Unit
 from jaxlm.errors import UserError
 from jaxlm.progress import console
 
-EXAMPLES_SHOWN, LANGUAGES_SHOWN = 12, 40
+LANGUAGES_SHOWN = 40
+
+Keep = Annotated[
+    list[str] | None, Option(metavar="LANGUAGE,…", help="Keep only these languages, as in zh-TW,en.")
+]
+Mask = Annotated[list[str] | None, Option(metavar="KIND,…", help="Mask personal data: email, phone or id.")]
+Filters = Annotated[list[str] | None, Option(metavar="MODULE:OBJECT,…", help="Filters of your own.")]
 
 
 def command(
@@ -28,6 +33,9 @@ def command(
     chat_date: Annotated[
         str | None, Option(metavar="YYYY-MM-DD", help="The day that chat templates print.")
     ] = None,
+    keep: Keep = None,
+    mask: Mask = None,
+    filters: Filters = None,
     test_text: options.TestText = None,
     clean: options.Clean = True,
     filter: options.Filter = True,
@@ -74,8 +82,21 @@ def command(
     if json:
         print_json({"store": str(store.folder), **store.report})
     else:
-        _print_report(store.report, store.folder)
+        print_report(store.report)
+        _print_examples(store.report)
+        tokens, held_out = store.report["tokens"], store.report["validation_tokens"]
+        stdout.print(
+            f"{tokens:,} tokens, {held_out:,} of them held out, are in {store.folder}", soft_wrap=True
+        )
     print_remarks(store.report)
+
+
+def print_report(report: dict[str, Any]) -> None:
+    from jaxlm.cli.blocks import show
+    from jaxlm.report.cleaning import languages_table, steps_table, summary
+
+    show(stdout, [languages_table(report, LANGUAGES_SHOWN), steps_table(report)])
+    stdout.print(summary(report))
 
 
 def print_remarks(report: dict[str, Any]) -> None:
@@ -99,33 +120,11 @@ def _share(job: str) -> tuple[int, int]:
     return int(index), int(count)
 
 
-def _print_report(report: dict[str, Any], folder: Path) -> None:
-    def share_kept(counts: dict[str, Any]) -> float:
-        return counts["bytes_kept"] / max(counts["bytes_read"], 1)
-
-    def row(name: str, counts: dict[str, Any]) -> list[Any]:
-        dropped = "\n".join(f"{reason} {count:,}" for reason, count in counts["dropped"].items())
-        read, kept = counts["documents_read"], counts["documents_kept"]
-        return [name, read, kept, f"{share_kept(counts):.1%}", counts["tokens"], dropped]
-
-    worst_first = sorted(report["languages"].items(), key=lambda item: share_kept(item[1]))
-    rows = [row(*item) for item in worst_first[:LANGUAGES_SHOWN]]
-    if hidden := len(worst_first) - len(rows):
-        rows.append([f"{hidden} more", *[""] * 5])
-    columns = ["language", "read", "kept", "bytes kept", "tokens", "dropped"]
-    stdout.print(table(columns, [*rows, row("all", report)]))
-
-    examples: dict[tuple[str, str], dict[str, Any]] = {}
-    for language, _ in worst_first:
-        for example in report["examples"]:
-            if example["language"] == language:
-                examples.setdefault((example["reason"], language), example)
-    if examples:
-        stdout.print("\nDropped, for example:", style="bold")
-    for (reason, language), example in list(examples.items())[:EXAMPLES_SHOWN]:
-        stdout.print(f"{reason}, {language}: {example['source']}:{example['line']}", soft_wrap=True)
-        stdout.print("    " + " ".join(example["text"].split()), no_wrap=True, overflow="ellipsis")
-    held_out = report["validation_tokens"]
-    stdout.print(
-        f"\n{report['tokens']:,} tokens, {held_out:,} of them held out, are in {folder}", soft_wrap=True
-    )
+def _print_examples(report: dict[str, Any]) -> None:
+    """One for each reason, from the language that lost the most to it."""
+    for reason in report["dropped"]:
+        examples = [example for example in report["examples"] if example["reason"] == reason]
+        losses = {name: counts["dropped"].get(reason, 0) for name, counts in report["languages"].items()}
+        for example in sorted(examples, key=lambda each: -losses[each["language"]])[:1]:
+            stdout.print(f"{reason}, for example {example['source']}:{example['line']}", soft_wrap=True)
+            stdout.print("    " + " ".join(example["text"].split()), no_wrap=True, overflow="ellipsis")

@@ -1,4 +1,4 @@
-"""Cleaning once: the cleaned, deduplicated and split text, from which every tokenizer and store is made."""
+"""The cleaned corpus: filtered, deduplicated and split text, cached for every tokenizer and store."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from jaxlm.corpus import CorpusConfig, Listing, list_files
+from jaxlm.corpus import CorpusConfig, Listing, list_files, load_identifier
 from jaxlm.prepare.config import PrepareConfig
+from jaxlm.prepare.filters.protocol import sum_edits
 from jaxlm.prepare.index import Index
 from jaxlm.prepare.overlap import Passages, texts_fingerprint
-from jaxlm.prepare.parts import ROW, Fate
+from jaxlm.prepare.parse import Parser
+from jaxlm.prepare.parts import ROW, Fate, load_edits
 from jaxlm.prepare.report import find_examples, make_report, print_skipped, require_documents
 from jaxlm.prepare.scan import Scanner
 from jaxlm.prepare.sections import read_sections, write_sections
@@ -51,7 +53,11 @@ class Recipe:
 
     @cached_property
     def scanner(self) -> Scanner:
-        return Scanner(self.corpus, self.config, Passages(self.test_texts))
+        filters = self.config.import_filters()
+        return Scanner(self.config, Passages(self.test_texts), load_identifier(self.corpus), filters)
+
+    def scan(self, shards: Sequence[Shard], root: Path, workers: Workers) -> tuple[list[Path], list[str]]:
+        return scan_shards(shards, Parser(self.corpus, self.config), self.scanner, root, workers)
 
     @property
     def fingerprint(self) -> str:
@@ -65,7 +71,7 @@ class CleanedCorpus:
     stock_phrases: list[int]
     """The checksums of the test passages that were too common to cost a document."""
     remarks: dict[str, Any]
-    """The report's `examples`, `skipped` and `notes`."""
+    """The report's `examples`, `edited`, `skipped` and `notes`."""
 
     @property
     def fingerprint(self) -> str:
@@ -107,17 +113,18 @@ def clean(recipe: Recipe, root: Path, workers: Workers) -> CleanedCorpus:
 
 
 def _make(recipe: Recipe, folder: Path, workers: Workers) -> CleanedCorpus:
-    paths, notes = scan_shards(recipe.shards, recipe.scanner, folder.parent, workers)
+    paths, notes = recipe.scan(recipe.shards, folder.parent, workers)
     _require_same_files(recipe)
     index, stock_phrases = select(paths, recipe.config, recipe.scanner.passages, folder)
     require_documents(index)
     write_sections(folder / ROWS, [index.rows.tobytes()])
+    edited = sum_edits(list(map(load_edits, paths)))
     record = {
         "names": index.names,
         "parts": [path.relative_to(folder.parent).as_posix() for path in index.paths],
         "starts": index.starts.tolist(),
         "stock_phrases": stock_phrases.tolist(),
-        "remarks": {"examples": find_examples(index), "notes": notes},
+        "remarks": {"examples": find_examples(index), "edited": edited, "notes": notes},
     }
     write_record(folder / RECORD, "cleaned", VERSION, record, checked=True)
     return _assemble(recipe, index, record)

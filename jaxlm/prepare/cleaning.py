@@ -1,89 +1,52 @@
-"""Cleaning, and quality rules that count characters, never words, so that they hold in every script."""
+"""Text normalisation: Unicode composition, line ends and control characters."""
 
 import re
-import sys
 import unicodedata
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from jaxtyping import UInt8, UInt32
-
 from jaxlm.corpus import Document
-from jaxlm.prepare.config import PrepareConfig
-from jaxlm.prepare.duplicates import ngram_hashes
-from jaxlm.unicode import code_points
 
 # Zero-width joiners, non-joiners and spaces stay: they spell Persian, Hindi, Khmer and emoji.
 CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ufeff]")
 COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 LINE_ENDS = "\r\x0b\x0c\x85"
-REPEAT_LENGTH = 32
 TEXT_FIELDS = ("text", "prompt", "response", "messages", "rejected", "tools", "variables")
 
-UNSEEN, LETTER, SPACE, GARBLED, OTHER = range(5)
-_kinds = np.full(sys.maxunicode + 1, UNSEEN, np.uint8)
+# From Hebrew to Myanmar, NFC takes apart letters that have a key of their own, such as Bengali's য়, and
+# sorts marks into an order in which nobody types them. A tokenizer that learnt that would not suit real text.
+_SCRIPTS = [chr(point) for point in (*range(0x590, 0x10A0), *range(0xFB1D, 0xFB50))]
+_TAKEN_APART = "".join(each for each in _SCRIPTS if len(unicodedata.normalize("NFC", each)) > 1)
+_MARKS = "".join(filter(unicodedata.combining, _SCRIPTS))
+_AS_TYPED = re.compile(f"([{_TAKEN_APART}]|[{_MARKS}]{{2,}})")
 
 
 def clean_text(text: str) -> str:
-    """NFC, with newlines for line ends and without control characters. Cleaning twice changes nothing."""
+    """The text composed as people type it, with newlines for line ends and no control characters.
+
+    Cleaning twice changes nothing.
+    """
     text = COLOUR_CODES.sub("", text.replace("\r\n", "\n"))
     text = CONTROLS.sub(lambda match: "\n" if match[0] in LINE_ENDS else "", text)
-    return unicodedata.normalize("NFC", text)
+    if unicodedata.is_normalized("NFC", text):
+        return text
+    pieces = _AS_TYPED.split(text)
+    pieces[::2] = (unicodedata.normalize("NFC", piece) for piece in pieces[::2])
+    return "".join(pieces)
 
 
-def clean_document(document: Document) -> Document:
+def edit_texts(document: Document, edit: Callable[[str], str]) -> Document:
+    """The document with `edit` applied to its text, and to every string of a dialogue."""
+
+    def at_any_depth(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: at_any_depth(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return type(value)(map(at_any_depth, value))
+        return edit(value) if isinstance(value, str) else value
+
     if document.is_dialogue:
-        return replace(document, **{name: _clean_strings(getattr(document, name)) for name in TEXT_FIELDS})
-    text = clean_text(document.text)
+        return replace(document, **{name: at_any_depth(getattr(document, name)) for name in TEXT_FIELDS})
+    text = edit(document.text)
     return document if text == document.text else replace(document, text=text)
-
-
-def _clean_strings(value: Any) -> Any:
-    """At any depth, so that a tool call's arguments are written like the turns round it."""
-    if isinstance(value, dict):
-        return {key: _clean_strings(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_clean_strings, value))
-    return clean_text(value) if isinstance(value, str) else value
-
-
-def quality_fault(text: str, config: PrepareConfig) -> str | None:
-    """Why the text should be dropped, or None if it should be kept."""
-    if config.min_bytes and len(text.encode()) < config.min_bytes:
-        return "too_short"
-    points = code_points(text)
-    kinds = _character_kinds(points).tobytes()
-    visible = len(text) - kinds.count(SPACE)
-    if kinds.count(GARBLED) > config.max_garbled_share * visible:
-        return "garbled"
-    if kinds.count(LETTER) < config.min_letter_share * visible:
-        return "few_letters"
-    if len(text) > 2 * REPEAT_LENGTH and _repeated_share(points) > config.max_repeated_share:
-        return "repetitive"
-    return None
-
-
-def _repeated_share(points: UInt32[np.ndarray, "characters"]) -> float:
-    stretches = np.sort(ngram_hashes(points, REPEAT_LENGTH))
-    return np.count_nonzero(stretches[1:] == stretches[:-1]) / len(stretches)
-
-
-def _character_kinds(points: UInt32[np.ndarray, "characters"]) -> UInt8[np.ndarray, "characters"]:
-    """Looks characters up in a table that fills as they are met."""
-    kinds = _kinds.take(points)
-    if kinds.all():
-        return kinds
-    for point in set(points[kinds == UNSEEN].tolist()):
-        _kinds[point] = _kind(chr(point))
-    return _kinds.take(points)
-
-
-def _kind(character: str) -> int:
-    category = unicodedata.category(character)
-    if character == "\ufffd" or category == "Co":
-        return GARBLED
-    if character.isspace() or category == "Cf":
-        return SPACE
-    # Characters newer than Python's tables are unassigned (Cn) to it, and most of them are letters.
-    return LETTER if category[0] in "LM" or category == "Cn" else OTHER

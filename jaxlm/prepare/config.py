@@ -1,24 +1,48 @@
-"""How documents become a token store."""
+"""The settings of preparation: cleaning, filters, deduplication and the validation split."""
 
 import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainSerializer
+from pydantic import BeforeValidator, Field, PlainSerializer
 
-from jaxlm.config import Config
+from jaxlm.config import Config, import_object
+from jaxlm.errors import UserError
+from jaxlm.storage.code import code_fingerprints
 
 USUAL_FRACTION = 0.05
+RULES = 2
+"""Raise it whenever the same files and settings give other text, so that no cache or store is reused."""
+
+Step = Literal["mojibake", "markup", "boilerplate", "language", "error_page", "spam", "wrong_script"]
+
+
+def _split_at_commas(value: object) -> object:
+    items = [value] if isinstance(value, str) else value
+    if not isinstance(items, list | tuple):
+        return value
+    return [each.strip() for item in items for each in str(item).split(",") if each.strip()]
+
+
+_commas = BeforeValidator(_split_at_commas)
 
 
 class PrepareConfig(Config):
     clean: bool = True
-    """Normalise to NFC, remove control characters and write every line end as a newline."""
+    """Repair mojibake, strip tags, compose Unicode, remove control characters and unify line ends."""
     filter: bool = True
-    """Drop text that is garbled, repetitive or mostly not letters. Chats and prompts are exempt."""
+    """Remove boilerplate, error pages, spam and low-quality text. Chats and prompts are exempt."""
+    skip: Annotated[tuple[Step, ...], _commas] = ()
+    """Built-in steps to leave out. Without `language`, text that has no label stays `und`."""
+    keep: Annotated[tuple[str, ...], _commas] = ()
+    """The languages to keep, such as `zh-TW`. All, unless given."""
+    mask: Annotated[tuple[Literal["email", "phone", "id"], ...], _commas] = ()
+    """The personal data to replace by `[EMAIL]`, `[PHONE]` and `[ID]`."""
+    filters: Annotated[tuple[str, ...], _commas] = ()
+    """Filters of your own, each a `module:object`. They run in this order, after those built in."""
     deduplicate: bool = True
     """Drop exact and near copies of earlier documents. Chats and prompts go only as exact copies."""
     similarity: float = Field(default=0.8, ge=0.7, le=1)
-    """The Jaccard similarity of character 7-grams from which two documents are near copies."""
+    """The Jaccard similarity of folded character 7-grams from which two documents are near copies."""
     min_bytes: int = Field(default=0, ge=0)
     """The filter drops text shorter than this, in UTF-8 bytes."""
     min_letter_share: float = Field(default=0.25, ge=0, le=1)
@@ -41,5 +65,19 @@ class PrepareConfig(Config):
     """Chooses the held-out documents."""
 
     def cleaning_settings(self) -> dict[str, Any]:
-        """Those that decide the cleaned text, whatever the tokenizer."""
-        return self.non_defaults("chat_template", "chat_date")
+        """The settings that decide the cleaned text, whatever the tokenizer, with `rules`."""
+        return self.non_defaults("chat_template", "chat_date") | self.rules()
+
+    def rules(self) -> dict[str, Any]:
+        """The code that cleans: the version of jaxlm's rules, and fingerprints of the user's filters."""
+        if not self.filters:
+            return {"rules": RULES}
+        data = [str(getattr(each, "fingerprint", "")) for each in self.import_filters().values()]
+        return {"rules": RULES, "filter code": [code_fingerprints(self.filters), data]}
+
+    def import_filters(self) -> dict[str, Any]:
+        filters = {name: import_object(name) for name in self.filters}
+        for name, each in filters.items():
+            if not callable(each) or isinstance(each, type):
+                raise UserError(f"{name} is not a filter. Name a function, or an object that can be called.")
+        return filters

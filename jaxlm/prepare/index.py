@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxlm.corpus import Document
-from jaxlm.prepare.parts import NAMED_COLUMNS, Contents, Fate, Indices, Rows
-from jaxlm.prepare.scan import make_part
+from jaxlm.prepare.parts import NAMED_COLUMNS, Contents, Fate, Indices, Rows, make_part
 
 Piece = tuple[str, Fate]
 

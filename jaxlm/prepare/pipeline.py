@@ -15,9 +15,11 @@ from jaxlm.prepare.assembly import assemble
 from jaxlm.prepare.cleaned import CleanedCorpus, Recipe, clean
 from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.encoding import Encoder, encode_parts, has_chats
+from jaxlm.prepare.output import require_known_ending, write_documents
 from jaxlm.prepare.overlap import holds_test_text
 from jaxlm.prepare.parts import Fate, Indices, Rows, load_rows
-from jaxlm.prepare.shards import find_shards, scan_shards
+from jaxlm.prepare.report import describe_contents
+from jaxlm.prepare.shards import find_shards
 from jaxlm.prepare.store import (
     MANIFEST,
     TokenStore,
@@ -89,10 +91,31 @@ def prepare_share(
         return []
     require_room(folder)
     shards, work = find_shards(recipe.listing.files, corpus, job, jobs), folder / UNFINISHED
-    paths, _ = scan_shards(shards, recipe.scanner, _kept_in(recipe, folder, cleaned) or work, workers)
+    paths, _ = recipe.scan(shards, _kept_in(recipe, folder, cleaned) or work, workers)
     parts = [(path, _stored(load_rows(path))) for path in paths]
     encode_parts(parts, Encoder(tokenizer, config, has_chats(parts)), work, workers)
     return [file.name for shard in shards for file in shard.files]
+
+
+def write_cleaned(
+    corpus: CorpusConfig,
+    config: PrepareConfig,
+    path: Path | str,
+    workers: Workers = None,
+    *,
+    test_texts: Sequence[str] = (),
+    cleaned: Path | str | None = None,
+) -> dict[str, Any]:
+    """Write the cleaned documents as JSON Lines or Parquet, and give the report. Nothing is held out."""
+    recipe = Recipe(corpus, config.model_copy(update={"validation_fraction": 0}), test_texts)
+    path = _absolute(path)
+    require_known_ending(path)
+    if any(Path(file.path).resolve() == path.resolve() for file in recipe.listing.files):
+        raise UserError(f"{path} is one of the files to clean. Write to a place outside them.")
+    with TemporaryDirectory(prefix="jaxlm-") as scratch:
+        text = clean(recipe, _kept_in(recipe, path, cleaned) or Path(scratch), workers)
+        write_documents(text.index, path)
+        return text.report | describe_contents(text.index)
 
 
 def training_texts(
@@ -148,6 +171,7 @@ def _store(
         "tokenizer": tokenizer_identity(tokenizer),
         "test text": recipe.tests_fingerprint if recipe.test_texts else None,
         **recipe.config.model_dump(mode="json"),
+        **recipe.config.rules(),
     }
 
     def make(work: Path) -> None:
@@ -180,7 +204,7 @@ def _kept_in(recipe: Recipe, out: Path, cleaned: Path | str | None) -> Path | No
         nearest, os.W_OK
     ):
         return None
-    console.print(f"Cleaned text is kept in {folder}, for other tokenizers. It can be deleted afterwards.")
+    console.print(f"Cleaned text is kept in {folder}, for later commands. It can be deleted afterwards.")
     return folder
 
 
@@ -189,8 +213,12 @@ def _require_same(folder: Path, wanted: dict[str, Any], tokenizer: Tokenizer) ->
         found = PrepareConfig().model_dump(mode="json") | read_manifest(folder)["made_from"]
         if found["tokenizer"] in identities(tokenizer):
             found["tokenizer"] = wanted["tokenizer"]
-    if differences := [name for name in wanted | found if found.get(name) != wanted.get(name)]:
+    differences = [name for name in wanted | found if found.get(name) != wanted.get(name)]
+    if differences == ["rules"]:  # runs may depend on it, so it stays as it is
+        console.print(f"{folder} was prepared by another release's rules. For today's, give a new folder.")
+    elif differences:
+        named = ", ".join(name for name in differences if name != "rules")
         raise UserError(
-            f"{folder} holds another preparation, which differs in: {', '.join(differences)}. "
+            f"{folder} holds another preparation, which differs in: {named}. "
             "Choose another folder, or delete that one."
         )

@@ -1,4 +1,4 @@
-"""What was read, kept and dropped, by language, so that a rule that eats one of them shows."""
+"""The report: what was read, kept and dropped. It is by language, to show a rule that is unfair to one."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,29 +7,34 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxlm.errors import UserError
+from jaxlm.languages import is_kept, require_script
 from jaxlm.prepare.config import PrepareConfig
+from jaxlm.prepare.filters.protocol import EXAMPLE_CHARACTERS, EXAMPLES_EACH
 from jaxlm.prepare.index import Index
-from jaxlm.prepare.parts import LAST_KEPT, Fate, Indices, Kind, Rows
+from jaxlm.prepare.parts import LAST_KEPT, Fate, Indices, Kind
+from jaxlm.prepare.scan import OTHER_LANGUAGE, WRONG_SCRIPT
 from jaxlm.prepare.split import MOST_OF_A_SMALL_CORPUS
 from jaxlm.progress import console
 
-EXAMPLES_EACH, EXAMPLE_CHARACTERS = 3, 200
 # Web text loses its copies as a matter of course; only the other rules are suspect.
 WARN_ABOVE_SHARE_FILTERED = 0.1
 WARN_BELOW_SHARE_KEPT = 0.5
+LARGEST_SHOWN = 10
 
 
 def make_report(
     index: Index, config: PrepareConfig, tokens: Int[np.ndarray, "documents"] | None = None
 ) -> dict[str, Any]:
     def describe(documents: Indices) -> dict[str, Any]:
-        return _counts(index.rows[documents]) | (
+        return _counts(index, documents) | (
             {} if tokens is None else {"tokens": int(tokens[documents].sum())}
         )
 
     everything = np.arange(len(index.rows))
     languages = index.by_name("language", everything)
-    losses = [warning for name, each in languages.items() if (warning := _warning(name, index.rows[each]))]
+    wanted = {name: each for name, each in languages.items() if not config.keep or is_kept(name, config.keep)}
+    losses = filter(None, (_warning(name, _counts(index, each)) for name, each in wanted.items()))
+    absent = [name for name in config.keep if not any(is_kept(each, [name]) for each in languages)]
     held_out = (
         {} if tokens is None else {"validation_tokens": int(tokens[index.having(Fate.VALIDATION)].sum())}
     )
@@ -37,7 +42,11 @@ def make_report(
         **describe(everything),
         **held_out,
         "languages": {name: describe(each) for name, each in languages.items()},
-        "warnings": [*losses, *_large_splits(index, config.validation_fraction)],
+        "warnings": [
+            *losses,
+            *(f"No text is in {name}, which is to be kept." for name in absent),
+            *_large_splits(index, config.validation_fraction),
+        ],
     }
 
 
@@ -45,21 +54,36 @@ def require_documents(index: Index) -> None:
     """Refuse a corpus of which nothing is left, and say what took it."""
     if not len(index.rows):
         raise UserError("All the files are empty. Name files that hold text.")
-    fates = index.rows["fate"]
-    if Fate.TRAIN in fates:
+    _require_true_labels(index)
+    if Fate.TRAIN in index.rows["fate"]:
         return _require_pairs_alone(index)
-    dropped = _spell(_counts(index.rows)["dropped"])
-    if Fate.NOTHING_TO_SCORE in fates:
+    everything = np.arange(len(index.rows))
+    dropped = _counts(index, everything)["dropped"]
+    if "nothing_to_score" in dropped:
         raise UserError(
-            f"There is nothing to score ({dropped}). A record needs a response or an assistant's turn."
+            f"There is nothing to score ({_spell(dropped)}). "
+            "A record needs a response or an assistant's turn."
         )
-    if Fate.TEST_TEXT in fates:
+    if "test_text" in dropped:
         remedy = "Text that will be scored is never trained on: train on other text, or score other text."
-    elif fates.max() >= Fate.TOO_SHORT:
-        remedy = "Turn the filter off to keep them."
-    else:
+    elif OTHER_LANGUAGE in dropped:
+        found = ", ".join(list(index.by_name("language", everything))[:20])
+        remedy = f"The text is in {found}. Keep one of these, or state its language."
+    elif dropped.keys() <= {"empty", "malformed"}:
         remedy = "Check the text field."
-    raise UserError(f"Every document was dropped ({dropped}). {remedy}")
+    else:
+        remedy = "Turn the filter off to keep them."
+    raise UserError(f"Every document was dropped ({_spell(dropped)}). {remedy}")
+
+
+def _require_true_labels(index: Index) -> None:
+    """A few pages in another script are dropped. If they are most of a large language, its label is wrong."""
+    sizes, wrong = index.rows["bytes"], _by_reason(index, index.having(Fate.FILTERED)).get(WRONG_SCRIPT)
+    for language, documents in index.by_name("language", wrong).items() if wrong is not None else ():
+        is_own = index.rows["language"] == index.rows["language"][documents[0]]
+        if sizes[documents].sum() > max(sizes[is_own].sum() / 2, sizes.sum() / 10):
+            source = index.names[index.rows["source"][documents[0]]]
+            require_script(language, next(index.texts(documents[:1])), source)
 
 
 def _require_pairs_alone(index: Index) -> None:
@@ -76,19 +100,31 @@ def _require_pairs_alone(index: Index) -> None:
         )
 
 
-def _counts(rows: Rows) -> dict[str, Any]:
+def _by_reason(index: Index, documents: Indices) -> dict[str, Indices]:
+    """Those of the documents that were dropped, by the name of the reason."""
+    fates, groups = index.rows["fate"][documents], dict[str, Indices]()
+    for fate in list(Fate)[LAST_KEPT + 1 :]:
+        own = documents[fates == fate]
+        named = index.by_name("reason", own) if fate == Fate.FILTERED else {fate.name.lower(): own}
+        for name, each in named.items():  # a user's filter may give one of jaxlm's reasons
+            groups[name] = np.union1d(groups[name], each) if name in groups else each
+    return {name: each for name, each in groups.items() if len(each)}
+
+
+def _counts(index: Index, documents: Indices) -> dict[str, Any]:
     """Pieces count towards what is stored, and the documents that they came from towards the rest."""
-    read = rows[~rows["is_piece"]]
-    counts = np.bincount(read["fate"], minlength=len(Fate))
+    rows = index.rows[documents]
+    read, dropped = rows[~rows["is_piece"]], _by_reason(index, documents[~rows["is_piece"]])
+    counts, sound = np.bincount(read["fate"], minlength=len(Fate)), read[read["fate"] != Fate.MALFORMED]
     return {
         "documents_read": len(read),
         "documents_kept": int(counts[: LAST_KEPT + 1].sum()),
         "validation_documents": int(np.count_nonzero(rows["fate"] == Fate.VALIDATION)),
-        "bytes_read": int(read["bytes"][read["fate"] != Fate.MALFORMED].sum()),
+        "bytes_read": int(sound["bytes"].sum()) + int(sound["lost_bytes"].sum()),
         "bytes_kept": int(rows["bytes"][rows["fate"] <= Fate.VALIDATION].sum()),
-        "dropped": {
-            fate.name.lower(): int(counts[fate]) for fate in Fate if fate > LAST_KEPT and counts[fate]
-        },
+        "bytes_edited_out": int(sound["lost_bytes"].sum()),
+        "dropped": {name: len(each) for name, each in dropped.items()},
+        "dropped_bytes": {name: int(index.rows["bytes"][each].sum()) for name, each in dropped.items()},
         "test_text": {
             "documents": int(counts[Fate.TEST_TEXT]),
             "trimmed": int(np.count_nonzero(read["test_bytes"][read["fate"] == Fate.REPLACED])),
@@ -97,14 +133,15 @@ def _counts(rows: Rows) -> dict[str, Any]:
     }
 
 
-def _warning(language: str, rows: Rows) -> str | None:
-    counts, fates = _counts(rows), rows["fate"]
-    filtered = rows["bytes"][(fates >= Fate.TOO_SHORT) & (fates < Fate.EXACT_DUPLICATE)].sum()
-    read, kept = counts["bytes_read"], counts["bytes_kept"]
-    if filtered > WARN_ABOVE_SHARE_FILTERED * read or kept < WARN_BELOW_SHARE_KEPT * read:
-        causes = counts["dropped"] | ({"trimmed": n} if (n := counts["test_text"]["trimmed"]) else {})
+def _warning(language: str, counts: dict[str, Any]) -> str | None:
+    expected = ("malformed", "empty", "nothing_to_score", "exact_duplicate", "near_duplicate", "test_text")
+    filtered = sum(size for reason, size in counts["dropped_bytes"].items() if reason not in expected)
+    read, kept, edited_out = counts["bytes_read"], counts["bytes_kept"], counts["bytes_edited_out"]
+    if filtered + edited_out > WARN_ABOVE_SHARE_FILTERED * read or kept < WARN_BELOW_SHARE_KEPT * read:
+        others = {"trimmed": counts["test_text"]["trimmed"], "bytes edited out": max(0, edited_out)}
+        causes = counts["dropped"] | {name: count for name, count in others.items() if count}
         return f"{language} keeps only {kept / read:.0%} of its bytes ({_spell(causes)})."
-    if Fate.MALFORMED in fates:
+    if "malformed" in counts["dropped"]:
         return f"{language} had {counts['dropped']['malformed']:,} malformed record(s), which were skipped."
     return None
 
@@ -129,18 +166,39 @@ def find_examples(index: Index) -> list[dict[str, Any]]:
     """The first few documents that each rule took from each language."""
     chosen = sorted(
         document
-        for fate in Fate
-        if fate > LAST_KEPT
-        for documents in index.by_name("language", index.having(fate)).values()
+        for dropped in _by_reason(index, np.arange(len(index.rows))).values()
+        for documents in index.by_name("language", dropped).values()
         for document in documents[:EXAMPLES_EACH]
     )
     return [example(index, *each) for each in zip(chosen, index.texts(np.array(chosen, int)), strict=True)]
 
 
+def describe_contents(index: Index) -> dict[str, Any]:
+    """The largest `sources` of what was kept, and `kept_examples` from across the largest languages."""
+    kept, sizes = np.flatnonzero(index.rows["fate"] <= Fate.VALIDATION), index.rows["bytes"]
+
+    def largest(column: str) -> dict[str, Indices]:
+        groups = sorted(index.by_name(column, kept).items(), key=lambda item: -int(sizes[item[1]].sum()))
+        return dict(groups[:LARGEST_SHOWN])
+
+    spread = [
+        each[np.linspace(0, len(each) - 1, EXAMPLES_EACH).astype(int)]
+        for each in largest("language").values()
+    ]
+    chosen = np.unique(np.concatenate(spread))
+    return {
+        "sources": {
+            name: {"documents_kept": len(each), "bytes_kept": int(sizes[each].sum())}
+            for name, each in largest("source").items()
+        },
+        "kept_examples": [example(index, *each) for each in zip(chosen, index.texts(chosen), strict=True)],
+    }
+
+
 def example(index: Index, document: int, text: str) -> dict[str, Any]:
     row = index.rows[document]
     return {
-        "reason": Fate(row["fate"]).name.lower(),
+        "reason": index.names[row["reason"]] or Fate(row["fate"]).name.lower(),
         "language": index.names[row["language"]],
         "source": index.names[row["source"]],
         "line": int(row["line"]),
@@ -155,4 +213,4 @@ def print_skipped(report: dict[str, Any], most: int = 10) -> None:
     for remark in remarks[:most]:
         console.print(remark)
     if len(remarks) > most:
-        console.print(f"`jaxlm prepare --json` lists {len(remarks) - most:,} more.")
+        console.print(f"--json lists {len(remarks) - most:,} more.")

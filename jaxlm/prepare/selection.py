@@ -8,11 +8,12 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt8
 
 from jaxlm.prepare.config import PrepareConfig
-from jaxlm.prepare.duplicates import PERMUTATIONS, Pairs, equal_pairs, similar_pairs
+from jaxlm.prepare.duplicates import PERMUTATIONS, Pairs, equal_pairs, near_duplicates, similar_pairs
 from jaxlm.prepare.index import Index, Piece
 from jaxlm.prepare.overlap import LINE, SENTENCE, Hits, Passages, is_worth_trimming
 from jaxlm.prepare.parts import NAMED_COLUMNS, ROW, Fate, Indices, Kind, Rows, load_index, load_rows
 from jaxlm.prepare.split import hold_out
+from jaxlm.prepare.strays import regroup_strays
 
 Signatures = UInt8[np.ndarray, "documents permutations"]
 
@@ -22,6 +23,8 @@ def select(
 ) -> tuple[Index, Int[np.ndarray, "stock_phrases"]]:
     """Every document's fate, and the stock phrases' checksums. Pieces of documents go to `folder`."""
     index, signatures, hits = _load(paths, config.deduplicate)
+    if not config.keep:
+        regroup_strays(index)
     copies = np.zeros((0, 2), np.int64)
     if config.deduplicate:
         copies = _drop_copies(index, signatures, config.similarity)
@@ -52,10 +55,10 @@ def _drop_copies(index: Index, signatures: Signatures, similarity: float) -> Pai
     """Each variety and group keeps its own text. The copies that this leaves between them are returned."""
     rows, fates = index.rows, index.rows["fate"]
 
-    def near(documents: Indices) -> Pairs:
+    def prose(documents: Indices) -> Indices:
         # Dialogues that share a long system prompt or template are alike, and still teach different things.
         is_prose = (fates[documents] == Fate.TRAIN) & (rows["kind"][documents] == Kind.PROSE)
-        return similar_pairs(signatures, documents[is_prose], similarity)
+        return documents[is_prose]
 
     scopes = [
         documents
@@ -64,9 +67,11 @@ def _drop_copies(index: Index, signatures: Signatures, similarity: float) -> Pai
     ]
     for documents in scopes:
         fates[equal_pairs(rows["hash"], documents)[:, 0]] = Fate.EXACT_DUPLICATE
-        fates[near(documents)[:, 0]] = Fate.NEAR_DUPLICATE
+        fates[near_duplicates(signatures, prose(documents), similarity)] = Fate.NEAR_DUPLICATE
     kept = index.having(Fate.TRAIN) if len(scopes) > 1 else np.zeros(0, int)
-    return np.concatenate([equal_pairs(rows["hash"], kept), near(kept)])
+    return np.concatenate(
+        [equal_pairs(rows["hash"], kept), similar_pairs(signatures, prose(kept), similarity)]
+    )
 
 
 def _remove_test_text(

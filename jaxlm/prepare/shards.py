@@ -1,6 +1,7 @@
-"""Files → parts on disk. Work that an earlier run or another job finished is not done again."""
+"""Files → parts on disk, in two passes. Work that an earlier run or another job did is not done again."""
 
 import json
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -14,18 +15,22 @@ from fsspec.implementations.local import LocalFileSystem
 from jaxlm.corpus import CorpusConfig, CorpusFile, Record, read_records
 from jaxlm.corpus.fingerprints import file_fingerprints
 from jaxlm.errors import UserError
+from jaxlm.prepare.boilerplate import find_boilerplate
+from jaxlm.prepare.config import RULES
+from jaxlm.prepare.long_texts import LONG_BYTES, cut_aligned_text, cut_long_text
+from jaxlm.prepare.parse import Parser
+from jaxlm.prepare.parts import Part, load_lines, load_pages
 from jaxlm.prepare.scan import Scanner
 from jaxlm.prepare.sections import read_sections, write_sections
-from jaxlm.progress import progress_bar
+from jaxlm.progress import progress_bar, track
 from jaxlm.storage import fingerprint
 from jaxlm.storage.digests import file_stamp
 from jaxlm.workers import Workers, parallel_map
 
 T = TypeVar("T")
-VERSION = 1
+VERSION = 2
 PART_CHARACTERS = 1 << 19
 RECORD_OVERHEAD = 100
-SPLIT_SETTINGS = ("similarity", "validation_fraction", "max_validation_bytes", "seed")
 
 
 @dataclass(frozen=True)
@@ -37,22 +42,10 @@ class Shard:
     stamps: list[Any]
     """From before the files were hashed."""
 
-    def folder(self, root: Path, scanner: Scanner) -> Path:
-        """Its name changes with anything that would change its parts, so none is ever stale."""
-        settings = {
-            key: value
-            for key, value in scanner.config.cleaning_settings().items()
-            if key not in SPLIT_SETTINGS
-        }
+    def folder(self, root: Path, parser: Parser) -> Path:
+        """Its name changes with anything that would change its parsed parts, so none is ever stale."""
         names = [[file.name, _siblings(file)] for file in self.files]
-        made_from = [
-            VERSION,
-            PART_CHARACTERS,
-            names,
-            self.file_hashes,
-            settings,
-            scanner.passages.fingerprint,
-        ]
+        made_from = [VERSION, RULES, PART_CHARACTERS, names, self.file_hashes, parser.settings]
         return root / f"parts-{fingerprint(made_from)}"
 
     def require_unchanged(self) -> None:
@@ -75,24 +68,47 @@ def find_shards(
 
 
 def scan_shards(
-    shards: Sequence[Shard], scanner: Scanner, root: Path, workers: Workers
+    shards: Sequence[Shard], parser: Parser, scanner: Scanner, root: Path, workers: Workers
 ) -> tuple[list[Path], list[str]]:
     """The paths of all their parts, in reading order, and what the reader passed over in the files."""
-    folders, paths = [shard.folder(root, scanner) for shard in shards], deque[Path]()
+    parsed, notes = _parse_shards(shards, parser, root, workers)
+    boilerplate = find_boilerplate(list(map(load_pages, parsed)), lambda number: load_lines(parsed[number]))
+    # A part is named by its own boilerplate, so other jobs' files remake only the parts that they affect.
+    checksums = (zlib.crc32(boilerplate.mark(load_lines(path)).tobytes()) for path in parsed)
+    paths = [
+        path.with_suffix(f".{fingerprint([scanner.settings, checksum])}.part")
+        for path, checksum in zip(parsed, checksums, strict=True)
+    ]
+    missing = {path: source for path, source in zip(paths, parsed, strict=True) if not path.exists()}
+    tasks = ((Part.load(source), boilerplate.mark(load_lines(source))) for source in missing.values())
+    scanned = track(parallel_map(scanner, tasks, workers), "Filtering", len(missing)) if missing else ()
+    for part, path in zip(scanned, missing, strict=True):
+        part.save(path)
+    return paths, notes
+
+
+def _parse_shards(
+    shards: Sequence[Shard], parser: Parser, root: Path, workers: Workers
+) -> tuple[list[Path], list[str]]:
+    folders, paths = [shard.folder(root, parser) for shard in shards], deque[Path]()
 
     def missing_blocks() -> Iterator[list[Record]]:
         documents = 0
         for shard, folder in zip(shards, folders, strict=True):
             if not _is_finished(folder):
                 count, notes = 0, list[str]()
-                records = (read_records(file, scanner.corpus, notes.append) for file in shard.files)
+                records = (
+                    _pieces(file, read_records(file, parser.corpus, notes.append)) for file in shard.files
+                )
                 try:
                     for count, block in enumerate(_blocks(chain.from_iterable(records)), 1):
-                        if not (path := folder / f"{count - 1}.part").exists():
+                        path = folder / f"{count - 1}.parsed"
+                        if not path.exists():
                             shard.require_unchanged()
                             paths.append(path)
                             yield block
-                        advance(0, f"{(documents := documents + len(block)):,} documents")
+                        documents += len(block)
+                        advance(0, f"{documents:,} documents")
                 except UserError:  # a file that is being written looks damaged
                     shard.require_unchanged()
                     raise
@@ -100,8 +116,8 @@ def scan_shards(
                 write_sections(folder / "summary", [json.dumps([count, notes]).encode()])
             advance(len(shard.files))
 
-    with progress_bar("Cleaning files", sum(len(shard.files) for shard in shards)) as advance:
-        for part in parallel_map(scanner, missing_blocks(), workers):
+    with progress_bar("Reading files", sum(len(shard.files) for shard in shards)) as advance:
+        for part in parallel_map(parser, missing_blocks(), workers):
             part.save(paths.popleft())
     for shard in shards:
         shard.require_unchanged()
@@ -111,7 +127,7 @@ def scan_shards(
 
 def _summary(folder: Path) -> tuple[list[Path], list[str]]:
     count, notes = json.loads(read_sections(folder / "summary", 0, 1)[0])
-    return [folder / f"{number}.part" for number in range(count)], notes
+    return [folder / f"{number}.parsed" for number in range(count)], notes
 
 
 def _is_finished(folder: Path) -> bool:
@@ -134,6 +150,18 @@ def _stamp(file: CorpusFile) -> Any:
     return None
 
 
+def _pieces(file: CorpusFile, records: Iterable[Record]) -> Iterator[Record]:
+    """The records, with long texts cut before they travel to a worker."""
+    is_aligned = file.siblings is not None and any(each.size > LONG_BYTES for each in file.siblings.files)
+    for record in records:
+        if record.kind != "text":
+            yield record
+            continue
+        for lines, text in cut_aligned_text(record.value) if is_aligned else cut_long_text(record.value):
+            article = f"{record.article}/{lines}" if record.article and lines else record.article
+            yield record._replace(value=text, line=record.line + lines, article=article)
+
+
 def _blocks(records: Iterable[Record]) -> Iterator[list[Record]]:
     return _batches(((record, record.size + RECORD_OVERHEAD) for record in records), PART_CHARACTERS)
 
@@ -142,7 +170,8 @@ def _batches(sized: Iterable[tuple[T, int]], least: int) -> Iterator[list[T]]:
     batch, total = [], 0
     for item, size in sized:
         batch.append(item)
-        if (total := total + size) >= least:
+        total += size
+        if total >= least:
             yield batch
             batch, total = [], 0
     if batch:

@@ -46,12 +46,15 @@ def corpus_of(tmp_path):
 
 @pytest.fixture
 def store_of(tmp_path, corpus_of, tokenizer):
-    """Prepares a corpus, or a list of records, in a new folder. Nothing is held out unless asked."""
+    """Prepares a corpus, or a list of records, in a new folder.
+
+    Unless asked, nothing is held out, and made-up text keeps its label, or the lack of one.
+    """
     numbers = itertools.count()
 
     def make(corpus, tokenizer=tokenizer, workers=1, test_texts=(), **settings):
         corpus = corpus_of(corpus) if isinstance(corpus, list) else corpus
-        config = PrepareConfig(**{"validation_fraction": 0} | settings)
+        config = PrepareConfig(**{"validation_fraction": 0, "skip": "language,wrong_script"} | settings)
         folder = tmp_path / f"store{next(numbers)}"
         return prepare(corpus, config, tokenizer, folder, workers, test_texts=test_texts)
 

@@ -23,11 +23,11 @@ from jaxlm.prepare import (
     shards,
 )
 from jaxlm.prepare.encoding import Encoder
-from jaxlm.prepare.scan import Scanner
+from jaxlm.prepare.parse import Parser
 from jaxlm.storage import digests
 from jaxlm.tokenizers import load_tokenizer
 
-CONFIG = PrepareConfig(validation_fraction=0)
+CONFIG = PrepareConfig(validation_fraction=0, skip="language,wrong_script")
 KILLED_AT_THE_FIFTH_PART = """
 import os, signal, sys
 from jaxlm.corpus import CorpusConfig
@@ -38,7 +38,7 @@ def save(part, path, save=parts.Part.save):
     os.kill(os.getpid(), signal.SIGKILL) if path.stem == "4" else save(part, path)
 
 shards.PART_CHARACTERS, parts.Part.save = 4000, save
-config = PrepareConfig(validation_fraction=0)
+config = PrepareConfig(validation_fraction=0, skip="language,wrong_script")
 prepare(CorpusConfig(files=sys.argv[1]), config, load_tokenizer("bytes"), sys.argv[2], workers=1)
 """
 
@@ -46,9 +46,9 @@ prepare(CorpusConfig(files=sys.argv[1]), config, load_tokenizer("bytes"), sys.ar
 @pytest.fixture
 def scanned(monkeypatch):
     """Makes parts of ten documents, and lists the records that this process scans."""
-    records, scan = [], Scanner.__call__
+    records, scan = [], Parser.__call__
     monkeypatch.setattr(shards, "PART_CHARACTERS", 4000)
-    monkeypatch.setattr(Scanner, "__call__", lambda self, block: records.extend(block) or scan(self, block))
+    monkeypatch.setattr(Parser, "__call__", lambda self, block: records.extend(block) or scan(self, block))
     return records
 
 
@@ -106,7 +106,12 @@ def test_a_finished_store_is_reused_and_never_overwritten(store_of, corpus_of, t
     before = contents(folder)
     prepare(corpus_of(["cat"], "moved.jsonl"), CONFIG, tokenizer, folder)
     with pytest.raises(UserError, match="differs in: corpus, seed"):
-        prepare(corpus_of(["dog"]), PrepareConfig(validation_fraction=0, seed=1), tokenizer, folder)
+        prepare(
+            corpus_of(["dog"]),
+            PrepareConfig(validation_fraction=0, skip="language,wrong_script", seed=1),
+            tokenizer,
+            folder,
+        )
     assert len(scanned) == 1 and contents(folder) == before
 
 
@@ -187,9 +192,9 @@ def test_text_is_cleaned_once_for_tokenizers_stores_and_seeds(
 def test_damaged_cleaned_text_is_never_tokenized(corpus_of, prose, tokenizer, tmp_path):
     corpus, cleaned = corpus_of(prose), tmp_path / "cleaned"
     prepare(corpus, CONFIG, tokenizer, tmp_path / "a", cleaned=cleaned)
-    (part,) = cleaned.glob("parts-*/0.part")
+    (part,) = cleaned.glob("parts-*/0.*.part")
     data = bytearray(part.read_bytes())
-    data[-100] ^= 1
+    data[-1000] ^= 1
     part.write_bytes(data)
     with pytest.raises(UserError, match="is damaged"):
         prepare(corpus, CONFIG, tokenizer, tmp_path / "b", cleaned=cleaned)
@@ -229,7 +234,7 @@ def test_a_corpus_that_changes_on_the_way_is_refused(
     corpus_of, store_of, prose, tokenizer, scanned, tmp_path, monkeypatch, changed
 ):
     corpus_of(prose)
-    corpus, scan = CorpusConfig(files=f"{tmp_path}/*.jsonl"), Scanner.__call__
+    corpus, scan = CorpusConfig(files=f"{tmp_path}/*.jsonl"), Parser.__call__
 
     def scan_and_meddle(self, block):
         if block[0].line == 41:
@@ -237,7 +242,7 @@ def test_a_corpus_that_changes_on_the_way_is_refused(
         return scan(self, block)
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match=f"{changed} changed while"):
-        patch.setattr(Scanner, "__call__", scan_and_meddle)
+        patch.setattr(Parser, "__call__", scan_and_meddle)
         prepare(corpus, CONFIG, tokenizer, tmp_path / "store", 1)
     corpus_of(prose)
     again = prepare(corpus, CONFIG, tokenizer, tmp_path / "store", 1)
@@ -264,7 +269,7 @@ def test_a_cluster_that_loses_a_worker_makes_the_same_store(store_of, prose, sca
         processes = client.run(os.getpid)
 
         def save_and_kill(part, path):
-            if path.stem == "3":  # the worker that has the most in hand, running or finished
+            if path.name == "3.parsed":  # the worker that has the most in hand, running or finished
                 held, running = client.has_what(), client.processing()
                 busiest = max(processes, key=lambda worker: len(held[worker]) + len(running[worker]))
                 lost.extend([*held[busiest], *running[busiest]])
