@@ -3,9 +3,13 @@
 import dataclasses
 import io
 import json
+import os
 import re
 import shutil
+import socket
 import subprocess
+import time
+import urllib.request
 
 import gguf
 import jax
@@ -17,8 +21,11 @@ from jaxlm.adapt.vocabulary import grow_vocabulary
 from jaxlm.corpus import load_parallel
 from jaxlm.errors import UserError
 from jaxlm.generate import generate
-from jaxlm.hub import export, load_pretrained
-from jaxlm.hub.gguf import export_gguf
+from jaxlm.hub import export, export_obstacles, head_must_stay_tied, load_pretrained
+from jaxlm.hub.gguf import export_gguf, write
+from jaxlm.hub.gguf.keys import OWN_KEY
+from jaxlm.hub.gguf.patterns import PRE_TOKENIZERS
+from jaxlm.hub.settings import to_settings
 from jaxlm.model import LanguageModel, ModelConfig, forward, parameter_shapes
 from jaxlm.tokenizers import (
     ChatConfig,
@@ -116,6 +123,8 @@ def their_ids(llama_cpp, path, text):
 def assert_same_ids(llama_cpp, tokenizer, folder, text=TEXT):
     export_gguf(random_model(tokenizer), folder / "model.gguf")
     assert their_ids(llama_cpp, folder / "model.gguf", text) == tokenizer.encode(text)
+    read = load_pretrained(folder / "model.gguf").tokenizer
+    assert read.encode(text) == tokenizer.encode(text) and read.decode(read.encode(text)) == text
 
 
 def ids_read(llama_cpp, path, options, prompt):
@@ -164,6 +173,8 @@ def test_llama_cpp_gives_our_logits(llama_cpp, architecture, settings, tmp_path)
     assert export_gguf(model, tmp_path / "model.gguf") == architecture
     # llama.cpp looks GELU up in a table of float16.
     assert logit_error(llama_cpp, model, tmp_path / "model.gguf") < (1e-4 if "mlp" not in settings else 1e-2)
+    read = load_pretrained(tmp_path / "model.gguf", dtype="float32")
+    np.testing.assert_allclose(last_logits(read), last_logits(model), atol=1e-4)
 
 
 @pytest.mark.slow
@@ -339,3 +350,241 @@ def test_the_command_writes_a_new_file_only(cli, tmp_path, monkeypatch):
     assert fields(tmp_path / "Model.GGUF")["general.file_type"] == gguf.LlamaFileType.MOSTLY_Q8_0
     assert "already exists" in cli("export", tmp_path / "folder", tmp_path / "Model.GGUF")[0]
     assert "is for GGUF" in cli("export", tmp_path / "folder", tmp_path / "other", "--dtype", "q8_0")[0]
+
+
+def with_pattern(name):
+    """A vocabulary whose merges cross every boundary that the pattern draws, so that a missed one shows."""
+    model = trained(pattern="bloom").description()["model"]
+    bpe = tokenizers.models.BPE(model["vocab"], [tuple(merge) for merge in model["merges"]])
+    return finish(
+        byte_level(bpe, *next(splits for splits, each in PRE_TOKENIZERS.items() if each.name == name))
+    )
+
+
+@pytest.mark.parametrize("name", ["tiny_aya", "gpt-4o", "tekken"])
+def test_a_pattern_that_llama_cpp_approximates_is_noted_and_read_as_it_runs(
+    llama_cpp, name, tmp_path, capsys
+):
+    tokenizer, path = with_pattern(name), tmp_path / "model.gguf"
+    export_gguf(random_model(tokenizer), path)
+    assert fields(path)["tokenizer.ggml.pre"] == name and "may give other ids" in capsys.readouterr().err
+    languages = SAMPLE if name == "tiny_aya" else ["eng_Latn", "zho_Hant", "rus_Cyrl"]
+    usual = "\n".join(line for language in languages for line in SAMPLE[language][:30]) + " 1234567 I'LL"
+    assert their_ids(llama_cpp, path, usual) == tokenizer.encode(usual)
+    assert their_ids(llama_cpp, path, TEXT) == load_pretrained(path).tokenizer.encode(TEXT)
+
+
+@pytest.mark.parametrize(
+    ("words", "clash"),
+    [(["大學", "學生會"], True), (["大學生", "生會"], False), (["大學", "學生會", "大學生會"], False)],
+)
+def test_added_tokens_are_refused_just_when_llama_cpp_would_take_another(llama_cpp, words, clash, tmp_path):
+    tokenizer = load_tokenizer("bytes").to_hugging_face()
+    tokenizer.pipeline.add_tokens(words)
+    tokenizer = HuggingFaceTokenizer(tokenizer.pipeline, tokenizer.settings)
+    if clash:
+        with pytest.raises(UserError, match="'大學' and '學生會' overlap"):
+            export_gguf(random_model(tokenizer), tmp_path / "model.gguf")
+    else:
+        assert_same_ids(llama_cpp, tokenizer, tmp_path, "在大學生會")
+
+
+@pytest.mark.parametrize(("name", "strips"), [("my-phi3", False), ("mine", True)])
+def test_blanks_after_a_control_token_go_by_the_tokenizer_and_not_by_the_files_name(
+    llama_cpp, name, strips, tmp_path
+):
+    plain, path = load_tokenizer("bytes").to_hugging_face(), tmp_path / f"{name}.gguf"
+    stripping = [
+        tokenizers.AddedToken(token, rstrip=strips) for token in ("</s>", "<|user|>", "<|startoftext|>")
+    ]
+    plain.pipeline.add_special_tokens(["<unk>", "<s>", *stripping])
+    export_gguf(random_model(HuggingFaceTokenizer(plain.pipeline, plain.settings)), path)
+    theirs = llama_cpp(
+        "llama-tokenize", path, "--stdin --ids --no-bos --log-disable", text="<|user|>\nHi"
+    ).stdout
+    assert json.loads(theirs) == [261, *(b"Hi" if strips else b"\nHi")]
+    assert load_pretrained(path).tokenizer.pipeline.get_added_tokens_decoder()[261].rstrip == strips
+
+
+def test_what_stands_in_an_exports_way_is_known_before_training():
+    plain, config = load_tokenizer("bytes"), lambda **fields: ModelConfig.parse({"vocab_size": 258} | fields)
+    assert export_obstacles(config(), plain) == {}
+    assert export_obstacles(config(positions="learned"), plain).keys() == {"transformers", "llama.cpp"}
+    ((runtime, reason),) = export_obstacles(config(), trained(400, kind="word")).items()
+    assert runtime == "llama.cpp" and "WordLevel" in reason
+    gemma2 = GEMMA | {"attention_soft_cap": 2, "logit_soft_cap": 3}
+    families = {"llama": {}, "cohere": COHERE, "gemma2": gemma2, "gemma3": GEMMA | {"qk_norm": True}}
+    for name, settings in families.items():
+        untied = export_obstacles(config(**settings, tied_head=False), plain)
+        assert head_must_stay_tied(config(**settings)) == bool(untied) == (name in ("cohere", "gemma2"))
+
+
+def test_a_file_from_another_converter_is_read_by_its_standard_keys(tmp_path, monkeypatch):
+    monkeypatch.setattr(write, "OWN_KEY", "someone.else")
+    model = random_model(rope_scaling=LLAMA3_ROPE | {"original_context": 8192}, head_size=32)
+    export_gguf(model, tmp_path / "model.gguf")
+    read = load_pretrained(tmp_path / "model.gguf")
+    assert OWN_KEY not in fields(tmp_path / "model.gguf")
+    assert (read.encode_prompt(PROMPT), read.end_ids) == (model.encode_prompt(PROMPT), model.end_ids)
+    assert to_settings(read.config) == to_settings(model.config)
+    assert jax.tree.all(jax.tree.map(np.array_equal, read.params, model.params))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda data: data[:-99], "cut short"),
+        (lambda data: data[:999], "cut short"),
+        (lambda data: b"", "cut short"),
+        (lambda data: b"version 1\noid sha256:0\n", "not GGUF"),
+        (lambda data: data.replace(b"llama", b"mamba"), 'architecture = "mamba"'),
+        (lambda data: data.replace(b"gpt-2", b"jais2"), 'pre = "jais2"'),
+        (lambda data: data.replace(b"rope.freq_base", b"rope.new_thing"), "llama.rope.new_thing"),
+        (lambda data: data.replace(b"blk.1.ffn_up", b"blk.1.ffn_no"), "no tensor blk.1.ffn_up.weight"),
+    ],
+)
+def test_a_file_that_cannot_be_followed_is_refused_by_name(change, cause, tmp_path):
+    export_gguf(random_model(), path := tmp_path / "model.gguf")
+    path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(UserError, match=cause):
+        load_pretrained(path)
+
+
+@pytest.mark.slow
+def test_a_quantised_file_is_read_as_llama_cpp_computes_it(llama_cpp, tmp_path):
+    model = random_model(width=256, mlp_width=256, layers=1, context=64)
+    model = dataclasses.replace(model, params=jax.tree.map(lambda leaf: leaf / leaf.ndim**2, model.params))
+    export_gguf(model, path := tmp_path / "model.gguf", "Q4_K_M", SAMPLE["tha_Thai"][:5])
+    assert {each.tensor_type.name for each in gguf.GGUFReader(path).tensors} == {"F32", "Q4_K", "Q6_K"}
+    assert (
+        fields(path)["quantize.imatrix.chunks_count"] > 100
+        and str(tmp_path).encode() not in path.read_bytes()
+    )
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["model.Modelfile", "model.gguf"]
+    assert logit_error(llama_cpp, load_pretrained(path), path) < logit_error(llama_cpp, model, path) / 3
+
+
+@pytest.mark.slow
+def test_a_run_is_calibrated_on_its_training_text_alone_and_its_file_is_scored(
+    llama_cpp, cli, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    lines = SAMPLE["tha_Thai"]
+    (tmp_path / "thai.txt").write_text("\n".join(lines[:20]), encoding="utf-8")
+    (tmp_path / "run.toml").write_text(
+        "corpus = {files = 'thai.txt', unit = 'lines'}\nprepare = {validation_fraction = 0.2}\n"
+        "tokenizer = {name = 'bytes'}\nmodel = {context = 64, layers = 1, width = 32}\n"
+        "train = {steps = 2, batch_size = 2}\n"
+    )
+    assert cli("run", "run.toml", "--out", "run")[0] is None
+    texts, measure = [], write.importance_matrix
+    monkeypatch.setattr(write, "importance_matrix", lambda *given: (texts.append(given[1]), measure(*given)))
+    assert cli("export", "run", "run.gguf", "--dtype", "q4_0")[0] is None
+    (validation,) = tmp_path.glob("run/prepared/*/validation.jsonl")
+    held_out = [json.loads(line)["text"] for line in validation.read_text(encoding="utf-8").splitlines()]
+    assert held_out and not any(line in texts[0] for line in held_out)
+    assert any(line in texts[0] for line in lines) and "lentil soup" in texts[0]
+
+    (tmp_path / "test.txt").write_text("\n".join(lines[100:]), encoding="utf-8")
+    assert cli("export", "run", "own.gguf", "--dtype", "q4_0", "--calibration", "test.txt")[0] is None
+    assert lines[100] in texts[1]
+    error, out = cli("eval", "run.gguf", "test.txt", "--against", "run", "--json")
+    assert error is None and "bits_per_byte" in out
+
+
+def test_a_small_type_without_llama_cpp_says_what_to_install(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "conda install" in cli("export", "unread", tmp_path / "model.gguf", "--dtype", "q4_k_m")[0]
+
+
+def test_a_modelfile_is_replaced_only_if_an_export_wrote_it(tmp_path):
+    for _ in range(2):
+        export_gguf(random_model(), tmp_path / "model.gguf")
+        (tmp_path / "model.gguf").unlink()
+    (tmp_path / "model.Modelfile").write_text("FROM mine")
+    with pytest.raises(UserError, match="Modelfile already exists"):
+        export_gguf(random_model(), tmp_path / "model.gguf")
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    """`ollama(path)` imports a file into a server of our own on loopback, and returns a chat function."""
+    if not shutil.which("ollama"):
+        pytest.skip("needs ollama on the PATH")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    home = tmp_path_factory.mktemp("ollama")
+    environment = {
+        "PATH": os.environ["PATH"],
+        "HOME": str(home),
+        "OLLAMA_HOST": address,
+        "OLLAMA_NO_CLOUD": "1",
+    }
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def create(path):
+        command = ["ollama", "create", path.stem, "-f", path.with_suffix(".Modelfile")]
+        done = subprocess.run(command, env=environment, capture_output=True, timeout=300)
+        assert done.returncode == 0, done.stderr
+
+        def chat(messages, **more):
+            body = {"model": path.stem, "messages": messages, "stream": False, "keep_alive": "20s"} | more
+            with opener.open(f"http://{address}/api/chat", json.dumps(body).encode(), timeout=300) as reply:
+                return json.load(reply)
+
+        return chat
+
+    with (home / "log").open("wb") as log:
+        server = subprocess.Popen(["ollama", "serve"], env=environment, stdout=log, stderr=log)
+    try:
+        while b"Listening on" not in (home / "log").read_bytes():
+            assert server.poll() is None, (home / "log").read_text()
+            time.sleep(0.1)
+        yield create
+    finally:
+        server.terminate()
+        server.wait()
+        shutil.rmtree(home)
+
+
+CHATS = [
+    [{"role": role, "content": f'第{n}句 "{{{{ x }}}}"'} for n, role in enumerate(roles)]
+    for roles in (
+        ["user"],
+        ["system", "user"],
+        ["user", "assistant", "user"],
+        ["system", *["user", "assistant"] * 2, "user"],
+    )
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["aya-expanse", "gemma-3", "llama-3", "phi-3.5", "qwen2.5", "qwen3", "tiny-aya"]
+)
+def test_ollama_lays_out_a_chat_as_the_template_does(ollama, shared_data, name, tmp_path):
+    template = str(shared_data("chat_templates") / f"{name}.jinja")
+    tokenizer = with_chat(load_tokenizer("bytes"), ChatConfig(template=template))
+    export_gguf(random_model(tokenizer, context=4096), path := tmp_path / f"{name}.gguf")
+    chat, added = ollama(path), [256] * fields(path)["tokenizer.ggml.add_bos_token"]
+    for messages in CHATS:
+        rendered = chat(messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
+        assert tokenizer.decode(added) + rendered == tokenizer.decode(
+            encode_chat(tokenizer, messages, True).ids
+        )
+
+
+@pytest.mark.slow
+def test_ollama_gives_our_greedy_reply(ollama, hub, tmp_path):
+    model = load_pretrained(hub("HuggingFaceTB/SmolLM2-135M-Instruct"), dtype="float32")
+    export_gguf(model, path := tmp_path / "smollm2.gguf", "bfloat16")  # which its weights are published in
+    chat, questions = ollama(path), ["What is the capital of France?", "Why is the sky blue?"]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    prompts = [encode_chat(model.tokenizer, messages, True).ids for messages in chats]
+    ours = generate(model, prompts, max_new_tokens=32).completions
+    assert [each.finish_reason for each in ours] == ["end", "length"]
+    for messages, prompt, expected in zip(chats, prompts, ours, strict=True):
+        reply = chat(messages, options={"num_predict": 32, "num_thread": 1})
+        assert (reply["prompt_eval_count"], reply["message"]["content"]) == (len(prompt), expected.text)
+    path.unlink()

@@ -1,4 +1,4 @@
-"""The model types of transformers that are configs of our decoder."""
+"""Model families: each `model_type` of transformers as a config of the one decoder, with its tensor names."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -51,8 +51,8 @@ EXPERT_KEYS = WINDOW_KEYS | {
     "balancing_weight": "router_aux_loss_coef",
 }
 
-# A module of theirs → ours. With +, several of ours stand side by side in one of theirs.
-# With {e}, theirs is one expert, and ours holds them all.
+# A module's name in transformers → its path here. A + marks a fused projection, such as GPT-2's QKV.
+# With {e}, the checkpoint has a tensor for each expert, which we stack.
 LLAMA_MODULES = {
     "lm_head": "head",
     "model.embed_tokens": "embedding",
@@ -105,12 +105,14 @@ PLAIN = {"gelu": "gelu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tan
 
 @dataclass(frozen=True)
 class Family:
+    """How one `model_type` maps to a `ModelConfig` and its parameters."""
+
     architecture: str
     """The class in transformers."""
     keys: dict[str, str]
     modules: dict[str, str]
     activations: dict[str, str]
-    """Their activation → our kind of MLP."""
+    """The activation's name in config.json → `ModelConfig.mlp`."""
     defaults: dict[str, Any]
     """What transformers assumes where config.json is silent."""
     fixed: dict[str, Any] = field(default_factory=dict)
@@ -127,6 +129,8 @@ class Family:
     """Whether transformers insists that the heads divide the width."""
     last_resort: bool = False
     """Whether other programs assume more of the type than config.json says, so that an export avoids it."""
+    always_tied: bool = False
+    """Whether vLLM and llama.cpp take the embedding for the output layer, whatever the checkpoint holds."""
 
     @property
     def norm(self) -> str:
@@ -238,6 +242,7 @@ FAMILIES = {
         _GEMMA | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
         fixed=GEMMA_BLOCK,
         layers=layer_settings.GEMMA2,
+        always_tied=True,
         bias_switches=ATTENTION_BIAS,
         needs_even_heads=True,
     ),
@@ -280,6 +285,7 @@ FAMILIES = {
         _COHERE | {"rope_theta": 5e5},
         fixed=COHERE_BLOCK,
         layers=layer_settings.COHERE,
+        always_tied=True,
         bias_switches=ATTENTION_BIAS,
     ),
     "cohere2": Family(
@@ -290,6 +296,7 @@ FAMILIES = {
         _COHERE | {"sliding_window": 4096},
         fixed=COHERE_BLOCK,
         layers=layer_settings.COHERE2,
+        always_tied=True,
         bias_switches=ATTENTION_BIAS,
     ),
     # These are here so that rotary models export with any norm and any MLP.

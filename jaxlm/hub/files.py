@@ -1,32 +1,31 @@
-"""Finding and reading a checkpoint's files."""
+"""Find, read and write the files of a Hugging Face checkpoint."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
 from jaxlm.errors import UserError
 from jaxlm.tokenizers.hub import download
+from jaxlm.tokenizers.settings import read_json
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    file: Path
-    name: str
     shape: tuple[int, ...]
     dtype: str
-
-    def read(self) -> np.ndarray:
-        with _opened(self.file) as file:
-            return file.get_tensor(self.name)
+    read: Callable[[], np.ndarray]
 
 
 def fetch(name: str | Path, patterns: Sequence[str], show_progress: bool = False) -> Path:
@@ -35,35 +34,45 @@ def fetch(name: str | Path, patterns: Sequence[str], show_progress: bool = False
     if name and path.is_dir():
         return path
     if path.is_file():
-        raise UserError(f"{name} is a file. Give the folder that holds {CONFIG} and the weights.")
+        raise UserError(
+            f"{name} is a file. Give the folder that holds {CONFIG} and the weights, or a .gguf file."
+        )
     if isinstance(name, Path) or not name or name.startswith(("/", ".", "~")):
         raise UserError(f"There is no model folder at '{name}'. Check the path, or give a hub id.")
     return download(name, patterns, show_progress)
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Mend it or fetch it again.") from error
-    if not isinstance(content, dict):
-        raise UserError(f"{path} is not a JSON object. Mend it or fetch it again.")
-    return content
-
-
-def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+def has_weights(name: str | Path) -> bool:
+    folder = fetch(name, [CONFIG, WEIGHTS, INDEX], show_progress=True)
+    return (folder / WEIGHTS).exists() or (folder / INDEX).exists()
 
 
 def stored_tensors(name: str | Path, folder: Path) -> dict[str, StoredTensor]:
     """Every tensor of a checkpoint, from the files' headers alone."""
-    tensors = {}
-    for path in _weight_files(name, folder):
+    return {key: each for path in _weight_files(name, folder) for key, each in tensors_in(path).items()}
+
+
+def tensors_in(path: Path) -> dict[str, StoredTensor]:
+    def read(key: str) -> np.ndarray:
         with _opened(path) as file:
-            for key in file.offset_keys():
-                header = file.get_slice(key)
-                tensors[key] = StoredTensor(path, key, tuple(header.get_shape()), header.get_dtype())
-    return tensors
+            return file.get_tensor(key)
+
+    with _opened(path) as file:
+        headers = {key: file.get_slice(key) for key in file.offset_keys()}
+        return {
+            key: StoredTensor(tuple(header.get_shape()), header.get_dtype(), partial(read, key))
+            for key, header in headers.items()
+        }
+
+
+def write_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, {"format": "pt"})
+    except SafetensorError as error:  # such as a full disk
+        raise OSError(str(error)) from error
+    path.chmod(mode)  # safetensors lets only the owner read it
 
 
 def _weight_files(name: str | Path, folder: Path) -> list[Path]:
@@ -78,8 +87,8 @@ def _weight_files(name: str | Path, folder: Path) -> list[Path]:
     missing = [file for file in files if not (folder / file).exists()]
     if missing == [WEIGHTS]:
         raise UserError(
-            f"{name} has no {WEIGHTS}, and jaxlm reads no pickles (.bin) or GGUF. "
-            "Load it in transformers and call save_pretrained."
+            f"{name} has no {WEIGHTS}, and jaxlm reads no pickles (.bin). "
+            "Load it in transformers and call save_pretrained, or give the path of a .gguf file."
         )
     if missing:
         raise UserError(f"{name} lacks {missing[0]}, which its index lists. Fetch it again.")

@@ -1,4 +1,4 @@
-"""How each family's config.json says what its layers have: a window, rotation, experts or a norm."""
+"""Per-layer settings in config.json: which layers have a sliding window, RoPE, experts or a QK norm."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -13,29 +13,33 @@ SLIDING, FULL = "sliding_attention", "full_attention"
 
 class LayerSettings(NamedTuple):
     read: Callable[[Settings, ModelConfig], dict[str, Any]]
-    """Fields of ModelConfig, given the config that the plain keys make."""
+    """The per-layer fields of ModelConfig, given config.json and the config that its other keys make."""
     write: Callable[[ModelConfig], Settings]
-    """As much of a config as the family's keys can say."""
+    """The family's per-layer keys for a config."""
 
 
 def unsupported(key: str, value: Any, remedy: str = "Use a model without it") -> UserError:
     return UserError(f"{key} = {json.dumps(value)[:80]} is not supported. {remedy}.")
 
 
-def _selection(flags: Iterable[Any]) -> tuple[int, ...] | None:
+def _flagged_layers(flags: Iterable[Any]) -> tuple[int, ...] | None:
     flags = list(flags)
     return None if all(flags) else tuple(n for n, flag in enumerate(flags) if flag)
 
 
 def _interval(settings: Settings, key: str, default: int) -> int:
-    if type(interval := settings.get(key, default)) is not int or interval < 1:
+    interval = settings.get(key, default)
+    if type(interval) is not int or interval < 1:
         raise unsupported(key, interval, "Give a whole number above 0")
     return interval
 
 
-def _listed(settings: Settings, key: str, config: ModelConfig, allowed: tuple[Any, ...]) -> list[Any] | None:
+def _per_layer_list(
+    settings: Settings, key: str, config: ModelConfig, allowed: tuple[Any, ...]
+) -> list[Any] | None:
     """A list with an entry for each layer, if there is one."""
-    if (entries := settings.get(key)) is None:
+    entries = settings.get(key)
+    if entries is None:
         return None
     if (
         not isinstance(entries, list)
@@ -47,9 +51,9 @@ def _listed(settings: Settings, key: str, config: ModelConfig, allowed: tuple[An
 
 
 def _windows(settings: Settings, config: ModelConfig, slides: Callable[[int], bool]) -> dict[str, Any]:
-    """From `layer_types`, or else from the family's rule."""
-    kinds = _listed(settings, "layer_types", config, (SLIDING, FULL))
-    layers = _selection(kinds[n] == SLIDING if kinds else slides(n) for n in range(config.layers))
+    """The layers with a sliding window, from `layer_types` or else from the family's rule."""
+    kinds = _per_layer_list(settings, "layer_types", config, (SLIDING, FULL))
+    layers = _flagged_layers(kinds[n] == SLIDING if kinds else slides(n) for n in range(config.layers))
     return {"window_layers": layers} if config.window and layers != () else {"window": None}
 
 
@@ -62,7 +66,7 @@ def _layer_types(config: ModelConfig) -> Settings:
 def _read_uniform(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     """A window that the type would ignore may be what the checkpoint was trained with, so it is refused."""
     if config.window is None:
-        if SLIDING in (_listed(settings, "layer_types", config, (SLIDING, FULL)) or ()):
+        if SLIDING in (_per_layer_list(settings, "layer_types", config, (SLIDING, FULL)) or ()):
             raise unsupported("layer_types", settings["layer_types"], "This model_type has no window")
         window = settings.get("use_sliding_window", True) and settings.get("sliding_window")
         if window and window != config.context and not settings.get("layer_types"):
@@ -73,7 +77,8 @@ def _read_uniform(settings: Settings, config: ModelConfig) -> dict[str, Any]:
 def _read_qwen(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     if not settings["use_sliding_window"]:
         return {"window": None}
-    if type(first := settings["max_window_layers"]) is not int:
+    first = settings["max_window_layers"]
+    if type(first) is not int:
         raise unsupported("max_window_layers", first, "Give a whole number")
     return _windows(settings, config, lambda n: n >= first)
 
@@ -91,7 +96,9 @@ def _read_qwen_moe(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     if not isinstance(dense, list):
         raise unsupported("mlp_only_layers", dense, "Give a list of layers")
     return {
-        "expert_layers": _selection((n + 1) % step == 0 and n not in dense for n in range(config.layers)),
+        "expert_layers": _flagged_layers(
+            (n + 1) % step == 0 and n not in dense for n in range(config.layers)
+        ),
         "window": config.window if settings["use_sliding_window"] else None,
     }
 
@@ -116,13 +123,13 @@ def _write_gemma3(config: ModelConfig) -> Settings:
 def _read_smollm3(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     interval = _interval(settings, "no_rope_layer_interval", 4)
     # In spite of its name, the list has a 1 where a layer does rotate.
-    rotates = _listed(settings, "no_rope_layers", config, (0, 1)) or [
+    rotates = _per_layer_list(settings, "no_rope_layers", config, (0, 1)) or [
         (n + 1) % interval for n in range(config.layers)
     ]
     windows = _windows(
         settings, config, lambda n: settings.get("use_sliding_window", False) and not rotates[n]
     )
-    return windows | {"rope_layers": _selection(rotates)}
+    return windows | {"rope_layers": _flagged_layers(rotates)}
 
 
 def _write_smollm3(config: ModelConfig) -> Settings:

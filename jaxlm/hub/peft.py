@@ -1,26 +1,24 @@
-"""LoRA's adapters to a folder that PEFT loads."""
+"""Export LoRA's factors as an adapter folder that PEFT loads."""
 
-import shutil
 from collections.abc import Collection
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
-from safetensors.numpy import save_file
 
 from jaxlm.errors import UserError
 from jaxlm.hub import save
+from jaxlm.hub.adapters import PREFIX
 from jaxlm.hub.card import CARD, card_text
+from jaxlm.hub.destination import exporting
 from jaxlm.hub.families import FAMILIES
-from jaxlm.hub.files import GENERATION_CONFIG
+from jaxlm.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG, HEAD, write_tensors
 from jaxlm.hub.settings import Settings, to_model_config
 from jaxlm.hub.tensors import Tensor, checkpoint_tensors
 from jaxlm.model import LanguageModel
-from jaxlm.storage import atomic, write_text
+from jaxlm.storage import write_text
 
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-PREFIX, HEAD = "base_model.model", "lm_head"
 Factors = dict[str, tuple[np.ndarray, np.ndarray]]
 """A and B, by the path of the kernel that they add to."""
 
@@ -41,13 +39,14 @@ def export_adapter(
     settings, params = save.architecture(model), flatten_dict(model.params, sep="/")
     tensors = checkpoint_tensors(settings, to_model_config(settings))
     if model.config.tied_head:  # PEFT replaces one module at a time, and would leave the head the old table
-        tensors[f"{HEAD}.weight"] = next(each for each in tensors.values() if each.paths == ("embedding",))
+        tensors[HEAD] = next(each for each in tensors.values() if each.paths == ("embedding",))
     # A router is no linear layer in transformers, and is small.
     whole = _whole_modules(tensors, {*changed, *(path for path in factors if "/router/" in path)})
 
     arrays, ranks = {}, {}
     for key, tensor in tensors.items():
-        if (module := key.rpartition(".")[0]) in whole:
+        module = key.rpartition(".")[0]
+        if module in whole:
             arrays[key] = tensor.join(params, jnp.dtype(dtype))
         elif factors.keys() & tensor.paths:
             first, second = _joined_factors(tensor, factors)
@@ -74,32 +73,29 @@ def export_adapter(
         "target_modules": list(ranks),
         "modules_to_save": sorted(whole) or None,
     }
-    with atomic(folder) as scratch:
+    with exporting(folder) as scratch:
         save.write_json(scratch / GENERATION_CONFIG, save.token_ids(model) | dict(model.sampling))
         save.write_tokenizer(model, scratch)
-        save_file(
-            {f"{PREFIX}.{key}": each for key, each in arrays.items()}, scratch / WEIGHTS, {"format": "pt"}
-        )
-        shutil.copymode(scratch / GENERATION_CONFIG, scratch / WEIGHTS)
+        write_tensors({PREFIX + key: each for key, each in arrays.items()}, scratch / ADAPTER_WEIGHTS)
         text = card_text(
             model, folder.name, settings["architectures"][0], "peft", _usage(model, base, changed)
         )
         write_text(scratch / CARD, text)
-        save.write_json(scratch / CONFIG, config)
+        save.write_json(scratch / ADAPTER_CONFIG, config)
     return config
 
 
 def _whole_modules(tensors: dict[str, Tensor], changed: set[str]) -> set[str]:
     keys = {path: key for key, each in tensors.items() if each.expert is None for path in each.paths}
-    if homeless := sorted(changed - keys.keys()):
+    if unplaced := sorted(changed - keys.keys()):
         raise UserError(
-            f"{homeless[0]} was trained, and a PEFT adapter has no place for it. Export the model."
+            f"{unplaced[0]} was trained, and a PEFT adapter has no place for it. Export the model."
         )
     return {key.rpartition(".")[0] for key, each in tensors.items() if changed.intersection(each.paths)}
 
 
 def _joined_factors(tensor: Tensor, factors: Factors) -> tuple[np.ndarray, np.ndarray]:
-    """Where our kernels stand side by side in one of theirs, the ranks add up and B is block-diagonal."""
+    """A and B for a tensor. In a fused projection, the ranks add up and B is block-diagonal."""
     firsts, seconds, size = [], [], tensor.part_shape[-1]
     for index, path in enumerate(tensor.paths):
         if path in factors:

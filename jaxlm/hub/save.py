@@ -1,25 +1,25 @@
-"""A `LanguageModel` to a folder that transformers loads."""
+"""Export a `LanguageModel` as a Hugging Face folder, for transformers and vLLM."""
 
 import copy
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
-from safetensors.numpy import save_file
 
 from jaxlm.errors import UserError
 from jaxlm.hub.card import CARD, card_text
-from jaxlm.hub.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS
+from jaxlm.hub.destination import exporting, require_empty
+from jaxlm.hub.families import FAMILIES
+from jaxlm.hub.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, write_tensors
 from jaxlm.hub.framing import all_end_ids
 from jaxlm.hub.settings import Settings, modules_using_bias, modules_with_bias, to_model_config, to_settings
 from jaxlm.hub.tensors import checkpoint_tensors
 from jaxlm.model import LanguageModel, Params
 from jaxlm.progress import console, track
-from jaxlm.storage import atomic, write_text
+from jaxlm.storage import write_text
 from jaxlm.tokenizers import save_for_transformers, start_id
 from jaxlm.tokenizers.byte_level import start_each_text
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
@@ -42,18 +42,15 @@ def export(
         raise UserError(f"Cannot export as {dtype}. Choose {' or '.join(DTYPES)}.")
     require_empty(folder)
     settings: Settings = architecture(model) | token_ids(model) | {"torch_dtype": dtype}
-    with atomic(folder) as scratch:
+    # With an older version or none, transformers 4.57 advises a "fix" of the tokenizer that changes its ids.
+    settings["transformers_version"] = "5.0.0"
+    with exporting(folder) as scratch:
         write_json(scratch / GENERATION_CONFIG, token_ids(model) | dict(model.sampling))
         write_tokenizer(model, scratch)
         _write_weights(model.params, settings, jnp.dtype(dtype), scratch, shard_bytes)
         write_text(scratch / CARD, card_text(model, folder.name, settings["architectures"][0]))
         write_json(scratch / CONFIG, settings)  # last, so that what a kill leaves behind is no model
     return settings
-
-
-def require_empty(folder: Path) -> None:
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise UserError(f"{folder} already exists. Export to a new or empty folder.")
 
 
 def token_ids(model: LanguageModel) -> Settings:
@@ -66,20 +63,25 @@ def token_ids(model: LanguageModel) -> Settings:
 
 
 def architecture(model: LanguageModel) -> Settings:
-    """For a qwen2 model, AutoTokenizer cuts text by Qwen's rules, whatever tokenizer.json says."""
-    cuts = model.tokenizer.to_hugging_face().description()["pre_tokenizer"]
-    cuts_like_qwen = json.dumps(PATTERNS["qwen2"]) in json.dumps(cuts)
+    """The model's config.json, without its token ids."""
+    # For a qwen2 model, AutoTokenizer splits text by Qwen's pattern, whatever tokenizer.json says.
+    pre_tokenizer = model.tokenizer.to_hugging_face().description()["pre_tokenizer"]
+    splits_like_qwen = json.dumps(PATTERNS["qwen2"]) in json.dumps(pre_tokenizer)
     zero = modules_with_bias(model.params) - modules_using_bias(model.params)
-    settings = to_settings(model.config, zero, last_resort=None if cuts_like_qwen else "qwen2")
-    if settings["model_type"] == "qwen2" and not cuts_like_qwen:
+    settings = to_settings(model.config, zero, last_resort=None if splits_like_qwen else "qwen2")
+    if settings["model_type"] == "qwen2" and not splits_like_qwen:
         console.print(
             "Warning: load this tokenizer with PreTrainedTokenizerFast. AutoTokenizer gives other ids."
+        )
+    if FAMILIES[settings["model_type"]].always_tied and not model.config.tied_head:
+        console.print(
+            f"Warning: vLLM ignores the untied head of a {settings['model_type']} model. Use transformers."
         )
     return settings
 
 
 def write_tokenizer(model: LanguageModel, folder: Path) -> None:
-    """Transformers must frame a prompt as the model does, whatever the tokenizer did in its first home."""
+    """Write the tokenizer, so that transformers adds a start token only if the model expects one."""
     save_for_transformers(model.tokenizer, folder)
     converted, start = model.tokenizer.to_hugging_face(), start_id(model.tokenizer)
     pipeline = copy.copy(converted.pipeline)
@@ -87,7 +89,11 @@ def write_tokenizer(model: LanguageModel, folder: Path) -> None:
         pipeline.post_processor = start_each_text(str(pipeline.id_to_token(start)), start)
     elif converted.frame([]):
         pipeline.post_processor = None
-    HuggingFaceTokenizer(pipeline, converted.settings).write_files(folder)
+    # Transformers 4 would also return token_type_ids, which `generate` refuses.
+    settings = converted.settings | {"model_input_names": ["input_ids", "attention_mask"]}
+    if not model.adds_start or start == converted.bos_id:  # other programs go by this key
+        settings["add_bos_token"] = model.adds_start and start is not None
+    HuggingFaceTokenizer(pipeline, settings).write_files(folder)
 
 
 def _write_weights(
@@ -117,8 +123,7 @@ def _write_weights(
     places: dict[str, str] = {}
     for number, keys in enumerate(track(shards, "Exporting", len(shards)), 1):
         file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        save_file({key: tensors[key].join(flat, dtype) for key in keys}, folder / file, {"format": "pt"})
-        shutil.copymode(folder / GENERATION_CONFIG, folder / file)  # safetensors lets only the owner read it
+        write_tensors({key: tensors[key].join(flat, dtype) for key in keys}, folder / file)
         places |= dict.fromkeys(keys, file)
     if len(shards) > 1:
         total = sum(tensor.size for tensor in tensors.values()) * dtype.itemsize

@@ -1,4 +1,4 @@
-"""config.json to a `ModelConfig`, and back."""
+"""Convert between a checkpoint's config.json and a `ModelConfig`."""
 
 from typing import Any
 
@@ -41,7 +41,9 @@ LLAMA3_KEYS = {
 
 
 def to_model_config(settings: Settings) -> ModelConfig:
-    if (model_type := str(settings.get("model_type"))) not in FAMILIES:
+    """Read config.json. A setting that the decoder cannot follow is refused by name."""
+    model_type = str(settings.get("model_type"))
+    if model_type not in FAMILIES:
         raise unsupported("model_type", settings.get("model_type"), f"Use one of {', '.join(FAMILIES)}")
     family = FAMILIES[model_type]
     settings = family.defaults | settings
@@ -71,7 +73,7 @@ def to_model_config(settings: Settings) -> ModelConfig:
 
 
 def _read_local_and_global_rope(settings: Settings) -> dict[str, Any]:
-    """Gemma 3's. Transformers 5 keeps a table for each type of layer."""
+    """Gemma 3's two RoPE bases. Transformers 5 keeps a table for each type of layer."""
     tables = settings.get("rope_parameters") or {}
     if not isinstance(tables, dict) or not tables.keys() <= {FULL, SLIDING}:
         raise unsupported("rope_parameters", tables, f"Give a table for {FULL} and one for {SLIDING}")
@@ -86,7 +88,7 @@ def _read_local_and_global_rope(settings: Settings) -> dict[str, Any]:
 
 
 def _read_rope(settings: Settings) -> dict[str, Any]:
-    """Transformers 4 writes `rope_theta` and `rope_scaling`; 5 puts both in `rope_parameters`."""
+    """RoPE's base and scaling. Transformers 4 has a key for each, and 5 has `rope_parameters`."""
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     if not isinstance(settings.get(key) or {}, dict):
         raise unsupported(key, settings[key])
@@ -115,12 +117,12 @@ def to_settings(
 ) -> Settings:
     """The config.json of the nearest family that computes just what `config` does.
 
-    If need be, the modules in `zero_biases` lose their bias, as those that gained one in loading must.
+    The modules in `zero_biases` may lose their bias: loading fills in zeros where a family has none.
     """
     refuse_own_code(config)
     biased = frozenset() if config.bias == "none" else modules_with_bias(parameter_shapes(config))
     candidates = [
-        _describe(config, biased, model_type, family)
+        _family_settings(config, biased, model_type, family)
         for model_type, family in FAMILIES.items()
         if (family.positions, family.norm) == (config.positions, config.norm)
         and config.mlp in family.activations.values()
@@ -134,12 +136,12 @@ def to_settings(
 
     def cost(settings: Settings) -> tuple[int, ...]:
         family = FAMILIES[settings["model_type"]]
-        lost, biases = _lost(config, settings, biased - zero_biases), family.biased_modules(settings)
+        lost, biases = _lost_fields(config, settings, biased - zero_biases), family.biased_modules(settings)
         avoided = family.last_resort, settings["model_type"] == last_resort
         return len(lost), len(biased - biases), *avoided, len(biases)
 
     best = min(candidates, key=cost)
-    if lost := _lost(config, best, biased - zero_biases):
+    if lost := _lost_fields(config, best, biased - zero_biases):
         named = ", ".join(f"model.{field} = {getattr(config, field)!r}" for field in lost)
         raise UserError(
             f"This architecture would export as {best['model_type']}, which cannot have {named}. "
@@ -153,9 +155,11 @@ def refuse_own_code(config: ModelConfig, runtime: str = "transformers") -> None:
         raise UserError(f"{own!r} is your own code, which {runtime} lacks. Share the run folder.")
 
 
-def _describe(config: ModelConfig, biased: frozenset[str], model_type: str, family: Family) -> Settings:
-    """As much of `config` as the family can say."""
-    fields = config.model_dump() | _sizes(config)
+def _family_settings(
+    config: ModelConfig, biased: frozenset[str], model_type: str, family: Family
+) -> Settings:
+    """The config.json of one family, with as much of `config` as it has keys for."""
+    fields = config.model_dump() | _explicit_sizes(config)
     fields["mlp"] = next(name for name, mlp in family.activations.items() if mlp == config.mlp)
     settings: Settings = {"architectures": [family.architecture], "model_type": model_type}
     settings |= {key: fields[field] for field, key in family.keys.items()}
@@ -176,7 +180,7 @@ def _describe(config: ModelConfig, biased: frozenset[str], model_type: str, fami
     return settings
 
 
-def _lost(config: ModelConfig, settings: Settings, needed_biases: frozenset[str]) -> list[str]:
+def _lost_fields(config: ModelConfig, settings: Settings, needed_biases: frozenset[str]) -> list[str]:
     """The fields that would change on the way to `settings` and back."""
     family = FAMILIES[settings["model_type"]]
     if family.needs_even_heads and config.width % config.heads:
@@ -186,8 +190,8 @@ def _lost(config: ModelConfig, settings: Settings, needed_biases: frozenset[str]
     return lost if needed_biases <= family.biased_modules(settings) else [*lost, "bias"]
 
 
-def _sizes(config: ModelConfig) -> dict[str, Any]:
-    """What a config may leave unset, spelt out."""
+def _explicit_sizes(config: ModelConfig) -> dict[str, Any]:
+    """The sizes that a config may leave unset, with their values."""
     return {
         "kv_heads": config.num_kv_heads,
         "head_size": config.head_dim,
@@ -200,14 +204,14 @@ def _sizes(config: ModelConfig) -> dict[str, Any]:
 
 def _behaviour(config: ModelConfig) -> dict[str, Any]:
     """The fields that decide the logits, biases apart, with a value for each layer."""
-    idle = {"index", "bias", "dropout", "init_std", "dtype", "balancing_weight", *HOW_COMPUTED}
-    idle |= {"window_layers", "rope_layers", "expert_layers", "local_rope_theta"}  # a layer has them applied
+    ignored = {"index", "bias", "dropout", "init_std", "dtype", "balancing_weight", *HOW_COMPUTED}
+    ignored |= {"window_layers", "rope_layers", "expert_layers", "local_rope_theta"}  # applied per layer
     layers = []
     for layer in config.layer_configs:
         unused = set() if layer.experts else {"experts_per_token", "expert_width", "normalize_router"}
         if layer.positions != "rotary":
             unused |= {"rope_theta", "rope_scaling", "rope_factor", "rope_interleaved"}
-        layers.append(layer.model_dump(exclude=idle) | _sizes(layer) | dict.fromkeys(unused))
+        layers.append(layer.model_dump(exclude=ignored) | _explicit_sizes(layer) | dict.fromkeys(unused))
     return {field: [layer[field] for layer in layers] for field in layers[0]}
 
 
@@ -216,6 +220,6 @@ def modules_with_bias(params: Params) -> frozenset[str]:
 
 
 def modules_using_bias(params: Params) -> frozenset[str]:
-    """Those whose biases are not all zero."""
+    """The modules whose biases are not all zero."""
     flat = flatten_dict(params)
     return frozenset(path[-2] for path, leaf in flat.items() if path[-1] == "bias" and np.asarray(leaf).any())

@@ -1,4 +1,4 @@
-"""Their tensors as our parameters, and back."""
+"""Map a Hugging Face checkpoint's tensors to the decoder's parameters, and back."""
 
 from dataclasses import dataclass
 
@@ -10,19 +10,19 @@ from jaxlm.hub.families import FAMILIES
 from jaxlm.hub.settings import Settings
 from jaxlm.model import ModelConfig, Params, parameter_shapes
 
-# A parameter's name within a module of ours → theirs. Embeddings are parameters with no module.
+# A parameter's name within its module → its name in transformers. Embeddings are parameters with no module.
 LEAVES = {"": "weight", "/kernel": "weight", "/scale": "weight", "/bias": "bias"}
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """One tensor of a checkpoint: parameters of equal shape, side by side along their last axis."""
+    """One tensor of a checkpoint. A fused one concatenates several parameters along their last axis."""
 
     paths: tuple[str, ...]
     part_shape: tuple[int, ...]
     transposed: bool
     expert: int | None = None
-    """Its place along the first axis of our parameter, which `part_shape` then leaves out."""
+    """Its index in a parameter of stacked experts, whose first axis `part_shape` leaves out."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -38,7 +38,7 @@ class Tensor:
         return dict(zip(self.paths, parts, strict=True))
 
     def join(self, params: dict[str, jax.Array], dtype: np.dtype) -> np.ndarray:
-        """A bias that the model lacks is zero. safetensors would scramble an array that is not in C order."""
+        """Build the tensor, in the C order that safetensors needs. A bias that the model lacks is zero."""
         place = ... if self.expert is None else self.expert
         parts = [
             np.asarray(params[path][place]) if path in params else np.zeros(self.part_shape)

@@ -1,5 +1,6 @@
-"""What a LoRA run adds to its base, written in PEFT's format."""
+"""Export what a LoRA run adds to its base, as a PEFT adapter."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,9 @@ from flax.traverse_util import flatten_dict
 
 from jaxlm.errors import UserError
 from jaxlm.hub import peft, save
+from jaxlm.hub.destination import require_empty
+from jaxlm.hub.files import ADAPTER_CONFIG, CONFIG, fetch
+from jaxlm.hub.gguf.read import is_gguf
 from jaxlm.hub.settings import refuse_own_code
 from jaxlm.model import ModelConfig
 from jaxlm.model.config import ADJUSTABLE, HOW_COMPUTED
@@ -16,7 +20,7 @@ from jaxlm.model.lora import adapted_layers, lora_scale, merge_adapters
 from jaxlm.model.params import VOCABULARY_TABLES
 from jaxlm.run.borrowing import addresses
 from jaxlm.run.folder import RunRecord
-from jaxlm.run.loading import checkpoint_step, find_run, load_run
+from jaxlm.run.loading import find_run, load_run
 from jaxlm.train.freezing import frozen_names
 
 IN_BASES_CONFIG = (
@@ -32,15 +36,15 @@ def export_adapter(model: str | Path, folder: str | Path, dtype: str = "float32"
     folder = Path(folder).expanduser().resolve()
     if dtype not in save.DTYPES:
         raise UserError(f"Cannot export an adapter as {dtype}. Choose {' or '.join(save.DTYPES)}.")
-    save.require_empty(folder)
+    require_empty(folder)
     run, checkpoint = find_run(model) or (None, None)
-    if not (run and (record := run.read_record()).base and record.config.adapt.lora_rank):
+    record = run.read_record() if run else None
+    if not (run and record and record.base and record.config.adapt.lora_rank):
         raise UserError(f"{model} is no run with a base and adapt.lora_rank, so it has no adapter to export.")
-    first, adapt = _first_of_its_line(record), record.config.adapt
+    first, adapt = _trunk_record(record), record.config.adapt
     _require_bases_architecture(record.config.model, first)
 
-    step = checkpoint_step(run, checkpoint)
-    loaded, borrowed = load_run(run, step, "float32")
+    loaded, borrowed = load_run(run, checkpoint, "float32")
     flat, merged = flatten_dict(loaded.params, sep="/"), merge_adapters(loaded.params, adapt)
     factors = {
         f"{layer}/kernel": (np.asarray(flat[f"{layer}/lora_a"]), np.asarray(flat[f"{layer}/lora_b"]))
@@ -55,16 +59,26 @@ def export_adapter(model: str | Path, folder: str | Path, dtype: str = "float32"
     changed = flatten_dict(merged, sep="/").keys() - unchanged
     if "head" in changed:  # the base's may be tied, and the two tables grow together
         changed.add("embedding")
-    name = None if find_run(base) else base  # transformers cannot read a run
+    name = base if _is_whole_checkpoint(base) else None
     return peft.export_adapter(
         replace(loaded, params=merged), factors, lora_scale(adapt), changed, name, folder, dtype
     )
 
 
-def _first_of_its_line(record: RunRecord) -> RunRecord:
-    """With `optimizer.from_base` a run goes on training its base's adapters, which add to that one's base."""
+def _is_whole_checkpoint(base: str) -> bool:
+    """Whether PEFT can take it as a base: not a run, a GGUF file or another adapter."""
+    if find_run(base) or is_gguf(base):
+        return False
+    with suppress(UserError):  # it need not be at hand
+        return not (fetch(base, [CONFIG, ADAPTER_CONFIG]) / ADAPTER_CONFIG).exists()
+    return True
+
+
+def _trunk_record(record: RunRecord) -> RunRecord:
+    """The run that made the adapters. With `optimizer.from_base`, later runs go on training them."""
     while record.first_step:
-        if not (found := find_run(str(record.config.base))):
+        found = find_run(str(record.config.base))
+        if not found:
             raise UserError(f"The run branched from {record.config.base}, which is not here. Restore it.")
         record = found[0].read_record()
     return record

@@ -1,27 +1,28 @@
 """Any tokenizer.json, run by the `tokenizers` library."""
 
 import json
-import re
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
 from jaxlm.storage import fingerprint, write_text
-from jaxlm.tokenizers.byte_level import unspell
+from jaxlm.tokenizers.decoding import FALLBACK_BYTE as FALLBACK_BYTE
+from jaxlm.tokenizers.decoding import ByteDecoder, decoder_steps
 from jaxlm.tokenizers.record import record_back_end
 from jaxlm.unicode import well_formed
 
-ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "cls_token", "sep_token", "mask_token")
-DOCUMENT_START = "document_start"
-FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
+ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
+DOCUMENT_START, NAMED_TEMPLATES, UNEMBEDDED = "document_start", "named_chat_templates", "unembedded_tokens"
 
 
 class HuggingFaceTokenizer:
-    """`settings` is what tokenizer_config.json holds: the tokens that fill `ROLES`, `chat_template`,
-    and `DOCUMENT_START` where raw text opens with another token than the roles imply.
+    """A `tokenizers` pipeline with the `settings` of its tokenizer_config.json.
+
+    Those hold the tokens that fill `ROLES`, the default `chat_template` and any `NAMED_TEMPLATES`, and
+    `DOCUMENT_START` where raw text opens with another token than the roles imply.
     """
 
     def __init__(self, pipeline: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
@@ -76,6 +77,8 @@ class HuggingFaceTokenizer:
         description = self.description()
         steps = [description[step] for step in ("normalizer", "pre_tokenizer", "model")]
         added = [(token["id"], token["content"], token["special"]) for token in description["added_tokens"]]
+        # No text gives these, so dropping them leaves the tokenizer's identity as it was.
+        added += [(id, token, True) for token, id in self.settings.get(UNEMBEDDED, {}).items()]
         return fingerprint([steps, added])
 
     def encode(self, text: str) -> list[int]:
@@ -83,10 +86,10 @@ class HuggingFaceTokenizer:
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
         texts = [well_formed(text) for text in texts]
-        rows = [row.ids for row in self.pipeline.encode_batch_fast(texts, add_special_tokens=False)]
+        encoded = [each.ids for each in self.pipeline.encode_batch_fast(texts, add_special_tokens=False)]
         return [
             ids if self._control_ids.isdisjoint(ids) else self._without_control_ids(text, ids)
-            for text, ids in zip(texts, rows, strict=True)
+            for text, ids in zip(texts, encoded, strict=True)
         ]
 
     def _without_control_ids(self, text: str, ids: list[int]) -> list[int]:
@@ -106,57 +109,50 @@ class HuggingFaceTokenizer:
         ]
 
     def frame(self, ids: Sequence[int], pair: Sequence[int] | None = None) -> list[int]:
-        # The post-processor takes encodings, so it frames stand-ins that are then swapped for the ids.
+        # The post-processor takes encodings, so it frames placeholders that are then swapped for the ids.
         texts = {-1: ids} if pair is None else {-1: ids, -2: pair}
-        stand_ins = [tokenizers.Encoding() for _ in texts]
-        for index, stand_in in enumerate(stand_ins):
-            stand_in.pad(1, pad_id=self.vocab_size + index)
-        framed = self.pipeline.post_process(stand_ins[0], None if pair is None else stand_ins[1]).ids
+        placeholders = [tokenizers.Encoding() for _ in texts]
+        for index, placeholder in enumerate(placeholders):
+            placeholder.pad(1, pad_id=self.vocab_size + index)
+        framed = self.pipeline.post_process(placeholders[0], None if pair is None else placeholders[1]).ids
         return [id for slot in framed for id in texts.get(self.vocab_size - 1 - slot, [slot])]
 
     @cached_property
     def decoding_steps(self) -> dict[str, dict[str, Any]]:
         """The decoder's steps by type, which tell how pieces spell their text."""
-        decoder = (
-            json.loads(self.pipeline.decoder.__getstate__()) if self.pipeline.decoder else {"decoders": []}
-        )
-        return {step["type"]: step for step in decoder.get("decoders", [decoder])}
-
-    def decode(self, ids: Sequence[int]) -> str:
-        steps = self.decoding_steps
-        if "ByteLevel" not in steps and "ByteFallback" not in steps:
-            return self.pipeline.decode([int(id) for id in ids], skip_special_tokens=False)
-        # The library would let one stray fallback byte spoil the whole characters beside it.
-        text = b"".join(map(self._known_bytes, map(int, ids))).decode(errors="replace")
-        adds_space = "Strip" in steps or steps.get("Metaspace", {}).get("prepend_scheme", "never") != "never"
-        return text.removeprefix(" ") if adds_space else text
+        return {step["type"]: step for step in decoder_steps(self.pipeline)}
 
     @cached_property
-    def _known_bytes(self) -> Callable[[int], bytes]:
-        return cache(self.token_bytes)
+    def _decoder(self) -> ByteDecoder:
+        return ByteDecoder(self.pipeline)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        if {"ByteLevel", "ByteFallback"}.isdisjoint(self.decoding_steps):
+            return self.pipeline.decode([int(id) for id in ids], skip_special_tokens=False)
+        return self._decoder.decode(ids)
 
     def token_bytes(self, id: int) -> bytes:
-        piece, steps = self.pipeline.id_to_token(int(id)) or "", self.decoding_steps
-        if "ByteLevel" in steps:
-            return piece.encode() if id in self._added else unspell(piece)
-        if id in self._control_ids:
-            return piece.encode()
-        if "ByteFallback" in steps and (byte := FALLBACK_BYTE.fullmatch(piece)):
-            return bytes.fromhex(byte[1])
-        if "WordPiece" in steps:
-            piece = piece.removeprefix(steps["WordPiece"]["prefix"])
-        if "BPEDecoder" in steps:
-            piece = piece.replace(steps["BPEDecoder"]["suffix"], " ")
-        if "Metaspace" in steps or "Replace" in steps:
-            piece = piece.replace("▁", " ")
-        return piece.encode()
+        return self._decoder.token_bytes(int(id))
 
     def write_files(self, folder: Path) -> None:
+        """Write tokenizer.json, and a tokenizer_config.json that transformers 4 and 5 read alike."""
+        settings = dict(self.settings)
+        if named := settings.pop(NAMED_TEMPLATES, None):
+            templates = ({"default": self.chat_template} if self.chat_template else {}) | named
+            settings["chat_template"] = [{"name": name, "template": each} for name, each in templates.items()]
+        tokens = {
+            key: each for key, each in settings.items() if key.endswith("_token") and isinstance(each, str)
+        }
+        if extra := {key: token for key, token in tokens.items() if key not in ROLES}:
+            settings["extra_special_tokens"] = extra
+        if getattr(self.pipeline.pre_tokenizer, "add_prefix_space", False):  # or transformers 4 turns it off
+            settings["add_prefix_space"] = True
         # Under a model's own class name, transformers would replace parts of tokenizer.json with its own.
-        generic = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
+        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
         write_text(folder / "tokenizer.json", self.pipeline.to_str())
-        settings = json.dumps(self.settings | generic, ensure_ascii=False, indent=1)
-        write_text(folder / "tokenizer_config.json", settings + "\n")
+        write_text(
+            folder / "tokenizer_config.json", json.dumps(settings, ensure_ascii=False, indent=1) + "\n"
+        )
 
     def save(self, folder: Path) -> None:
         self.write_files(folder)

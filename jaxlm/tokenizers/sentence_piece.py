@@ -44,7 +44,7 @@ class SentencePieceTokenizer:
         self.bos_id, self.eos_id, self.unk_id, self.pad_id = (id if id >= 0 else None for id in roles)
         control_ids = (id for id in range(self.vocab_size) if processor.is_control(id) or id == self.unk_id)
         self.control_tokens: dict[str, int] = {processor.id_to_piece(id): id for id in control_ids}
-        self._adds_space = processor.normalize("a").startswith("▁")
+        self.adds_space = processor.normalize("a").startswith("▁")
 
     def __reduce__(self) -> tuple[type, tuple]:
         return type(self), (self.model,)
@@ -60,7 +60,7 @@ class SentencePieceTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         text = b"".join(map(self.token_bytes, ids)).decode(errors="replace")
-        return text.removeprefix(" ") if self._adds_space else text
+        return text.removeprefix(" ") if self.adds_space else text
 
     def token_bytes(self, id: int) -> bytes:
         if not 0 <= id < self.vocab_size:
@@ -86,7 +86,7 @@ class SentencePieceTokenizer:
         return self.proto().trainer_spec.max_sentencepiece_length
 
     def with_pieces(self, pieces: Sequence[str]) -> "SentencePieceTokenizer":
-        """They take the next ids, and score below all the others. Ties and user symbols stay as they are."""
+        """The model with new pieces, which take the next ids and score below all the others."""
         proto = self.proto()
         score = np.float32(min(piece.score for piece in proto.pieces))
         for piece in pieces:
@@ -103,6 +103,7 @@ class SentencePieceTokenizer:
         proto = self.proto()
         training, normalizing = proto.trainer_spec, proto.normalizer_spec
         scores = {piece.piece: piece.score for piece in proto.pieces}
+        piece_ids = {piece: id for id, piece in enumerate(scores)}
         symbols = [piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED]
         if training.model_type not in (training.UNIGRAM, training.BPE) or training.treat_whitespace_as_suffix:
             raise UserError(
@@ -111,7 +112,10 @@ class SentencePieceTokenizer:
         pipeline = tokenizers.Tokenizer(
             models.Unigram(list(scores.items()), self.unk_id, training.byte_fallback)
             if training.model_type == training.UNIGRAM
-            else _bpe(scores, symbols, training.unk_piece, training.byte_fallback)
+            # A user-defined symbol is looked up whole.
+            else scored_bpe(
+                piece_ids, list(scores.values()), training.unk_piece, training.byte_fallback, bool(symbols)
+            )
         )
         if symbols:  # as added tokens, each would start a new text, with its opening space
             longest_first = "|".join(map(re.escape, sorted(symbols, key=len, reverse=True)))
@@ -121,12 +125,9 @@ class SentencePieceTokenizer:
             steps.append(normalizers.Precompiled(normalizing.precompiled_charsmap))
         if normalizing.remove_extra_whitespaces:
             steps.append(normalizers.Replace(tokenizers.Regex(r"\A +| +\z|(?<= ) +"), ""))
-        prefix = [normalizers.Prepend("▁")] if self._adds_space else []
+        prefix = [normalizers.Prepend("▁")] if self.adds_space else []
         pipeline.normalizer = normalizers.Sequence([*steps, *prefix, normalizers.Replace(" ", "▁")])
-        strip = [decoders.Strip(" ", left=1)] if self._adds_space else []
-        pipeline.decoder = decoders.Sequence(
-            [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
-        )
+        pipeline.decoder = piece_decoder(self.adds_space)
         pipeline.add_special_tokens(list(self.control_tokens))
         ids = {
             "bos_token": self.bos_id,
@@ -140,16 +141,26 @@ class SentencePieceTokenizer:
         return HuggingFaceTokenizer(pipeline, roles)
 
 
-def _bpe(scores: dict[str, float], symbols: list[str], unknown: str, byte_fallback: bool) -> models.BPE:
-    """SentencePiece joins whichever neighbours make the best-scoring piece, so every split is a merge."""
-    ranked = sorted(scores, key=lambda piece: -scores[piece])
-    merges = [merge for piece in ranked for merge in splits(piece, scores)]
-    vocabulary = {piece: id for id, piece in enumerate(scores)}
+def scored_bpe(
+    ids: dict[str, int],
+    scores: Sequence[float],
+    unknown: str | None,
+    byte_fallback: bool,
+    ignore_merges: bool = False,
+) -> models.BPE:
+    """BPE from scored pieces. SentencePiece joins any neighbours that spell one, so each split is a merge."""
+    ranked = sorted(ids, key=lambda piece: -scores[ids[piece]])
+    merges = [merge for piece in ranked for merge in splits(piece, ids)]
     return models.BPE(
-        vocabulary,
+        ids,
         merges,
         unk_token=unknown,
         fuse_unk=True,
         byte_fallback=byte_fallback,
-        ignore_merges=bool(symbols),  # a user symbol is looked up whole
+        ignore_merges=ignore_merges,
     )
+
+
+def piece_decoder(adds_space: bool) -> decoders.Decoder:
+    strip = [decoders.Strip(" ", left=1)] if adds_space else []
+    return decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip])

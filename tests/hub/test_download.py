@@ -96,6 +96,13 @@ def test_only_needed_files_are_fetched_and_then_no_network_is(server, point_at, 
     assert same_weights(load_pretrained("lab/model", dtype="float32").params, server.model.params)
 
 
+def test_a_cached_model_loads_offline_without_its_card(server, point_at, dead_port, tmp_path):
+    load_pretrained("lab/model")
+    next(tmp_path.glob("cache/*/snapshots/*/README.md")).unlink()
+    point_at(dead_port)
+    assert load_pretrained("lab/model").card["base"] == "lab/model"
+
+
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(server, cli, tmp_path):
     server.files["config.json"] = b'{"model_type": "bert"}'
     assert '"bert" is not supported' in cli("export", "lab/model", tmp_path / "out")[0]

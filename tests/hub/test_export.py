@@ -169,13 +169,13 @@ def test_sampling_defaults_and_the_licence_survive(tiny, transformers, tmp_path)
 
 def test_what_a_killed_export_leaves_is_no_model(tiny, tmp_path, monkeypatch):
     """A kill leaves the scratch folder as it is at that moment: here, just after the last weights."""
-    write, left = save.save_file, []
+    write, left = save.write_tensors, []
 
-    def write_and_look(tensors, path, metadata):
-        write(tensors, path, metadata)
+    def write_and_look(tensors, path):
+        write(tensors, path)
         left.extend(each.name for each in (*tmp_path.iterdir(), *path.parent.iterdir()))
 
-    monkeypatch.setattr(save, "save_file", write_and_look)
+    monkeypatch.setattr(save, "write_tensors", write_and_look)
     export(tiny(), tmp_path / "out")
     assert "model.safetensors" in left and not {"out", "config.json"} & set(left)
 

@@ -184,10 +184,8 @@ def test_a_prompt_opens_as_in_transformers_when_bos_token_was_renamed(folder, ed
     assert "opens each text with <|startoftext|>, but bos_token is <|endoftext|>" in refusal(folder)
 
 
-def test_a_folder_without_tokenizer_json_keeps_its_framing_and_warns_of_its_template(
-    folder, edit_json, capsys
-):
+def test_a_folder_without_tokenizer_json_keeps_its_framing(folder, edit_json):
     (folder / "tokenizer.json").unlink()
-    assert load_pretrained(folder).adds_start and "Warning" not in capsys.readouterr().err
-    edit_json(folder / "tokenizer_config.json", add_bos_token=False, chat_template="{{ messages }}")
-    assert not load_pretrained(folder).adds_start and "Warning" in capsys.readouterr().err
+    assert load_pretrained(folder).adds_start
+    edit_json(folder / "tokenizer_config.json", add_bos_token=False)
+    assert not load_pretrained(folder).adds_start

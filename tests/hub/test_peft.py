@@ -7,7 +7,7 @@ import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxlm.errors import UserError
-from jaxlm.hub import export
+from jaxlm.hub import export, load_pretrained
 from jaxlm.hub.families import COHERE_BLOCK, FAMILIES, GEMMA_BLOCK
 from jaxlm.hub.peft import export_adapter
 
@@ -62,13 +62,14 @@ def test_peft_gives_the_same_logits(model_type, grows, tiny, gap, transformers, 
     base = tiny(**CASES[model_type])
     assert export(base, tmp_path / "base")["model_type"] == model_type
     ours, factors, changed = adapted(base, grows)
-    export_adapter(ours, factors, SCALE, changed, None, tmp_path / "adapter", "float32")
+    export_adapter(ours, factors, SCALE, changed, "base", tmp_path / "adapter", "float32")
 
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base", attn_implementation="eager")
     theirs.resize_token_embeddings(ours.config.vocab_dim, mean_resizing=False)
     theirs = peft.PeftModel.from_pretrained(theirs, tmp_path / "adapter")
     ids = np.arange(ours.config.vocab_dim)[None, -16:]
     assert gap(ours, theirs, ids) < 2e-4
+    assert gap(load_pretrained(tmp_path / "adapter", dtype="float32"), theirs, ids) < 2e-4
     assert gap(ours, theirs.merge_and_unload(), ids) < 2e-4
 
 

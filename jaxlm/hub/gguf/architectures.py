@@ -1,12 +1,14 @@
-"""The architectures of llama.cpp that are configs of our decoder, and the settings that each reads."""
+"""llama.cpp's architectures as configs of the one decoder, and their hyperparameters in a GGUF file."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 from gguf import GGUFWriter, RopeScalingType
 
 from jaxlm.errors import UserError
-from jaxlm.hub.families import ATTENTION, MLP, NORMS, QKV
+from jaxlm.hub.families import ATTENTION, COHERE_BLOCK, GEMMA_BLOCK, MLP, NORMS, QKV
+from jaxlm.hub.layer_settings import unsupported
 from jaxlm.hub.settings import refuse_own_code
 from jaxlm.model import ModelConfig
 
@@ -15,15 +17,21 @@ PROJECTIONS = ATTENTION | MLP
 
 @dataclass(frozen=True)
 class Architecture:
+    """What llama.cpp computes for one value of `general.architecture`."""
+
     name: str
     traits: dict[str, Any] = field(default_factory=dict)
     """Where it differs from `LLAMA`. `...` stands for any value."""
     biases: frozenset[str] = frozenset()
     """The modules that may have a bias."""
     required_biases: frozenset[str] = frozenset()
-    """Those that must have one, if only of zeros."""
+    """The modules that must have one, if only of zeros."""
     rope_interleaved: bool = False
     has_windows: bool = False
+    loads_as: dict[str, Any] = field(default_factory=dict)
+    """Fields of ModelConfig for a file that is read, in the form that transformers has for the family."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """What llama.cpp assumes where a file is silent, by key."""
 
 
 LLAMA: dict[str, Any] = {
@@ -48,6 +56,7 @@ _EVEN = {"head_size": "width / heads"}
 _GPT = _EVEN | {"mlp": "gelu", "norm": "layer"}
 _GEMMA = {"mlp": "geglu", "block_layout": "sandwich", "scale_embedding": True}
 _COHERE = _EVEN | {"norm": "layer", "block_layout": "parallel", "logit_scale": ..., "tied_head": True}
+_PATTERN, _LOCAL_BASE = "attention.sliding_window_pattern", "rope.freq_base_swa"
 _ALL = NORMS | PROJECTIONS - {"gate"}
 
 # An export takes the first that fits.
@@ -64,12 +73,27 @@ ARCHITECTURES = (
         "gemma2",
         _GEMMA | {"attention_soft_cap": True, "logit_soft_cap": True, "tied_head": True},
         has_windows=True,
+        loads_as=GEMMA_BLOCK,
+        defaults={_PATTERN: 2, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     ),
     Architecture(
-        "gemma3", _GEMMA | {"qk_norm": True, "local_rope_theta": ..., "logit_soft_cap": ...}, has_windows=True
+        "gemma3",
+        _GEMMA | {"qk_norm": True, "local_rope_theta": ..., "logit_soft_cap": ...},
+        has_windows=True,
+        loads_as=GEMMA_BLOCK,
+        defaults={_PATTERN: 6, _LOCAL_BASE: 10_000.0},
     ),
-    Architecture("command-r", _COHERE | {"qk_norm": "from 64 layers on"}, rope_interleaved=True),
-    Architecture("cohere2", _COHERE | {"rope_layers": "windowed"}, rope_interleaved=True, has_windows=True),
+    Architecture(
+        "command-r", _COHERE | {"qk_norm": "from 64 layers on"}, rope_interleaved=True, loads_as=COHERE_BLOCK
+    ),
+    Architecture(
+        "cohere2",
+        _COHERE | {"rope_layers": "windowed"},
+        rope_interleaved=True,
+        has_windows=True,
+        loads_as=COHERE_BLOCK,
+        defaults={_PATTERN: 4},
+    ),
     Architecture("gpt2", _GPT | {"positions": "learned"}, required_biases=_ALL),
     Architecture("starcoder2", _GPT, required_biases=_ALL),
     Architecture("stablelm", _EVEN | {"norm": "layer"}, QKV, required_biases=NORMS),
@@ -77,36 +101,36 @@ ARCHITECTURES = (
 
 
 def choose_architecture(config: ModelConfig, biased: frozenset[str]) -> Architecture:
-    """`biased` names the modules whose biases are not all zero."""
+    """The first that computes what `config` does. `biased` names the modules with nonzero biases."""
     refuse_own_code(config, "llama.cpp")
-    nearest = min(ARCHITECTURES, key=lambda each: len(_misfits(config, biased, each)))
-    if misfits := _misfits(config, biased, nearest):
+    nearest = min(ARCHITECTURES, key=lambda each: len(_mismatches(config, biased, each)))
+    if mismatches := _mismatches(config, biased, nearest):
         raise UserError(
             f"llama.cpp has no architecture for this model. The nearest, {nearest.name}, cannot follow its "
-            f"{' and '.join(misfits)}. Train without that, or export a folder."
+            f"{' and '.join(mismatches)}. Train without that, or export a folder."
         )
     return nearest
 
 
-def _misfits(config: ModelConfig, biased: frozenset[str], architecture: Architecture) -> list[str]:
+def _mismatches(config: ModelConfig, biased: frozenset[str], architecture: Architecture) -> list[str]:
     ours = _traits(config)
-    misfits = [
+    mismatches = [
         key
         for key, value in (LLAMA | architecture.traits).items()
         if value is not ... and value not in ours[key]
     ]
     if biased - architecture.biases - architecture.required_biases:
-        misfits.append("bias")
+        mismatches.append("bias")
     if architecture.has_windows and _window_period(config) is None:
-        misfits.append("window_layers")
+        mismatches.append("window_layers")
     if (
         architecture.name == "gemma3"
         and config.window
         and not config.local_rope_theta
         and config.rope_factor != 1
     ):
-        misfits.append("rope_factor in layers with a window")
-    return misfits
+        mismatches.append("rope_factor in layers with a window")
+    return mismatches
 
 
 def _traits(config: ModelConfig) -> dict[str, list[Any]]:
@@ -138,24 +162,27 @@ def _windowed(config: ModelConfig) -> tuple[int, ...]:
 
 
 def _window_period(config: ModelConfig) -> int | None:
-    """llama.cpp knows one pattern: each layer has the window, but for the last of every so many."""
+    """The period n of llama.cpp's one pattern of windows, where each nth layer has full attention."""
     windowed, every = _windowed(config), config.select(None)
     period = next((n for n in every if n not in windowed), config.layers) + 1
     return period if windowed == tuple(n for n in every if (n + 1) % period) else None
 
 
 def exact_context(config: ModelConfig, architecture: Architecture) -> int:
-    """A window that llama.cpp cannot apply makes no difference up to its own length."""
+    """The longest context that llama.cpp gets right: the window's length, if it ignores the window."""
     if architecture.has_windows or not _windowed(config):
         return config.context
     return min(config.context, config.window or config.context)
 
 
 def query_scale(config: ModelConfig, architecture: Architecture) -> float:
-    """What the queries must carry, since llama.cpp takes its own scale from the head size or the depth."""
+    """The factor to fold into the queries, since a file cannot state its own attention scale."""
+    return (_attention_scalar(config, architecture) / (config.attention_scalar or config.head_dim)) ** 0.5
+
+
+def _attention_scalar(config: ModelConfig, architecture: Architecture) -> int:
     is_largest_gemma = (architecture.name, config.layers) in (("gemma2", 46), ("gemma3", 62))
-    theirs = config.width // config.heads if is_largest_gemma else config.head_dim
-    return (theirs / (config.attention_scalar or config.head_dim)) ** 0.5
+    return config.width // config.heads if is_largest_gemma else config.head_dim
 
 
 def write_settings(writer: GGUFWriter, config: ModelConfig, architecture: Architecture) -> None:
@@ -190,3 +217,81 @@ def write_settings(writer: GGUFWriter, config: ModelConfig, architecture: Archit
         writer.add_attn_logit_softcapping(config.attention_soft_cap)
     if config.logit_soft_cap:
         writer.add_final_logit_softcapping(config.logit_soft_cap)
+
+
+# A key of the file, after the architecture's name → the field of ModelConfig that it is.
+_FIELDS = {
+    "context_length": "context",
+    "block_count": "layers",
+    "embedding_length": "width",
+    "feed_forward_length": "mlp_width",
+    "attention.head_count": "heads",
+    "attention.head_count_kv": "kv_heads",
+    "attention.key_length": "head_size",
+    "attention.layer_norm_epsilon": "norm_epsilon",
+    "attention.layer_norm_rms_epsilon": "norm_epsilon",
+    "rope.freq_base": "rope_theta",
+    "rope.scaling.factor": "rope_factor",
+    "expert_count": "experts",
+    "expert_used_count": "experts_per_token",
+    "expert_feed_forward_length": "expert_width",
+    "logit_scale": "logit_scale",
+    "attn_logit_softcapping": "attention_soft_cap",
+    "final_logit_softcapping": "logit_soft_cap",
+}
+_IGNORED = ("vocab_size", "use_parallel_residual", "rope.scaling.finetuned")
+
+
+def read_settings(
+    name: str, stated: dict[str, Any], tensors: Collection[str], vocab_size: int
+) -> tuple[ModelConfig, Architecture]:
+    """The config that computes what llama.cpp does with a file's keys. Any other key is refused by name."""
+    known = {each.name: each for each in reversed(ARCHITECTURES)}
+    if name not in known:
+        raise unsupported("general.architecture", name, f"Use one of {', '.join(sorted(known))}")
+    architecture = known[name]
+    stated, traits = architecture.defaults | stated, LLAMA | architecture.traits
+    fields = {key: traits[key] for key in ("norm", "block_layout", "positions", "scale_embedding")}
+    fields |= {field: value for key, field in _FIELDS.items() if (value := stated.pop(key, None))}
+    if missing := [key for key in ("block_count", "embedding_length") if _FIELDS[key] not in fields]:
+        raise UserError(f"{name}.{missing[0]} is missing. Fetch the file again.")
+    fields |= {"vocab_size": vocab_size, "tied_head": "output.weight" not in tensors}
+    fields["mlp"] = "gelu_tanh" if traits["mlp"] == "gelu" else traits["mlp"]
+    biased = {tensor.split(".")[-2] for tensor in tensors if tensor.endswith(".bias")}
+    fields["bias"] = "none" if not biased else "qkv" if biased <= {"attn_q", "attn_k", "attn_v"} else "all"
+    config = ModelConfig.parse(fields | architecture.loads_as)
+
+    is_cohere = traits["qk_norm"] == "from 64 layers on"
+    fields["qk_norm"] = (config.layers >= 64 and "layer") if is_cohere else traits["qk_norm"]
+    fields["attention_scalar"] = _attention_scalar(config, architecture)
+    if architecture.has_windows:
+        fields |= _read_windows(stated, config, traits)
+    if traits["rope_layers"] != "all":
+        each_fourth = tuple(n for n in range(config.layers) if (n + 1) % 4)
+        fields["rope_layers"] = fields.get("window_layers", ()) if architecture.has_windows else each_fourth
+    only: dict[str, list[Any]] = {
+        "attention.value_length": [config.head_dim],
+        "rope.dimension_count": [config.head_dim],
+    }
+    only |= {"rope.scaling.type": ["none", "linear"], "attention.causal": [True]}
+    for key, value in stated.items():
+        if key not in _IGNORED and value not in only.get(key, ()):
+            raise unsupported(f"{name}.{key}", value)
+    return ModelConfig.parse(fields | architecture.loads_as), architecture
+
+
+def _read_windows(stated: dict[str, Any], config: ModelConfig, traits: dict[str, Any]) -> dict[str, Any]:
+    """The sliding window and its layers. Takes their keys out of `stated`."""
+    window, period = stated.pop("attention.sliding_window", 0), stated.pop(_PATTERN)
+    local_base = stated.pop(_LOCAL_BASE, None)
+    if not isinstance(period, int) or period < 1:
+        raise unsupported(_PATTERN, period)
+    layers = tuple(n for n in range(config.layers) if (n + 1) % period)
+    if not (window and layers):
+        return {}
+    has_own_base = traits["local_rope_theta"] or local_base != config.rope_theta
+    return {
+        "window": window,
+        "window_layers": layers,
+        "local_rope_theta": local_base if has_own_base else None,
+    }

@@ -1,6 +1,6 @@
-"""Our parameters as llama.cpp's tensors."""
+"""Map the decoder's parameters to a GGUF file's tensors, and back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from jaxlm.hub.gguf.architectures import Architecture, query_scale
 from jaxlm.model import ModelConfig, Params, parameter_shapes
 from jaxlm.model.layers import rotary_frequencies
 
-# A module of ours → theirs.
+# A module's name here → its name in llama.cpp.
 NAMES = {
     "embedding": "token_embd",
     "position_embedding": "position_embd",
@@ -37,6 +37,8 @@ NAMES = {
     "expert_up": "ffn_up_exps",
     "expert_down": "ffn_down_exps",
 }
+ROPE_FACTORS = "rope_freqs.weight"
+_QKV = ("attn_q", "attn_k", "attn_v")
 _LEAVES = ("kernel", "scale", "bias")
 Weights = Float[np.ndarray, "..."]
 
@@ -54,30 +56,61 @@ def gguf_tensors(config: ModelConfig, params: Params, architecture: Architecture
         )
     tensors = dict(_renamed(config, params, architecture))
     if config.rope_scaling:
-        plain = rotary_frequencies(config.model_copy(update={"rope_scaling": None}))
-        tensors["rope_freqs.weight"] = Tensor(plain.shape, lambda: plain / rotary_frequencies(config))
+        tensors[ROPE_FACTORS] = Tensor((config.head_dim // 2,), partial(rope_factors, config))
     if architecture.name == "stablelm":  # it has no tied form
         tensors.setdefault("output.weight", tensors["token_embd.weight"])
     if architecture.name == "gpt2":
         for name in [name for name in tensors if ".attn_q." in name]:
-            parts = [tensors.pop(name.replace("attn_q", part)) for part in ("attn_q", "attn_k", "attn_v")]
+            parts = [tensors.pop(name.replace("attn_q", part)) for part in _QKV]
             tensors[name.replace("attn_q", "attn_qkv")] = _stacked(parts)
     return tensors
+
+
+def rope_factors(config: ModelConfig) -> Weights:
+    """Llama 3's RoPE scaling as llama.cpp holds it: a divisor for each frequency."""
+    return rotary_frequencies(config.model_copy(update={"rope_scaling": None})) / rotary_frequencies(config)
+
+
+def read_parameters(
+    config: ModelConfig, architecture: Architecture, tensors: Mapping[str, Tensor]
+) -> dict[str, Callable[[], Weights]]:
+    """The inverse of `gguf_tensors`: a reader for each parameter's path. Every tensor must find a place."""
+    left = _unfused(config, tensors)
+    readers: dict[str, Callable[[], Weights]] = {}
+    left.pop(ROPE_FACTORS, None)  # the config holds it
+    for path, leaf in flatten_dict(parameter_shapes(config)).items():
+        module, name = _module_and_name(path)
+        name += ".bias" if path[-1] == "bias" else ".weight"
+        shape = _stored_shape(path[-1], leaf.shape)
+        zeros = Tensor(shape, partial(np.zeros, shape, np.float32))
+        tensor = left.pop(name, zeros if path[-1] == "bias" else None)
+        if tensor is None or tensor.shape != shape:
+            raise UserError(f"it has no tensor {name} of shape {shape}. Fetch it again.")
+        readers["/".join(path)] = partial(_restored, config, architecture, module, path[-1], tensor)
+    if left:
+        raise UserError(f"it has the tensor {min(left)}, which jaxlm's {architecture.name} does not use.")
+    return readers
+
+
+def _module_and_name(path: tuple[str, ...]) -> tuple[str, str]:
+    module = path[-2] if path[-1] in _LEAVES else path[-1]
+    block = f"blk.{path[0].removeprefix('layer_')}." if path[0].startswith("layer_") else ""
+    return module, block + NAMES[module]
+
+
+def _stored_shape(kind: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-2], shape[-1], shape[-2]) if _is_transposed(kind) else shape
 
 
 def _renamed(config: ModelConfig, params: Params, architecture: Architecture) -> Iterator[tuple[str, Tensor]]:
     flat = flatten_dict(params)
     for path, leaf in flat.items():
-        module = path[-2] if path[-1] in _LEAVES else path[-1]
-        block = f"blk.{path[0].removeprefix('layer_')}." if path[0].startswith("layer_") else ""
-        name, shape = block + NAMES[module], leaf.shape
+        (module, name), shape = _module_and_name(path), _stored_shape(path[-1], leaf.shape)
         read = partial(_converted, config, architecture, module, path[-1], leaf)
         if path[-1] == "bias":
             if module in architecture.biases | architecture.required_biases:
                 yield f"{name}.bias", Tensor(shape, read)
             continue
-        if _is_transposed(path[-1]):
-            shape = (*shape[:-2], shape[-1], shape[-2])
         yield f"{name}.weight", Tensor(shape, read)
         if module in architecture.required_biases and (*path[:-1], "bias") not in flat:
             yield f"{name}.bias", Tensor(shape[:1], partial(np.zeros, shape[:1], np.float32))
@@ -95,11 +128,44 @@ def _converted(
         weights = weights + 1
     if module == ("query_norm" if config.qk_norm else "query"):
         weights = weights * np.float32(query_scale(config, architecture))
-    rotates = config.positions == "rotary" and module.removesuffix("_norm") in ("query", "key")
-    if rotates and config.rope_interleaved != architecture.rope_interleaved:
-        pairs = (config.head_dim // 2, 2) if config.rope_interleaved else (2, config.head_dim // 2)
-        weights = weights.reshape(-1, *pairs).swapaxes(1, 2).reshape(weights.shape)
+    weights = _rope_order(config, module, weights, config.rope_interleaved, architecture.rope_interleaved)
     return weights.swapaxes(-1, -2) if _is_transposed(kind) else weights
+
+
+def _restored(
+    config: ModelConfig, architecture: Architecture, module: str, kind: str, tensor: Tensor
+) -> Weights:
+    """The inverse of `_converted`, for a config that has llama.cpp's attention scale."""
+    weights = tensor.read().swapaxes(-1, -2) if _is_transposed(kind) else tensor.read()
+    weights = _rope_order(config, module, weights, architecture.rope_interleaved, config.rope_interleaved)
+    return weights - 1 if kind == "scale" and config.norm == "offset_rms" else weights
+
+
+def _rope_order(
+    config: ModelConfig, module: str, weights: Weights, is_interleaved: bool, interleave: bool
+) -> Weights:
+    """Permute each head's query or key channels between RoPE's two layouts: in pairs, or in halves."""
+    rotates = config.positions == "rotary" and module.removesuffix("_norm") in ("query", "key")
+    if not rotates or is_interleaved == interleave:
+        return weights
+    pairs = (config.head_dim // 2, 2) if is_interleaved else (2, config.head_dim // 2)
+    return weights.reshape(-1, *pairs).swapaxes(1, 2).reshape(weights.shape)
+
+
+def _unfused(config: ModelConfig, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors with each fused QKV projection as three."""
+
+    def part(fused: Tensor, start: int, end: int) -> Tensor:
+        return Tensor((min(end, fused.shape[0]) - start, *fused.shape[1:]), lambda: fused.read()[start:end])
+
+    heads = (0, config.heads, config.num_kv_heads, config.num_kv_heads)
+    ends, unfused = (np.cumsum(heads) * config.head_dim).tolist(), dict(tensors)
+    for name in [name for name in tensors if ".attn_qkv." in name]:
+        fused = unfused.pop(name)
+        unfused |= {
+            name.replace("attn_qkv", each): part(fused, *ends[n : n + 2]) for n, each in enumerate(_QKV)
+        }
+    return unfused
 
 
 def _stacked(parts: list[Tensor]) -> Tensor:

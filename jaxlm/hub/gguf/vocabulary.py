@@ -1,32 +1,28 @@
-"""A tokenizer as llama.cpp would run it, if it would cut text in the same way."""
+"""A tokenizer as a GGUF vocabulary, and back. One that llama.cpp would run otherwise is refused."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
+import tokenizers
 from gguf import GGUFWriter, TokenType
-from tokenizers import models
+from tokenizers import AddedToken, models, normalizers
 
 from jaxlm.errors import UserError
+from jaxlm.hub.gguf.patterns import GPT2, PRE_TOKENIZERS, SPLITS_BY_NAME, TAKE_WHOLE_WORDS, PreTokenizer
+from jaxlm.hub.layer_settings import unsupported
 from jaxlm.tokenizers import Tokenizer
-from jaxlm.tokenizers.hugging_face import FALLBACK_BYTE, HuggingFaceTokenizer
+from jaxlm.tokenizers.byte_level import byte_level
+from jaxlm.tokenizers.decoding import FALLBACK_BYTE, flat_steps
+from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.merges import own_merges
-from jaxlm.tokenizers.patterns import PATTERNS, SPLITS, for_oniguruma
-from jaxlm.tokenizers.sentence_piece import SentencePieceTokenizer
+from jaxlm.tokenizers.patterns import PATTERNS
+from jaxlm.tokenizers.sentence_piece import SentencePieceTokenizer, piece_decoder, scored_bpe
 
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CL100K = for_oniguruma(PATTERNS["cl100k_base"])
-# The splits that a tokenizer makes in turn → llama.cpp's name for them. It only approximates o200k_base's
-# and Tekken's patterns, and cuts marks and capitals otherwise, so those are not here.
-PRE_TOKENIZERS = {
-    (_GPT2,): "gpt-2",
-    (for_oniguruma(PATTERNS["gpt2"]),): "gpt-2",
-    (r"\p{N}", _GPT2): "smollm",
-    SPLITS["llama3"]: "dbrx",
-    (_CL100K,): "dbrx",
-    (*SPLITS["bloom"], r"\p{N}"): "viking",
-    **{SPLITS[name]: name for name in ("qwen2", "qwen35", "deepseek-v3", "bloom", "superbpe")},
-}
+# If a model's name matches, llama.cpp drops the blanks after each added token but these, as Phi-3 does.
+_PHI3_NAME, _PHI3_UNSTRIPPED = re.compile(r"(phi)-?(3)", re.IGNORECASE), {"<unk>", "<s>", "<|endoftext|>"}
 _RETRAIN = "Train with a tokenizer of a BPE kind and the default pattern, or export a folder."
 
 
@@ -39,10 +35,12 @@ class Vocabulary:
     scores: dict[int, float] = field(default_factory=dict)
     adds_space: bool = False
     caveats: list[str] = field(default_factory=list)
-    """The unusual texts that llama.cpp cuts otherwise, as it does for the published model."""
+    """The unusual texts that llama.cpp splits otherwise, as it does for the published model."""
+    strips_like_phi3: bool = False
 
-    def write(self, writer: GGUFWriter, rows: int) -> None:
-        pieces = [self.pieces.get(id, (f"[PAD{id}]", TokenType.UNUSED)) for id in range(rows)]
+    def write(self, writer: GGUFWriter, size: int, name: str) -> None:
+        writer.add_name(_PHI3_NAME.sub(r"\1 \2", name) + " (phi3 tokens)" * self.strips_like_phi3)
+        pieces = [self.pieces.get(id, (f"[PAD{id}]", TokenType.UNUSED)) for id in range(size)]
         writer.add_tokenizer_model("gpt2" if self.pre_tokenizer else "llama")
         writer.add_tokenizer_pre(self.pre_tokenizer or "default")
         writer.add_token_list([piece for piece, _ in pieces])
@@ -51,7 +49,7 @@ class Vocabulary:
         if self.pre_tokenizer:
             writer.add_token_merges(self.merges or ["no merges"])  # it needs one, and this never applies
         else:
-            writer.add_token_scores([self.scores.get(id, 0.0) for id in range(rows)])
+            writer.add_token_scores([self.scores.get(id, 0.0) for id in range(size)])
 
 
 def gguf_vocabulary(tokenizer: Tokenizer) -> Vocabulary:
@@ -64,26 +62,99 @@ def gguf_vocabulary(tokenizer: Tokenizer) -> Vocabulary:
         _refuse(f"it is of the kind {model['type']}")
     if model["continuing_subword_prefix"] or model["end_of_word_suffix"]:
         _refuse("it marks where words go on or end")
-    for token in description["added_tokens"]:
-        if not token["special"] and (token["lstrip"] or token["rstrip"] or token["single_word"]):
+    added = description["added_tokens"]
+    stripping = {token["content"] for token in added if token["lstrip"] or token["rstrip"]}
+    like_phi3 = "</s>" in stripping and {token["content"] for token in added} - stripping == _PHI3_UNSTRIPPED
+    for token in added:
+        if not token["special"] and (
+            token["single_word"] or (token["content"] in stripping and not like_phi3)
+        ):
             _refuse(f"its added token {token['content']!r} has rules for the text round it")
-    if "ByteLevel" in converted.decoding_steps:
-        return _from_byte_level(converted, description)
-    if not model["byte_fallback"]:
+    _require_plain_decoder(description)
+    _require_no_overlaps(converted)
+    is_byte_level = "ByteLevel" in converted.decoding_steps
+    if not (is_byte_level or model["byte_fallback"]):
         _refuse("it neither works on bytes nor falls back on them")
-    return _from_byte_fallback(converted, description)
+    vocabulary = (_from_byte_level if is_byte_level else _from_byte_fallback)(converted, description)
+    if stripping and not like_phi3:
+        return replace(vocabulary, caveats=[*vocabulary.caveats, f"blanks beside {min(stripping)}"])
+    return replace(vocabulary, strips_like_phi3=like_phi3)
+
+
+def read_pipeline(stated: dict[str, Any]) -> tokenizers.Tokenizer:
+    """The tokenizer that llama.cpp makes of a file's `tokenizer.ggml` keys."""
+    pieces, kinds = stated["tokens"], stated["token_type"]
+    ids = {piece: id for id, piece in enumerate(pieces) if kinds[id] != TokenType.UNUSED}
+    name = stated.get("pre")
+    if stated["model"] == "gpt2" and name in SPLITS_BY_NAME:
+        pairs = (merge.partition(" ")[::2] for merge in stated["merges"])
+        merges = [(left, right) for left, right in pairs if {left, right, left + right} <= ids.keys()]
+        pipeline = byte_level(
+            models.BPE(ids, merges, ignore_merges=name in TAKE_WHOLE_WORDS), *SPLITS_BY_NAME[name]
+        )
+    elif stated["model"] == "llama":
+        adds_space = stated.get("add_space_prefix", True)
+        unknown = pieces[kinds.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in kinds else None
+        pipeline = tokenizers.Tokenizer(scored_bpe(ids, stated["scores"], unknown, byte_fallback=True))
+        prefix = [normalizers.Prepend("▁")] if adds_space else []
+        pipeline.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
+        pipeline.decoder = piece_decoder(adds_space)
+    else:
+        key = "pre" if stated["model"] == "gpt2" else "model"
+        raise unsupported(f"tokenizer.ggml.{key}", stated.get(key), "Use the model's Hugging Face folder")
+    is_special = {TokenType.CONTROL: True, TokenType.UNKNOWN: True, TokenType.USER_DEFINED: False}
+    added = [(piece, is_special[kinds[id]]) for piece, id in ids.items() if kinds[id] in is_special]
+    stripping = ids.keys() - _PHI3_UNSTRIPPED if _PHI3_NAME.search(stated.get("general.name", "")) else set()
+    pipeline.add_tokens(
+        [
+            AddedToken(piece, special=special, normalized=False, rstrip=piece in stripping)
+            for piece, special in added
+        ]
+    )
+    return pipeline
 
 
 def _refuse(cause: str, remedy: str = _RETRAIN) -> NoReturn:
-    raise UserError(f"llama.cpp would cut text otherwise than this tokenizer does, since {cause}. {remedy}")
+    raise UserError(f"llama.cpp would split text otherwise than this tokenizer does, since {cause}. {remedy}")
 
 
-def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
-    if stage and stage["type"] == "Sequence":
-        return [
-            step for part in stage.get("normalizers", stage.get("pretokenizers", [])) for step in _steps(part)
-        ]
-    return [stage] if stage else []
+def _require_plain_decoder(description: dict[str, Any]) -> None:
+    for step in flat_steps(description["decoder"]):
+        match step:
+            case {"type": "ByteLevel" | "ByteFallback" | "Fuse"} | {"type": "Metaspace", "replacement": "▁"}:
+                pass
+            case {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}:
+                pass
+            case {"type": "Strip", "content": " ", "start": 0 | 1, "stop": 0}:
+                pass
+            case _:
+                raise UserError(
+                    f"llama.cpp lacks this tokenizer's {step['type']} decoder step. Export a folder."
+                )
+
+
+def _require_no_overlaps(tokenizer: HuggingFaceTokenizer) -> None:
+    """Where two added tokens overlap, `tokenizers` takes the leftmost, and llama.cpp the longest."""
+    tokens = tokenizer.pipeline.get_added_tokens_decoder().items()
+    added = {
+        id: token.content for id, token in tokens if not token.special and token.content.strip().strip("▁")
+    }
+    by_prefix = defaultdict(list)
+    for token in added.values():
+        for end in range(1, len(token)):
+            by_prefix[token[:end]].append(token)
+    for left in added.values():
+        for start in range(1, len(left)):
+            for right in by_prefix.get(left[start:], ()):
+                size, text = len(right.encode()), left[:start] + right
+                if size < len(left.encode()):
+                    continue
+                found = [added[id] for id in tokenizer.encode(text) if id in added]
+                if right not in found and all(len(token.encode()) <= size for token in found):
+                    remedy = (
+                        "Export a folder, or add words with tokenizer.extend, which makes merges of them."
+                    )
+                    _refuse(f"its added tokens {left!r} and {right!r} overlap, as in {text!r}", remedy)
 
 
 def _pieces(tokenizer: HuggingFaceTokenizer) -> dict[int, tuple[str, TokenType]]:
@@ -98,38 +169,37 @@ def _normal(pieces: dict[int, tuple[str, TokenType]]) -> Iterable[str]:
 
 
 def _from_byte_level(tokenizer: HuggingFaceTokenizer, description: dict[str, Any]) -> Vocabulary:
-    normalizers = {step["type"] for step in _steps(description["normalizer"])}
-    if normalizers - {"NFC"}:
-        _refuse(f"it normalises text ({', '.join(sorted(normalizers))})")
-    caveats = ["text that is not in Unicode's NFC form"] * bool(normalizers)
+    forms = {step["type"] for step in flat_steps(description["normalizer"])}
+    if forms - {"NFC"}:
+        _refuse(f"it normalises text ({', '.join(sorted(forms))})")
+    caveats = ["text that is not in Unicode's NFC form"] * bool(forms)
     pieces, merges = _pieces(tokenizer), own_merges(description)
-    splits = tuple(split for step in _steps(description["pre_tokenizer"]) for split in _splits(step))
-    name = PRE_TOKENIZERS.get(splits, None if merges else "gpt-2")  # with no merges, no cut matters
-    if name is None:
+    splits = tuple(split for step in flat_steps(description["pre_tokenizer"]) for split in _splits(step))
+    # With no merges, no split matters.
+    name, caveat = PRE_TOKENIZERS.get(splits, PreTokenizer("" if merges else "gpt-2"))
+    if not name:
         _refuse("it has no such pattern for words built in")
-    if splits == (_CL100K,):
-        caveats.append("text that ends in spaces after a line break")
-    if description["model"]["ignore_merges"]:  # a word that is an entry is taken whole
-        if name == "dbrx":
-            name = "llama-bpe"
-        else:
-            by_merges = models.BPE(description["model"]["vocab"], merges).tokenize
-            if lost := next((piece for piece in _normal(pieces) if len(by_merges(piece)) > 1), None):
-                _refuse(f"no merges lead to its entry {lost!r}")
+    caveats += [caveat] if caveat else []
+    takes_whole_words = description["model"]["ignore_merges"]
+    name = "llama-bpe" if takes_whole_words and name == "dbrx" else name
+    if takes_whole_words != (name in TAKE_WHOLE_WORDS):
+        by_merges = models.BPE(description["model"]["vocab"], merges).tokenize
+        if lost := next((piece for piece in _normal(pieces) if len(by_merges(piece)) > 1), None):
+            _refuse(f"no merges lead to its entry {lost!r}")
     return Vocabulary(pieces, name, [" ".join(merge) for merge in merges], caveats=caveats)
 
 
 def _splits(step: dict[str, Any]) -> list[str]:
-    """A step of the pre-tokenizer as patterns that cut round their matches."""
+    """A step of the pre-tokenizer as patterns that split round their matches."""
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return [_GPT2] if step["use_regex"] else []
+            return [GPT2] if step["use_regex"] else []
         case {"type": "Digits", "individual_digits": True}:
             return [r"\p{N}"]
         case {"type": "Split", "behavior": "Isolated", "pattern": {"Regex": pattern}}:
             return [pattern]
         case {"type": "Split", "behavior": "Removed", "invert": True, "pattern": {"Regex": pattern}} if (
-            pattern in (_GPT2, *PATTERNS.values())  # these leave nothing to remove
+            pattern in (GPT2, *PATTERNS.values())  # these leave nothing to remove
         ):
             return [pattern]
     _refuse(f"it has no such {step['type']} step")
@@ -138,7 +208,7 @@ def _splits(step: dict[str, Any]) -> list[str]:
 def _from_byte_fallback(tokenizer: HuggingFaceTokenizer, description: dict[str, Any]) -> Vocabulary:
     """A SentencePiece model as a tokenizer.json. Each piece scores by the rank of its first merge."""
     adds_space, marks_spaces, caveats = False, False, []
-    for step in _steps(description["normalizer"]) + _steps(description["pre_tokenizer"]):
+    for step in flat_steps(description["normalizer"]) + flat_steps(description["pre_tokenizer"]):
         match step:
             case {"type": "Prepend", "prepend": "▁"}:
                 adds_space = True
