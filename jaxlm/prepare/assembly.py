@@ -40,7 +40,6 @@ def assemble(
     about = {
         "has_chats": has_chats,
         "test_texts": cleaned.recipe.tests_fingerprint,
-        "stock_phrases": cleaned.stock_phrases,
         "made_from": made_from,
         "report": report | {"rows": len(owners), "examples": report["examples"] + refused},
     }

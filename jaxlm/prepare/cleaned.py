@@ -68,8 +68,6 @@ class Recipe:
 class CleanedCorpus:
     recipe: Recipe
     index: Index
-    stock_phrases: list[int]
-    """The checksums of the test passages that were too common to cost a document."""
     remarks: dict[str, Any]
     """The report's `examples`, `edited`, `skipped` and `notes`."""
 
@@ -115,7 +113,7 @@ def clean(recipe: Recipe, root: Path, workers: Workers) -> CleanedCorpus:
 def _make(recipe: Recipe, folder: Path, workers: Workers) -> CleanedCorpus:
     paths, notes = recipe.scan(recipe.shards, folder.parent, workers)
     _require_same_files(recipe)
-    index, stock_phrases = select(paths, recipe.config, recipe.scanner.passages, folder)
+    index = select(paths, recipe.config, recipe.scanner.passages, folder, workers)
     require_documents(index)
     write_sections(folder / ROWS, [index.rows.tobytes()])
     edited = sum_edits(list(map(load_edits, paths)))
@@ -123,7 +121,6 @@ def _make(recipe: Recipe, folder: Path, workers: Workers) -> CleanedCorpus:
         "names": index.names,
         "parts": [path.relative_to(folder.parent).as_posix() for path in index.paths],
         "starts": index.starts.tolist(),
-        "stock_phrases": stock_phrases.tolist(),
         "remarks": {"examples": find_examples(index), "edited": edited, "notes": notes},
     }
     write_record(folder / RECORD, "cleaned", VERSION, record, checked=True)
@@ -145,7 +142,7 @@ def _open(recipe: Recipe, folder: Path) -> CleanedCorpus | None:
 
 def _assemble(recipe: Recipe, index: Index, record: dict[str, Any]) -> CleanedCorpus:
     remarks = record["remarks"] | {"skipped": recipe.listing.skipped}
-    return CleanedCorpus(recipe, index, record["stock_phrases"], remarks)
+    return CleanedCorpus(recipe, index, remarks)
 
 
 def _require_same_files(recipe: Recipe) -> None:

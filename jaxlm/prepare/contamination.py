@@ -1,21 +1,20 @@
-"""Test text in a finished store: which of it the training split holds, and a copy of the store without it."""
+"""Decontamination of a finished store: what its training split holds, and a copy without test text."""
 
-import codecs
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.errors import UserError
-from jaxlm.prepare.letters import TERMINATORS, letters_of
-from jaxlm.prepare.overlap import SHORT, WHOLE, Hits, Passages, is_worth_trimming, texts_fingerprint
+from jaxlm.prepare.letters import Span, byte_spans
+from jaxlm.prepare.overlap import Chosen, Hits, Passages, texts_fingerprint
 from jaxlm.prepare.store import MANIFEST, VALIDATION, TokenStore, open_store, read_manifest
 from jaxlm.prepare.writing import Chunk, Group, make_once, write_store
 from jaxlm.progress import track
@@ -24,23 +23,33 @@ from jaxlm.tokenizers import Tokenizer
 from jaxlm.workers import Workers, parallel_map
 
 TOKENS_AT_ONCE = 1 << 20
-LONGEST_LINE_TOKENS = 256
 
+T = TypeVar("T")
 Tokens = Int[np.ndarray, "tokens"]
-Span = tuple[int, int]
+Block = tuple[Tokens, Int[np.ndarray, "documents+1"]]
+"""A run of whole documents: their tokens and their offsets."""
+
+
+def held_passages(
+    store: TokenStore, tokenizer: Tokenizer, passages: Passages, workers: Workers = None
+) -> Chosen:
+    """Which of these passages the store's training split holds."""
+    held = np.zeros(len(passages), bool)
+    for numbers in _search(store, _Searcher(tokenizer, passages.held_by), workers) if passages else ():
+        held[numbers] = True
+    return held
 
 
 def trained_shares(
     store: TokenStore, tokenizer: Tokenizer, texts: Sequence[str], workers: Workers = None
 ) -> list[float]:
-    """For each text, the share of its letters that the store's training split holds."""
-    if not (found := _search(store, tokenizer, texts, workers)):
-        return [0.0] * len(texts)
-    passages, is_held = found.searcher.passages, np.zeros(len(found.is_stock) + 1, bool)
-    is_held[found.hits[:, 1]] = True
-    # The shortest lines are worth removing, and too likely by chance to show that a text was trained on.
-    is_held = is_held[:-1] & ~found.is_stock & (passages.lengths >= SHORT)
-    return [passages.share_held(text, is_held, found.wholes) for text in _as_stored(texts, tokenizer)]
+    """For each text, the share of its characters that training holds, apart from what the texts share."""
+    passages = Passages(_as_stored(texts, tokenizer))
+    stretches = passages.stretches(held_passages(store, tokenizer, passages, workers) & passages.distinctive)
+    return [
+        sum(end - start for start, end in spans) / max(1, len(text))
+        for text, spans in zip(passages.texts, stretches, strict=True)
+    ]
 
 
 def without_test_text(
@@ -54,10 +63,12 @@ def without_test_text(
     folder, tests = Path(folder).expanduser().absolute(), texts_fingerprint(test_texts)
     origin = [store.fingerprint, tests]
     if not (folder / MANIFEST).exists():
-        found = _search(store, tokenizer, test_texts, workers)
-        if not found or not len(found.holders):
+        if read_manifest(store.folder)["test_texts"] == tests:
             return store
-        make_once(folder, lambda work: _write_copy(store, found, folder, origin))
+        removals = _plan_removals(store, tokenizer, Passages(_as_stored(test_texts, tokenizer)), workers)
+        if not any(removal.spans for removal in removals.values()):
+            return store
+        make_once(folder, lambda work: _write_copy(store, removals, folder, origin))
     with as_damage(folder / MANIFEST):
         if read_manifest(folder)["made_from"].get("test text") != origin:
             raise UserError(f"{folder} holds another preparation. Choose another folder, or delete that one.")
@@ -65,61 +76,45 @@ def without_test_text(
 
 
 @dataclass(frozen=True, eq=False)
-class _Searcher:
+class _Searcher(Generic[T]):
     tokenizer: Tokenizer
-    passages: Passages
+    search: Callable[[list[str]], T]
+
+    @cached_property
+    def controls(self) -> list[int]:
+        return [*self.tokenizer.control_tokens.values(), *self.tokenizer.unassigned_ids]
 
     @cached_property
     def _spellings(self) -> np.ndarray:
-        """Joining tokens' bytes is many times faster than a tokenizer's own decoding."""
-        silent = {*self.tokenizer.control_tokens.values(), *self.tokenizer.unassigned_ids}
+        """Joining tokens' bytes is many times faster than decoding. A control token ends a line."""
+        special = dict.fromkeys(self.controls, b"\n") | {self.tokenizer.unk_id: b""}
         ids = range(self.tokenizer.vocab_size)
-        return np.array([b"" if id in silent else self.tokenizer.token_bytes(id) for id in ids], object)
+        return np.array([special[i] if i in special else self.tokenizer.token_bytes(i) for i in ids], object)
 
     def spell(self, tokens: Tokens) -> list[bytes]:
         return self._spellings[tokens].tolist()
 
-    def __call__(self, task: tuple[int, Tokens, Int[np.ndarray, "documents+1"]]) -> tuple[Hits, list[bytes]]:
-        """Also the letters of each document that is a short test line and no more."""
-        first, tokens, offsets = task
-        spelt = self.spell(tokens)
-        texts = [
-            b"".join(spelt[start:end]).decode(errors="replace") for start, end in pairwise(offsets.tolist())
-        ]
-        hits = self.passages.find(texts)
-        return hits + np.array([first, 0]), letters_of([texts[n] for n in hits[hits[:, 1] == WHOLE, 0]])
+    def __call__(self, block: Block) -> T:
+        spelt = self.spell(block[0])
+        bounds = pairwise(block[1].tolist())
+        return self.search([b"".join(spelt[start:end]).decode(errors="replace") for start, end in bounds])
 
 
-@dataclass(frozen=True, eq=False)
-class _Found:
-    searcher: _Searcher
-    hits: Hits
-    """Documents are numbered through the whole training split."""
-    wholes: set[bytes]
-    is_stock: Bool[np.ndarray, "passages"]
-    doubtful: Int[np.ndarray, "documents"]
-
-    @cached_property
-    def holders(self) -> Int[np.ndarray, "documents"]:
-        return self.searcher.passages.holders(self.hits, self.is_stock)
+def _search(store: TokenStore, searcher: _Searcher[T], workers: Workers) -> Iterator[T]:
+    """A result for each block of each language, in the order of `_block_bounds`."""
+    bounds = [(each, *own) for each in store.train.values() for own in _block_bounds(each)]
+    blocks = (_block(*each) for each in bounds)
+    return iter(track(parallel_map(searcher, blocks, workers), "Looking for scored text", len(bounds)))
 
 
-def _search(store: TokenStore, tokenizer: Tokenizer, texts: Sequence[str], workers: Workers) -> _Found | None:
-    manifest = read_manifest(store.folder)
-    if not texts or manifest["test_texts"] == texts_fingerprint(texts):
-        return None
-    searcher = _Searcher(tokenizer, Passages(_as_stored(texts, tokenizer)))
-    count = sum(len(_task_bounds(documents)) for documents in store.train.values())
-    results = list(track(parallel_map(searcher, _tasks(store), workers), "Looking for test text", count))
-    hits = np.concatenate([own for own, _ in results])
-    if not len(hits):
-        return None
-    documents = sum(len(each.lengths) for each in store.train.values())
-    is_stock = searcher.passages.stock_phrases(hits, documents)
-    # What cleaning judged over the whole corpus stands, though the training split alone may hold fewer.
-    is_stock |= np.isin(searcher.passages.checksums(), manifest["stock_phrases"])
-    wholes = {line for _, own in results for line in own}
-    return _Found(searcher, hits, wholes, is_stock, searcher.passages.doubtful(hits, is_stock, documents))
+def _block_bounds(documents: TokenizedDocuments) -> list[Span]:
+    marks = documents.offsets.searchsorted(np.arange(0, documents.offsets[-1], TOKENS_AT_ONCE))
+    return list(pairwise(sorted({*marks.tolist(), len(documents.offsets) - 1})))
+
+
+def _block(documents: TokenizedDocuments, first: int, end: int) -> Block:
+    offsets = documents.offsets[first : end + 1]
+    return np.asarray(documents.tokens[offsets[0] : offsets[-1]]), offsets - offsets[0]
 
 
 def _as_stored(texts: Sequence[str], tokenizer: Tokenizer) -> Sequence[str]:
@@ -135,22 +130,6 @@ def _as_stored(texts: Sequence[str], tokenizer: Tokenizer) -> Sequence[str]:
     return ["\n".join(map(known, tokenizer.encode_batch(text.split("\n")))) for text in texts]
 
 
-def _tasks(store: TokenStore) -> Iterator[tuple[int, Tokens, Int[np.ndarray, "documents+1"]]]:
-    """Runs of whole documents: the number of the first, their tokens and their offsets."""
-    before = 0
-    for documents in store.train.values():
-        offsets = documents.offsets
-        for first, end in _task_bounds(documents):
-            tokens = np.asarray(documents.tokens[offsets[first] : offsets[end]])
-            yield before + first, tokens, offsets[first : end + 1] - offsets[first]
-        before += len(offsets) - 1
-
-
-def _task_bounds(documents: TokenizedDocuments) -> list[Span]:
-    marks = documents.offsets.searchsorted(np.arange(0, documents.offsets[-1], TOKENS_AT_ONCE))
-    return list(pairwise(sorted({*marks.tolist(), len(documents.offsets) - 1})))
-
-
 @dataclass(frozen=True, eq=False)
 class _Removal:
     """What goes from one language's training split."""
@@ -161,51 +140,58 @@ class _Removal:
     counts: dict[str, int]
 
 
-def _plan_removal(documents: TokenizedDocuments, before: int, found: _Found) -> _Removal:
-    """`before` counts the documents of the languages before it."""
-    holders = found.holders[slice(*found.holders.searchsorted([before, before + len(documents.lengths)]))]
-    holders = holders - before
+def _plan_removals(
+    store: TokenStore, tokenizer: Tokenizer, passages: Passages, workers: Workers
+) -> dict[str, _Removal]:
+    if not passages:
+        return {}
+    searcher = _Searcher(tokenizer, passages.find)
+    found, removals = iter(list(_search(store, searcher, workers))), {}
+    for name, documents in store.train.items():
+        hits = np.concatenate([next(found) + np.array([first, 0]) for first, _ in _block_bounds(documents)])
+        removals[name] = _plan_removal(documents, hits, passages, searcher)
+    return removals
+
+
+def _plan_removal(
+    documents: TokenizedDocuments, hits: Hits, passages: Passages, searcher: _Searcher[Hits]
+) -> _Removal:
+    def is_prose(number: int) -> bool:
+        return (
+            documents.scored is None or documents.scored[slice(*documents.offsets[number : number + 2])].all()
+        )
+
+    prose = set(filter(is_prose, np.unique(hits[:, 0]).tolist()))
+    dialogues = passages.leaking_dialogues(hits[~np.isin(hits[:, 0], list(prose))])
     if documents.paired:
-        holders = np.union1d(holders, holders ^ 1)
+        dialogues = np.union1d(dialogues, dialogues ^ 1)
     spans, lengths, counts = [], documents.lengths, {"documents": 0, "trimmed": 0, "bytes": 0}
-    for number in holders.tolist():
-        start, end = documents.offsets[number : number + 2].tolist()
-        spelt = found.searcher.spell(documents.tokens[start:end])
-        is_prose = documents.scored is None or documents.scored[start:end].all()
-        own = [(0, len(spelt))]
-        if is_prose and before + number in found.doubtful:
-            own = _test_lines(spelt, found, f"\n{TERMINATORS}") or own
-        elif is_prose and is_worth_trimming(np.array(sum(map(len, spelt))), documents.text_bytes):
-            own = _test_lines(spelt, found, "\n") or own
-        lengths[number] -= sum(stop - first for first, stop in own)
+    for number in sorted({*prose, *dialogues.tolist()}):
+        tokens, _ = _block(documents, number, number + 1)
+        spelt, is_text = searcher.spell(tokens), ~np.isin(tokens, searcher.controls)
+        sizes = np.array([len(each) for each in spelt])
+        goes = _in_test_text(spelt, passages) & is_text if number in prose else is_text
+        if not any(spelt[place].strip() for place in np.flatnonzero(is_text & ~goes)):
+            goes = np.ones(len(tokens), bool)
+        lengths[number] -= goes.sum()
         counts["trimmed" if lengths[number] else "documents"] += 1
-        counts["bytes"] += sum(len(each) for first, stop in own for each in spelt[first:stop])
-        spans += [(start + first, start + stop) for first, stop in own]
+        counts["bytes"] += int(sizes[goes & is_text].sum())
+        edges = documents.offsets[number] + np.flatnonzero(np.diff(goes, prepend=False, append=False))
+        spans += [(start, end) for start, end in edges.reshape(-1, 2).tolist()]
     counts["documents"] //= 1 + documents.paired
     return _Removal(spans, lengths, counts)
 
 
-def _test_lines(spelt: list[bytes], found: _Found, ends: str) -> list[Span]:
-    """The spans of a document's tokens that hold test text, or none if nothing would be left."""
-    spoken = [number for number, each in enumerate(spelt) if each]  # start and end tokens stay
-    texts, bounds = list(map(codecs.getincrementaldecoder("utf-8")("replace").decode, spelt)), spoken[:1]
-    for number in spoken:
-        is_full = number + 1 - bounds[-1] >= LONGEST_LINE_TOKENS
-        if is_full or number == spoken[-1] or any(map(ends.__contains__, texts[number])):
-            bounds.append(number + 1)
-    spans = list(pairwise(bounds))
-    lines = ["".join(texts[first:stop]) for first, stop in spans]
-    covered = found.searcher.passages.covers(lines, found.is_stock)
-    is_anything_left = any(line.strip() for line, goes in zip(lines, covered, strict=True) if not goes)
-    return [span for span, goes in zip(spans, covered, strict=True) if goes and is_anything_left]
+def _in_test_text(spelt: list[bytes], passages: Passages) -> Bool[np.ndarray, "tokens"]:
+    text = b"".join(spelt).decode(errors="replace")
+    (spans,) = passages.stretches_in([text], passages.distinctive)
+    bounds, goes = np.cumsum([0, *map(len, spelt)]), np.zeros(len(spelt), bool)
+    for start, end in byte_spans(text, spans):
+        goes[bounds.searchsorted(start, "right") - 1 : bounds.searchsorted(end)] = True
+    return goes
 
 
-def _write_copy(store: TokenStore, found: _Found, folder: Path, origin: list[str]) -> None:
-    firsts = np.cumsum([0, *(len(each.lengths) for each in store.train.values())])
-    removals = {
-        name: _plan_removal(documents, first, found)
-        for (name, documents), first in zip(store.train.items(), firsts.tolist(), strict=False)
-    }
+def _write_copy(store: TokenStore, removals: dict[str, _Removal], folder: Path, origin: list[str]) -> None:
     if not any(removal.lengths.any() for removal in removals.values()):
         raise UserError(
             f"Every document in {store.place} holds text that will be scored. "
@@ -224,7 +210,6 @@ def _write_copy(store: TokenStore, found: _Found, folder: Path, origin: list[str
     about = {
         "has_chats": store.has_chats,
         "test_texts": origin[1],
-        "stock_phrases": found.searcher.passages.checksums()[found.is_stock].tolist(),
         "made_from": manifest["made_from"] | {"test text": origin},
         "report": _report_after(store, removals),
     }

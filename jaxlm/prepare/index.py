@@ -1,7 +1,7 @@
-"""Every document's row, with the parts that hold their text."""
+"""The index of a cleaned corpus: a table of its documents, and the parts on disk that hold their text."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -12,6 +12,7 @@ from jaxlm.corpus import Document
 from jaxlm.prepare.parts import NAMED_COLUMNS, Contents, Fate, Indices, Rows, make_part
 
 Piece = tuple[str, Fate]
+PART_CHARACTERS = 1 << 19
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,12 +25,20 @@ class Index:
     def part_rows(self, number: int) -> Rows:
         return self.rows[self.starts[number] : self.starts[number + 1]]
 
-    def texts(self, documents: Indices) -> Iterator[str]:
-        """The text of each of these documents, which are in ascending order."""
+    def copy(self) -> Self:
+        return replace(self, rows=self.rows.copy())
+
+    def parts_of(self, documents: Indices) -> Iterator[tuple[Contents, int, Indices]]:
+        """For documents in ascending order: each part that has some, its first document, and which it has."""
         bounds = np.searchsorted(documents, self.starts)
         for number in np.flatnonzero(np.diff(bounds)).tolist():
-            inside = documents[bounds[number] : bounds[number + 1]] - self.starts[number]
-            yield from map(Contents.load(self.paths[number]).text, inside.tolist())
+            inside = documents[bounds[number] : bounds[number + 1]]
+            yield Contents.load(self.paths[number]), int(self.starts[number]), inside
+
+    def texts(self, documents: Indices) -> Iterator[str]:
+        """The text of each of these documents, which are in ascending order."""
+        for contents, first, inside in self.parts_of(documents):
+            yield from map(contents.text, (inside - first).tolist())
 
     def by_name(self, column: str, among: Indices) -> dict[str, Indices]:
         """These documents by their language or group, with the names in order."""
@@ -42,17 +51,30 @@ class Index:
         return np.flatnonzero(self.rows["fate"] == fate)
 
     def with_pieces(self, cut: Iterable[tuple[int, Sequence[Piece]]], folder: Path) -> Self:
-        """Each of these documents gives way to its pieces, in a new part."""
+        """Replace each of these documents by its pieces, which go to new parts in `folder`."""
         rows, paths, starts = [self.rows], list(self.paths), list(self.starts)
-        for document, pieces in cut:
-            part = make_part([Document(text) for text, _ in pieces], [fate for _, fate in pieces])
+        for batch in _in_parts((document, *piece) for document, pieces in cut for piece in pieces):
+            documents, texts, fates = map(list, zip(*batch, strict=True))
+            part = make_part([Document(text) for text in texts], fates)
             for column in (*NAMED_COLUMNS, "line", "link"):
-                part.rows[column] = self.rows[column][document]
+                part.rows[column] = self.rows[column][documents]
             part.rows["is_piece"] = True
-            self.rows["fate"][document] = Fate.REPLACED
-            paths.append(folder / f"{document}.part")
+            self.rows["fate"][documents] = Fate.REPLACED
+            paths.append(folder / f"pieces-{len(paths)}.part")
             part.save(paths[-1])
             rows.append(part.rows)
-            starts.append(starts[-1] + len(pieces))
+            starts.append(starts[-1] + len(batch))
         rows_now = np.concatenate(rows) if len(rows) > 1 else self.rows
         return type(self)(rows_now, self.names, paths, np.array(starts))
+
+
+def _in_parts(pieces: Iterable[tuple[int, str, Fate]]) -> Iterator[list[tuple[int, str, Fate]]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece[1])
+        if size >= PART_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,57 +1,126 @@
-"""Text → its letters and digits alone, so that spacing, case, accents and Unicode form make no difference.
+"""Text normalised for decontamination: its letters and digits alone, and the places where it breaks.
 
-A letter becomes one byte, a kana or an Ethiopic syllable two, and a Han character three. A length in bytes
-then stands for about as much in every script.
+Spacing, punctuation, case, accents, invisible characters, Unicode form and look-alike letters make no
+difference. A letter becomes one byte, a kana or an Ethiopic syllable two, and a Han character three, so
+that a length stands for about as much in every script.
 """
 
 import sys
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
+import regex
+from jaxtyping import Int, UInt8, UInt32
 
 from jaxlm.unicode import code_points
 
 LETTER_VALUES = 250
-SENTENCE_END, LINE_END, TEXT_END = b"\xfd", b"\xfe", b"\xff"
-TERMINATORS = ".!?．！？。।॥؟۔።։។။།"
+PAUSE, SENTENCE_END, LINE_END, TEXT_END = BREAKS = (252, 253, 254, 255)
 SEPARATOR = "\uffff"  # a noncharacter
+BREAK_CHARACTERS = {
+    PAUSE: ':|\t"“”„«»「」『』',
+    SENTENCE_END: ".!?。।॥؟۔።։។။།",
+    LINE_END: "\n\r\u2028\u2029",
+    TEXT_END: SEPARATOR,
+}
+# In each group, what people type for the first. Case is folded already, so Cyrillic в stands for В.
+CONFUSABLE = (
+    *"aаαɑ bвβɓ cс dđðɗ eеεɛəә hнηһħ iіιӏ jј kкκƙ lł mмμ nνŋ oоοøɔ pрρ sѕ tтτ xхχ yуυƴ zζ".split(),  # noqa: SIM905
+    *("يیىےې", "كکڪ", "هةہھە", "اٱ", "台臺", "裡裏", "著着", "為爲", "一ー", "零〇"),
+)
+_PLAIN = {ord(other): group[0] for group in CONFUSABLE for other in group[1:]} | {ord("แ"): "เเ"}
+# Arabic's tatweel and the apostrophes that Unicode counts as letters are ornaments too.
+_IS_LETTER = regex.compile(
+    r"(?V1)[[\p{L}\p{M}\p{N}\p{Cn}]--[\p{Default_Ignorable_Code_Point}\u0640\u02b9-\u02bf\ua78c]]"
+).match
+CHARACTERS_AT_ONCE = 1 << 16
 UNSEEN = 0xFFFFFFFF
+
+Places = Int[np.ndarray, "places"]
+Span = tuple[int, int]
 
 _table = np.full(sys.maxunicode + 1, UNSEEN, "<u4")
 
 
-def letters_of(texts: Sequence[str], with_breaks: bool = False) -> list[bytes]:
-    """`with_breaks` leaves a byte where a sentence or a line ends."""
-    if not texts:
-        return []
-    points = code_points(SEPARATOR.join(text.replace(SEPARATOR, "") for text in texts))
-    padded = _table.take(points)
-    if padded.max(initial=0) == UNSEEN:  # the table fills as characters are met
-        for point in np.unique(points[padded == UNSEEN]).tolist():
+@dataclass(frozen=True, eq=False)
+class Letters:
+    """The letters of some texts, end to end."""
+
+    data: bytes
+    places: Places
+    """Of each break: how many letters come before it."""
+    kinds: UInt8[np.ndarray, "places"]
+
+    @classmethod
+    def of(cls, texts: Sequence[str]) -> Self:
+        joined = SEPARATOR.join(["", *(text.replace(SEPARATOR, " ") for text in texts), ""])
+        pieces = (joined[at : at + CHARACTERS_AT_ONCE] for at in range(0, len(joined), CHARACTERS_AT_ONCE))
+        marked = b"".join(_spellings(piece).tobytes().translate(None, b"\0") for piece in pieces)
+        values = np.frombuffer(marked, np.uint8)
+        breaks = np.flatnonzero(values > LETTER_VALUES)
+        return cls(marked.translate(None, bytes(BREAKS)), breaks - np.arange(len(breaks)), values[breaks])
+
+    @property
+    def offsets(self) -> Int[np.ndarray, "texts+1"]:
+        return self.places[self.kinds == TEXT_END]
+
+    def breaks(self, *kinds: int) -> Places:
+        """The distinct places of these breaks, and of the texts' ends."""
+        places = self.places[np.isin(self.kinds, [*kinds, TEXT_END])]
+        return places[np.diff(places, prepend=-1) > 0]
+
+
+def character_spans(text: str, starts: Places, ends: Places) -> list[Span]:
+    """Spans of a text's letters as spans of its characters, each with its closing punctuation."""
+    values = _spellings(text.replace(SEPARATOR, " ")).view(np.uint8).reshape(-1, 4)
+    letters_through = np.cumsum(((values > 0) & (values <= LETTER_VALUES)).sum(axis=1))
+    firsts = np.where(starts, letters_through.searchsorted(starts, "right"), 0)
+    stops = letters_through.searchsorted(ends, "right")
+
+    def before_space(place: int) -> int:  # a space goes with the word after it, as in tokens
+        return place - (0 < place < len(text) and text[place - 1] == " ")
+
+    return [(before_space(a), before_space(b)) for a, b in zip(firsts.tolist(), stops.tolist(), strict=True)]
+
+
+def byte_spans(text: str, spans: Sequence[Span]) -> Int[np.ndarray, "spans 2"]:
+    """Spans of a text's characters as spans of its UTF-8."""
+    starts = np.flatnonzero(np.frombuffer(f"{text} ".encode(), np.uint8) & 0xC0 != 0x80)
+    return starts[np.array(spans, int).reshape(-1, 2)]
+
+
+def without_spans(text: str, spans: Sequence[Span]) -> str:
+    bounds = [0, *(place for span in spans for place in span), len(text)]
+    return "".join(text[start:end] for start, end in zip(bounds[::2], bounds[1::2], strict=True))
+
+
+def _spellings(text: str) -> UInt32[np.ndarray, "characters"]:
+    """Up to four bytes for each character, padded with zeros."""
+    points = code_points(text)
+    spellings = _table.take(points)
+    if spellings.max(initial=0) == UNSEEN:  # the table fills as characters are met
+        for point in np.unique(points[spellings == UNSEEN]).tolist():
             _table[point] = int.from_bytes(_fold(chr(point))[:4], "little")
-        padded = _table.take(points)
-    unwanted = b"\0" if with_breaks else b"\0" + SENTENCE_END + LINE_END
-    return padded.tobytes().translate(None, unwanted).split(TEXT_END)
+        spellings = _table.take(points)
+    return spellings
 
 
 def _fold(character: str) -> bytes:
-    if character == SEPARATOR:
-        return TEXT_END
     # By way of upper case, so that Turkish ı and I meet.
     plain = unicodedata.normalize("NFKD", character).upper().casefold()
-    return b"".join(map(_spell, unicodedata.normalize("NFKD", plain)))
+    return b"".join(map(_spell, unicodedata.normalize("NFKD", plain).translate(_PLAIN)))
 
 
 def _spell(character: str) -> bytes:
-    point, category = ord(character), unicodedata.category(character)
-    if character in "\n\r\u2028\u2029":
-        return LINE_END
-    if character in TERMINATORS:
-        return SENTENCE_END
-    is_ornament = point == 0x640 or 0xFE00 <= point <= 0xFE0F or point >= 0xE0000  # tatweel, selectors
-    if is_ornament or unicodedata.combining(character) or (category[0] not in "LMN" and category != "Cn"):
+    for kind, characters in BREAK_CHARACTERS.items():
+        if character in characters:
+            return bytes([kind])
+    if unicodedata.combining(character) or not _IS_LETTER(character):
         return b""
+    point = ord(str(unicodedata.decimal(character, character)))
     if 0x3400 <= point < 0xA4D0 or 0x20000 <= point < 0x40000:
         width = 3
     else:

@@ -1,45 +1,51 @@
-"""Finding test text in documents. Lengths are in the letters of `letters.py`."""
+"""Decontamination: the passages of scored text, and which of them other text holds.
 
-import re
-import zlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
-from itertools import accumulate, groupby, pairwise
+A passage is a sentence or a line, or a window of a long one. Lengths are in the letters of `letters.py`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise, takewhile
 
 import numpy as np
-from jaxtyping import Bool, Int, UInt64
+from jaxtyping import Bool, Float, Int
 
 from jaxlm.corpus import CorpusConfig, Document, read_documents
-from jaxlm.prepare.duplicates import MULTIPLIER, hash64
-from jaxlm.prepare.letters import LINE_END, SENTENCE_END, TERMINATORS, letters_of
+from jaxlm.prepare.duplicates import hash64
+from jaxlm.prepare.letters import LINE_END, SENTENCE_END, Letters, Places, Span, character_spans
+from jaxlm.prepare.search import LONGEST, SHORT, Numbers, Patterns, counting
 from jaxlm.storage import fingerprint
-from jaxlm.tokenizers import well_formed
+from jaxlm.unicode import well_formed
 
-SHORTEST, SHORT, LONG, PIECE = 10, 20, 40, 60
-FEW_DOCUMENTS, MANY_DOCUMENTS, LARGE_CORPUS = 4, 20, 1000
-TEMPLATE_REPEATS = 3
-BOOK_BYTES = 50_000
-WHOLE = -1
-"""In place of a passage's number: the document is nothing but a short test text, or one of its lines."""
-# A line, or up to 1,000 characters of a longer one.
-LINE = re.compile(r"[^\n]{0,1000}\n|[^\n]{1,1000}(?:\Z|[ 。])|[^\n]{1,1000}")
-SENTENCE = re.compile(rf"[^\n{TERMINATORS}]*[\n{TERMINATORS}]+|.+")
+SHORTEST = 3
+"""Less is an initial or the number of a list's item."""
 
 Hits = Int[np.ndarray, "hits 2"]
-"""Each row is a document's number and that of a passage which it holds."""
+"""Pairs of a document's number and that of a passage which it holds."""
+Chosen = Bool[np.ndarray, "passages"]
 
 
 def document_texts(document: Document) -> list[str]:
-    """What a test document keeps out of training. Its system prompt is no test text."""
-    if not any(turn["role"] == "system" for turn in document.messages or ()):
+    """The test texts of a document: prose as it is, and of a dialogue the question and the whole exchange.
+
+    Each of those is put on one line, since it is one item. A system prompt is no test text.
+    """
+    if not document.is_dialogue:
         return [document.text]
-    chats = filter(None, (document.messages, document.rejected))
-    return ["\n".join(turn["content"] for turn in chat if turn["role"] != "system") for chat in chats]
+    pair = [{"role": "user", "content": document.prompt}, {"role": "assistant", "content": document.response}]
+    items = []
+    for chat in filter(None, (document.messages or pair, document.rejected)):
+        turns = [turn for turn in chat if turn["role"] != "system"]
+        items += [list(takewhile(lambda turn: turn["role"] != "assistant", turns)), turns]
+    return [one_line("\n".join(turn["content"] or "" for turn in item)) for item in items]
+
+
+def one_line(text: str) -> str:
+    """The text with each line end as a sentence's end."""
+    return ". ".join(text.splitlines())
 
 
 def texts_fingerprint(texts: Iterable[str]) -> str:
-    """Their order and their repeats make no difference."""
+    """A fingerprint that ignores order and repeats."""
     return fingerprint(sorted({hash64(well_formed(text).encode()) for text in texts}))
 
 
@@ -52,204 +58,140 @@ def read_test_texts(files: Sequence[str], corpus: CorpusConfig) -> list[str]:
 
 
 def holds_test_text(test_texts: Sequence[str]) -> Callable[[str], bool]:
-    """The rule for one text alone, where no corpus says which phrases are stock."""
+    """A predicate for text that is checked one piece at a time."""
     passages = Passages(test_texts)
-    return lambda text: bool(
-        len(passages.holders(passages.find([well_formed(text)]), passages.lengths < SHORT))
-    )
-
-
-def is_worth_trimming(
-    sizes: Int[np.ndarray, "documents"], group_sizes: Int[np.ndarray, "documents"] | int
-) -> Bool[np.ndarray, "documents"]:
-    """A book, or a tenth of a language, loses only the lines that hold test text. Sizes are in bytes."""
-    return sizes >= np.clip(group_sizes / 10, 1000, BOOK_BYTES)
+    return lambda text: bool(len(passages.find([well_formed(text)])))
 
 
 class Passages:
-    """The lines and sentences of some test texts, indexed for one pass over a corpus."""
+    """The passages of some scored texts, indexed for one pass over a corpus.
+
+    A passage is `distinctive` if it tells a text from the others, unlike a shared instruction, a site's menu
+    or a few words inside a line. Only those are worth removing from training.
+    """
 
     def __init__(self, texts: Sequence[str]) -> None:
-        self.fingerprint = texts_fingerprint(texts)
-        self._short_lines: set[bytes] = set()
-        uses: Counter[bytes] = Counter()
-        for marked in set(map(_marked_letters, texts)):
-            uses.update(_passages(marked))
-            self._short_lines.update(_short_lines(marked))
-        self._passages = sorted(uses)
-        self._numbers = {passage: number for number, passage in enumerate(self._passages)}
-        self.lengths = np.array([len(each) for each in self._passages], int)
-        self._is_template = np.array([uses[each] >= TEMPLATE_REPEATS for each in self._passages], bool)
-        self._anchors = [
-            _Anchors([each for each in self._passages if len(each) < SHORT], width=8, stride=3),
-            _Anchors([each for each in self._passages if len(each) >= SHORT], width=16, stride=4),
-        ]
+        self.texts = list(map(well_formed, texts))
+        self.fingerprint = texts_fingerprint(self.texts)
+        letters = Letters.of(self.texts)
+        self._offsets = letters.offsets
+        # These have an entry for each place where a passage stands.
+        self._starts, self._ends = _passage_spans(letters)
+        self._text = self._offsets.searchsorted(self._starts, "right") - 1
+        self._line = letters.breaks(LINE_END).searchsorted(self._starts, "right") - 1
+        self._patterns = Patterns(letters, self._starts, self._ends)
+        self._is_own = self._find_own(letters)
+        self.distinctive = self.among(self._patterns.numbers[self._is_own])
 
-    def __bool__(self) -> bool:
-        return bool(self._passages or self._short_lines)
+    def __len__(self) -> int:
+        return len(self._patterns)
 
-    def find(self, texts: Sequence[str]) -> Hits:
-        letters = letters_of(texts) if self else []
-        sentence_ends = cache(
-            lambda text: set(accumulate(map(len, _sentences(_marked_letters(texts[text])))))
-        )
-        hits = {
-            (text, number)
-            for text, start, number in self._search(letters)
-            # A few words turn up inside other sentences by chance.
-            if self.lengths[number] >= SHORT or start + self.lengths[number] in sentence_ends(text)
-        }
-        hits |= {(text, WHOLE) for text, each in enumerate(letters) if self._is_short_line(each)}
-        return np.array(sorted(hits), np.int64).reshape(-1, 2)
+    def among(self, numbers: Numbers) -> Chosen:
+        return np.bincount(numbers, minlength=len(self)) > 0
 
-    def stock_phrases(self, hits: Hits, documents: int) -> Bool[np.ndarray, "passages"]:
-        """Which passages so many of these documents hold that they are idiom or boilerplate."""
-        allowed = np.select(
-            [self.lengths < SHORT, self.lengths < LONG, self._is_template],
-            [1, FEW_DOCUMENTS, max(FEW_DOCUMENTS, documents // 1000)],
-            max(MANY_DOCUMENTS, documents // 10),
-        )
-        return np.bincount(hits[hits[:, 1] != WHOLE, 1], minlength=len(allowed)) > allowed
+    def find(self, documents: Sequence[str]) -> Hits:
+        """The distinctive passages that each document holds."""
+        if not self:
+            return np.zeros((0, 2), np.int64)
+        letters = Letters.of(documents)
+        numbers, starts, _ = self._patterns.search(letters)
+        keys = (letters.offsets.searchsorted(starts, "right") - 1) * len(self) + numbers
+        return np.column_stack(np.divmod(np.unique(keys[self.distinctive[numbers]]), len(self)))
 
-    def holders(self, hits: Hits, is_stock: Bool[np.ndarray, "passages"]) -> Int[np.ndarray, "documents"]:
-        """The documents that hold more than stock phrases."""
-        return np.unique(hits[~np.append(is_stock, False)[hits[:, 1]], 0])
+    def held_by(self, documents: Sequence[str]) -> Numbers:
+        """All the passages that any of these documents holds."""
+        return np.unique(self._patterns.search(Letters.of(documents))[0]) if self else np.zeros(0, int)
 
-    def doubtful(
-        self, hits: Hits, is_stock: Bool[np.ndarray, "passages"], documents: int
-    ) -> Int[np.ndarray, "documents"]:
-        """Holders of a few words alone, in a corpus too small to show whether those are a stock phrase."""
-        if documents >= LARGE_CORPUS:
-            return hits[:0, 0]
-        sure = self.holders(hits, is_stock | (self.lengths < SHORT))
-        return np.setdiff1d(self.holders(hits, is_stock), sure)
+    def are_leaked(self, held: Chosen) -> Bool[np.ndarray, "texts"]:
+        """Whether most of what is distinctive in each text is `held`."""
+        return self._shares(held, self._text, len(self.texts)) > 0.5
 
-    def covers(self, lines: Sequence[str], is_stock: Bool[np.ndarray, "passages"]) -> list[bool]:
-        """Whether each line of a document is test text. A short one is, if it stands beside some."""
-        letters = letters_of(lines)
-        ends = np.cumsum([len(each) for each in letters])
-        holds = np.zeros(len(lines), bool)
-        for _, start, number in self._search([b"".join(letters)]):
-            if not is_stock[number]:
-                first, last = np.searchsorted(ends, [start, start + self.lengths[number] - 1], side="right")
-                holds[first : last + 1] = True
-        may_be = [holds[n] or not each or self._is_short_line(each) for n, each in enumerate(letters)]
-        runs = (list(run) for _, run in groupby(range(len(lines)), may_be.__getitem__))
-        return [covered for run in runs for covered in [bool(holds[run].any())] * len(run)]
+    def of_leaked_texts(self, held: Chosen) -> Chosen:
+        return self.among(self._patterns.numbers[self._is_own & self.are_leaked(held)[self._text]])
 
-    def share_held(self, text: str, is_held: Bool[np.ndarray, "passages"], wholes: set[bytes]) -> float:
-        """How much of a test text lies in these passages, or in lines that were whole documents."""
-        marked = _marked_letters(text)
-        letters = _unmarked(marked)
-        held = {each for each in _passages(marked) if is_held[self._numbers[each]]}
-        if short := _short_lines(marked) & wholes:
-            # A heading or a `Yes.` proves nothing about a long text.
-            held |= {each for each in short if len(each) >= SHORT or each == letters}
-        if not held or letters in held:
-            return float(bool(held))
-        covered = np.zeros(len(letters), bool)
-        for _, start, number in self._search([letters]):
-            if self._passages[number] in held:
-                covered[start : start + self.lengths[number]] = True
-        return float(covered.mean())
+    def leaking_dialogues(self, hits: Hits) -> Int[np.ndarray, "documents"]:
+        """Those that give away most of a scored line. A dialogue cannot be trimmed, so an idiom is spared."""
+        is_leaked = self._shares(self.among(hits[:, 1]), self._line, 0) > 0.5
+        leaked = self.among(self._patterns.numbers[self._is_own & is_leaked[self._line]])
+        return np.unique(hits[leaked[hits[:, 1]], 0])
 
-    def checksums(self) -> Int[np.ndarray, "passages"]:
-        """By these a store remembers its stock phrases, without their words."""
-        return np.array([zlib.crc32(each) for each in self._passages], np.int64)
+    def stretches(self, held: Chosen) -> list[list[Span]]:
+        """For each scored text, the characters that lie in these passages."""
+        is_held = held[self._patterns.numbers]
+        return _stretches(self.texts, self._offsets, self._starts[is_held], self._ends[is_held], gap=0)
 
-    def _is_short_line(self, letters: bytes) -> bool:
-        return len(letters) < LONG and letters in self._short_lines
+    def stretches_in(self, documents: Sequence[str], chosen: Chosen) -> list[list[Span]]:
+        """For each other document, the characters that lie in these passages, or in scraps between them."""
+        letters = Letters.of(documents)
+        numbers, starts, ends = self._patterns.search(letters)
+        return _stretches(documents, letters.offsets, starts[chosen[numbers]], ends[chosen[numbers]], SHORT)
 
-    def _search(self, texts: Sequence[bytes]) -> Iterator[tuple[int, int, int]]:
-        """For each passage found: the text's number, the place in it, and the passage's number."""
-        joined, starts = b"\0".join(texts), np.cumsum([0, *(len(each) + 1 for each in texts)])
-        for anchors in self._anchors:
-            for start, length in anchors.candidates(joined):
-                if (number := self._numbers.get(joined[start : start + length])) is not None:
-                    text = int(starts.searchsorted(start, side="right")) - 1
-                    yield text, start - int(starts[text]), number
+    def _shares(self, held: Chosen, owners: Numbers, count: int) -> Float[np.ndarray, "owners"]:
+        lengths = (self._ends - self._starts) * self._is_own
+        whole = np.bincount(owners, lengths, count)
+        return np.bincount(owners, lengths * held[self._patterns.numbers], count) / np.maximum(whole, 1)
+
+    def _find_own(self, letters: Letters) -> Bool[np.ndarray, "places"]:
+        """Where a passage is distinctive of the text that it stands in."""
+        starts, ends, numbers = self._starts, self._ends, self._patterns.numbers
+
+        def reaches(breaks: Places) -> Bool[np.ndarray, "places"]:
+            return np.isin(starts, breaks, kind="table") & np.isin(ends, breaks, kind="table")
+
+        # A word or two count as an item only if they are a whole text, or a line that ends as a sentence.
+        is_sentence = np.isin(ends, letters.breaks(SENTENCE_END), kind="table")
+        is_line = reaches(letters.breaks(LINE_END)) & (is_sentence | (ends - starts >= SHORT // 2))
+        is_telling = is_line | (ends - starts >= SHORT)
+
+        copies: dict[bytes, int] = {}  # a text that is repeated counts once
+        originals = [copies.setdefault(letters.data[a:b], len(copies)) for a, b in pairwise(self._offsets)]
+        pairs = np.unique(np.array(originals, int)[self._text] * len(self) + numbers)
+        uses = np.bincount(pairs % max(len(self), 1))[numbers]
+        rarest = np.full(len(self.texts), len(self.texts))
+        np.minimum.at(rarest, self._text[is_telling], uses[is_telling])
+        is_shared = uses > 2 * rarest[self._text]
+
+        # A window over a menu's lines starts at another letter in every text, so the letters decide.
+        firsts, lasts = _merged(starts[is_shared], ends[is_shared], gap=0)
+        is_covered = ends <= np.append(0, lasts)[firsts.searchsorted(starts, "right")]
+        is_touched = starts < np.append(0, lasts)[firsts.searchsorted(ends)]
+        is_wrapped = ends > letters.breaks(LINE_END)[self._line + 1]
+        return is_telling & ~np.where(is_wrapped, is_touched, is_covered)
 
 
-class _Anchors:
-    """Text is probed at every `stride`th byte, so a passage is indexed at its first `stride` places."""
+def _passage_spans(letters: Letters) -> tuple[Places, Places]:
+    """Sentences, both ending at line ends and running over them as wrapped text does, and short lines."""
 
-    def __init__(self, passages: Sequence[bytes], width: int, stride: int) -> None:
-        self.width, self.stride = width, stride
-        span = width + stride - 1
-        openings = _window_hashes(b"".join(each[:span] for each in passages), width, 1)
-        offsets = np.tile(np.arange(stride), len(passages))
-        keys = openings[np.repeat(span * np.arange(len(passages)), stride) + offsets]
-        lengths = np.repeat([len(each) for each in passages], stride)
-        # Passages that open alike share their entries, so a template costs no more than its lengths.
-        entries = np.column_stack([keys.view(np.int64), offsets, lengths]).astype(np.int64)
-        entries = entries[np.lexsort(entries.T[::-1])]
-        is_new = np.diff(entries, axis=0, prepend=entries[:1] + 1).any(axis=1)
-        self.keys, self.places = entries[is_new, 0], entries[is_new, 1:]
-        bits = min(len(keys).bit_length() + 7, 25)
-        self.shift = np.uint64(64 - bits)
-        self.sieve = np.zeros(1 << bits, bool)
-        self.sieve[keys >> self.shift] = True
+    def between(*kinds: int, below: float = np.inf) -> Int[np.ndarray, "2 spans"]:
+        breaks = letters.breaks(*kinds)
+        return np.stack([breaks[:-1], breaks[1:]])[:, np.diff(breaks) < below]
 
-    def candidates(self, text: bytes) -> Iterator[tuple[int, int]]:
-        """The start and length of each stretch that opens as a passage of that length does."""
-        if not len(self.keys):
-            return
-        hashes = _window_hashes(text, self.width, self.stride)
-        probes = np.flatnonzero(self.sieve.take((hashes >> self.shift).view(np.int64)))
-        keys = hashes[probes].view(np.int64)
-        is_known = self.keys.take(self.keys.searchsorted(keys), mode="clip") == keys
-        firsts, ends = (self.keys.searchsorted(keys[is_known], side).tolist() for side in ("left", "right"))
-        for place, first, end in zip((probes[is_known] * self.stride).tolist(), firsts, ends, strict=True):
-            for offset, length in self.places[first:end].tolist():
-                if offset <= place:
-                    yield place - offset, length
+    sentences = between(SENTENCE_END, LINE_END), between(SENTENCE_END)
+    starts, ends = np.hstack([*sentences, between(LINE_END, below=LONGEST), between(below=LONGEST)])
+    lengths = ends - starts
+    counts = (lengths >= SHORTEST) * (1 + np.maximum(lengths - LONGEST + SHORT - 1, 0) // SHORT)
+    # Windows overlap by half, and the last one ends with its sentence.
+    ends = np.minimum(np.repeat(starts, counts) + SHORT * counting(counts) + LONGEST, np.repeat(ends, counts))
+    widths = np.repeat(np.minimum(lengths, LONGEST), counts)
+    starts, widths = np.divmod(np.unique((ends - widths) * 64 + widths), 64)
+    return starts, starts + widths
 
 
-def _window_hashes(data: bytes, width: int, stride: int) -> UInt64[np.ndarray, "windows"]:
-    """A hash of `width` bytes, a multiple of eight, from every `stride`th place."""
-    if len(data) < width:
-        return np.zeros(0, np.uint64)
-    hashes = np.zeros((len(data) - width) // stride + 1, np.uint64)
-    for offset in range(0, width, 8):
-        hashes ^= np.ndarray(hashes.shape, "<u8", data, offset, (stride,))
-        hashes *= np.uint64(MULTIPLIER)
-    return hashes
+def _merged(starts: Places, ends: Places, gap: int) -> tuple[Places, Places]:
+    order = starts.argsort()
+    starts, reached = starts[order], np.maximum.accumulate(ends[order])
+    is_first = starts > np.append(-np.inf, reached[:-1] + gap)
+    return starts[is_first], reached[np.roll(is_first, -1)]
 
 
-def _marked_letters(text: str) -> bytes:
-    return letters_of([well_formed(text)], with_breaks=True)[0]
-
-
-def _unmarked(marked: bytes) -> bytes:
-    return marked.translate(None, SENTENCE_END + LINE_END)
-
-
-def _sentences(marked: bytes) -> list[bytes]:
-    return list(filter(None, marked.replace(LINE_END, SENTENCE_END).split(SENTENCE_END)))
-
-
-def _whole_sentences(marked: bytes) -> list[bytes]:
-    """A line's end is not one's, since text may be wrapped."""
-    return marked.replace(LINE_END, b"").split(SENTENCE_END)
-
-
-def _short_lines(marked: bytes) -> set[bytes]:
-    return {line for line in map(_unmarked, [marked, *marked.split(LINE_END)]) if 0 < len(line) < LONG}
-
-
-def _passages(marked: bytes) -> set[bytes]:
-    """Each short line or sentence, and from the start of each, as few as make a long passage."""
-    passages = {line for line in _short_lines(marked) if len(line) >= SHORTEST}
-    passages.update(each for each in _whole_sentences(marked) if SHORT <= len(each) < LONG)
-    sentences = _sentences(marked)
-    letters, bounds, last = b"".join(sentences), [0, *accumulate(map(len, sentences))], 0
-    for start in bounds:
-        while last < len(bounds) and bounds[last] < start + LONG:
-            last += 1
-        if last == len(bounds):
-            break
-        length = bounds[last] - start
-        pieces = max(1, length // PIECE)  # so that a part of a very long sentence is found too
-        cuts = [start + length * piece // pieces for piece in range(pieces + 1)]
-        passages.update(letters[begin:end] for begin, end in pairwise(cuts))
-    return passages
+def _stretches(
+    texts: Sequence[str], offsets: Places, starts: Places, ends: Places, gap: int
+) -> list[list[Span]]:
+    order = starts.argsort()
+    bounds = starts[order].searchsorted(offsets)
+    found: list[list[Span]] = [[] for _ in texts]
+    for number in np.flatnonzero(np.diff(bounds)).tolist():
+        own = order[bounds[number] : bounds[number + 1]]
+        spans = _merged(starts[own] - offsets[number], ends[own] - offsets[number], gap)
+        found[number] = character_spans(texts[number], *spans)
+    return found

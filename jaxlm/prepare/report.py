@@ -128,7 +128,7 @@ def _counts(index: Index, documents: Indices) -> dict[str, Any]:
         "test_text": {
             "documents": int(counts[Fate.TEST_TEXT]),
             "trimmed": int(np.count_nonzero(read["test_bytes"][read["fate"] == Fate.REPLACED])),
-            "bytes": int(read["test_bytes"].sum()),
+            "bytes": int(rows["test_bytes"].sum()),
         },
     }
 

@@ -1,27 +1,29 @@
 """What needs the whole corpus in view: which documents are copies, hold test text, or are held out."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Bool, Int, UInt8
+from jaxtyping import UInt8
 
 from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.duplicates import PERMUTATIONS, Pairs, equal_pairs, near_duplicates, similar_pairs
-from jaxlm.prepare.index import Index, Piece
-from jaxlm.prepare.overlap import LINE, SENTENCE, Hits, Passages, is_worth_trimming
-from jaxlm.prepare.parts import NAMED_COLUMNS, ROW, Fate, Indices, Kind, Rows, load_index, load_rows
+from jaxlm.prepare.index import Index
+from jaxlm.prepare.overlap import Hits, Passages
+from jaxlm.prepare.parts import NAMED_COLUMNS, ROW, Fate, Indices, Kind, load_index, load_rows
+from jaxlm.prepare.removal import remove_held_out_copies, remove_test_text
 from jaxlm.prepare.split import hold_out
 from jaxlm.prepare.strays import regroup_strays
+from jaxlm.workers import Workers
 
 Signatures = UInt8[np.ndarray, "documents permutations"]
 
 
 def select(
-    paths: Sequence[Path], config: PrepareConfig, passages: Passages, folder: Path
-) -> tuple[Index, Int[np.ndarray, "stock_phrases"]]:
-    """Every document's fate, and the stock phrases' checksums. Pieces of documents go to `folder`."""
+    paths: Sequence[Path], config: PrepareConfig, passages: Passages, folder: Path, workers: Workers
+) -> Index:
+    """Decide every document's fate. Pieces of documents go to `folder`."""
     index, signatures, hits = _load(paths, config.deduplicate)
     if not config.keep:
         regroup_strays(index)
@@ -29,10 +31,11 @@ def select(
     if config.deduplicate:
         copies = _drop_copies(index, signatures, config.similarity)
     del signatures
-    index, is_stock, heirs = _remove_test_text(index, hits, passages, folder)
-    if config.validation_fraction:
-        index = hold_out(index, np.concatenate([copies, heirs]), config, folder)
-    return index, passages.checksums()[is_stock]
+    index, trimmed = remove_test_text(index, hits, passages, folder)
+    if not config.validation_fraction:
+        return index
+    index = hold_out(index, np.concatenate([copies, trimmed]), config, folder)
+    return remove_held_out_copies(index, folder, workers)
 
 
 def _load(paths: Sequence[Path], is_sketched: bool) -> tuple[Index, Signatures, Hits]:
@@ -72,38 +75,3 @@ def _drop_copies(index: Index, signatures: Signatures, similarity: float) -> Pai
     return np.concatenate(
         [equal_pairs(rows["hash"], kept), similar_pairs(signatures, prose(kept), similarity)]
     )
-
-
-def _remove_test_text(
-    index: Index, hits: Hits, passages: Passages, folder: Path
-) -> tuple[Index, Bool[np.ndarray, "passages"], Pairs]:
-    """Also which passages are stock phrases, and each trimmed document's new row beside its old one."""
-    rows, kept = index.rows, index.having(Fate.TRAIN)
-    hits = hits[rows["fate"][hits[:, 0]] == Fate.TRAIN]
-    is_stock = passages.stock_phrases(hits, len(kept))
-    holders = passages.holders(hits, is_stock)
-    doubtful = passages.doubtful(hits, is_stock, len(kept))
-    cut = np.union1d(holders[_is_long(rows, holders, kept)], doubtful)
-    cut = cut[rows["kind"][cut] == Kind.PROSE]
-    rows["fate"][holders], rows["test_bytes"][holders] = Fate.TEST_TEXT, rows["bytes"][holders]
-
-    def trimmed() -> Iterator[tuple[int, list[Piece]]]:
-        for document, text in zip(cut.tolist(), index.texts(cut), strict=True):
-            lines = (SENTENCE if document in doubtful else LINE).findall(text)
-            covered = passages.covers(lines, is_stock)
-            rest = "".join(line for line, goes in zip(lines, covered, strict=True) if not goes)
-            if rest.strip():
-                rows["test_bytes"][document] -= len(rest.encode())
-                yield document, [(rest, Fate.TRAIN)]
-
-    index = index.with_pieces(trimmed(), folder)
-    return (
-        index,
-        is_stock,
-        np.column_stack([index.having(Fate.REPLACED), np.arange(len(rows), len(index.rows))]),
-    )
-
-
-def _is_long(rows: Rows, documents: Indices, kept: Indices) -> Bool[np.ndarray, "some"]:
-    group_bytes = np.bincount(rows["group"][kept], rows["bytes"][kept])[rows["group"][documents]]
-    return is_worth_trimming(rows["bytes"][documents], group_bytes)

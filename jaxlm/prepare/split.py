@@ -1,4 +1,4 @@
-"""The validation split. Intervals resample held-out documents, so it aims at enough independent ones."""
+"""The train/validation split. It aims at enough independent held-out documents for a confidence interval."""
 
 import re
 from collections import Counter, defaultdict
@@ -16,7 +16,7 @@ from jaxlm.prepare.duplicates import Pairs, equal_pairs, hash64
 from jaxlm.prepare.index import Index, Piece
 from jaxlm.prepare.parts import Fate, Indices, Kind, Rows
 
-ENOUGH_PIECES = 20
+ENOUGH_PIECES, ENOUGH_BYTES = 20, 10_000
 MOST_OF_A_SMALL_CORPUS = 0.2
 # With fewer documents than this, long ones each give a tail, which makes more pieces than whole ones would.
 FEW_DOCUMENTS, LONG_DOCUMENT_BYTES = 50, 4000
@@ -24,11 +24,11 @@ FEW_DOCUMENTS, LONG_DOCUMENT_BYTES = 50, 4000
 SHORTEST_PIECE = 200
 
 Families = Int[np.ndarray, "documents"]
-"""For each document, the first of those that must share its side of the split."""
+"""Connected components: for each document, the first of those that must share its side of the split."""
 
 
 def hold_out(index: Index, copies: Pairs, config: PrepareConfig, folder: Path) -> Index:
-    """`copies` share a side, like translations and records with one prompt. Pieces go to `folder`."""
+    """Choose the validation split. `copies`, translations and records with one prompt stay on one side."""
     rows, kept = index.rows, index.having(Fate.TRAIN)
     linked = equal_pairs(rows["link"], np.flatnonzero(rows["link"]))
     ties = np.concatenate([copies, linked])
@@ -41,14 +41,16 @@ def hold_out(index: Index, copies: Pairs, config: PrepareConfig, folder: Path) -
     groups = list(index.by_name("group", kept).values())
     is_held, is_cut = np.zeros(len(rows), bool), np.zeros(len(rows), bool)
     for documents in groups:
-        if len(long := _texts_to_cut(rows, documents, shortest[families[documents]])):
+        long = _texts_to_cut(rows, documents, shortest[families[documents]])
+        if len(long):
             is_cut[families[long]] = True
         else:
             whole, tails = _families_to_hold(rows, documents, families, draws, shortest, config)
             is_held[whole], is_cut[tails] = True, True
     is_held &= ~is_cut
     for documents in groups:  # what other languages chose never takes all of one
-        if is_held[own := families[documents]].all():
+        own = families[documents]
+        if is_held[own].all():
             is_held[own[draws[own].argmax()]] = False
     rows["fate"][kept[is_held[families[kept]]]] = Fate.VALIDATION
     cut = kept[is_cut[families[kept]] & (rows["kind"][kept] == Kind.PROSE)]
@@ -63,7 +65,8 @@ def _same_places(rows: Rows, ties: Pairs) -> Pairs:
     ends = np.cumsum(np.unique(columns, return_counts=True)[1])
     twins, seen = defaultdict(list), Counter[tuple[int, int]]()
     for column in np.split(whole, ends)[:-1]:
-        seen[kind := (len(column), int(rows["language"][column[0]]))] += 1
+        kind = len(column), int(rows["language"][column[0]])
+        seen[kind] += 1
         twins[len(column), seen[kind]].append(column)  # a language's second such file goes with the others'
     is_tied, pairs = np.zeros(len(rows), bool), [ties[:0]]
     is_tied[ties] = True
@@ -75,16 +78,17 @@ def _same_places(rows: Rows, ties: Pairs) -> Pairs:
 
 
 def _components(count: int, pairs: Pairs) -> Families:
-    roots = np.arange(count)
-    while ((ends := roots[pairs])[:, 0] != ends[:, 1]).any():
+    roots, ends = np.arange(count), pairs
+    while (ends[:, 0] != ends[:, 1]).any():
         np.minimum.at(roots, ends.max(axis=1), ends.min(axis=1))
         while (roots[roots] != roots).any():
             roots = roots[roots]
+        ends = roots[pairs]
     return roots
 
 
 def _draws(rows: Rows, config: PrepareConfig) -> UInt64[np.ndarray, "documents"]:
-    """Lots that depend on content and seed, and not on the order of reading."""
+    """Random keys that depend on content and seed, and not on the order of reading."""
     hashes = np.where(rows["link"], rows["link"], rows["hash"])
     return (hashes ^ np.uint64(hash64(str(config.seed).encode()))) * np.uint64(0xBF58476D1CE4E5B9)
 
@@ -97,7 +101,7 @@ def _families_to_hold(
     shortest: Int[np.ndarray, "documents"],
     config: PrepareConfig,
 ) -> tuple[Indices, Indices]:
-    """Those held out whole, and those that give a tail, where too few for an interval would fill the cap."""
+    """The families to hold out whole, and those that give only a tail because a few would fill the cap."""
     own, members = np.unique(families[documents], return_inverse=True)
     sizes = np.bincount(members, rows["bytes"][documents])
     order = np.argsort(draws[own], kind="stable")
@@ -116,7 +120,7 @@ def _families_to_hold(
 
 
 def _how_many(count: int, config: PrepareConfig) -> int:
-    """At least one, and never all. A share other than the usual one is kept to."""
+    """How many families to hold out: at least one, and never all. Only the default share is raised."""
     wanted = max(round(config.validation_fraction * count), 1)
     if config.validation_fraction == USUAL_FRACTION:
         wanted = max(wanted, min(ENOUGH_PIECES, int(MOST_OF_A_SMALL_CORPUS * count)))
@@ -136,7 +140,10 @@ def _heads_and_tails(
 ) -> Iterator[tuple[int, list[Piece]]]:
     rows = index.rows[documents]
     totals = np.bincount(rows["group"], rows["bytes"])[rows["group"]]
-    shares = np.minimum(config.validation_fraction, config.max_validation_bytes / totals)
+    shares = np.full(len(rows), config.validation_fraction)
+    if config.validation_fraction == USUAL_FRACTION:
+        shares = np.clip(ENOUGH_BYTES / totals, USUAL_FRACTION, MOST_OF_A_SMALL_CORPUS)
+    shares = np.minimum(shares, config.max_validation_bytes / totals)
     is_aligned = _is_aligned(rows)
     for number, text in enumerate(index.texts(documents)):
         if is_aligned[number]:  # at the same line in every language
@@ -157,7 +164,7 @@ def _is_aligned(rows: Rows) -> Bool[np.ndarray, "documents"]:
 
 
 def _pieces(text: str, count: int) -> list[str]:
-    """Of about one length. Each ends at a line's end if one is near, or else after a word or a sentence."""
+    """Cut a text into pieces of about one length, at a line's end if one is near, or else after a word."""
     count = max(1, min(count, len(text.encode()) // SHORTEST_PIECE))
     cuts = [0]
     for piece in range(1, count):

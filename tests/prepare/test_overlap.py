@@ -1,11 +1,14 @@
 import json
 import random
+import re
 import textwrap
 import unicodedata
+from collections import Counter
 
+import numpy as np
 import pytest
 
-from jaxlm.corpus import CorpusConfig, load_parallel, read_documents
+from jaxlm.corpus import CorpusConfig, Document, load_parallel, read_documents
 from jaxlm.errors import UserError
 from jaxlm.prepare import (
     PrepareConfig,
@@ -15,8 +18,9 @@ from jaxlm.prepare import (
     training_texts,
     without_test_text,
 )
-from jaxlm.prepare.letters import letters_of
-from jaxlm.prepare.overlap import Passages
+from jaxlm.prepare.letters import Letters
+from jaxlm.prepare.overlap import Passages, document_texts
+from jaxlm.prepare.search import Patterns
 from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer
 
 SENTENCES = [
@@ -34,6 +38,8 @@ CHANGES = {
     "decomposed": lambda text: unicodedata.normalize("NFD", text),
     "spaced": "\u200b \n".join,
     "unspaced": lambda text: "".join(text.split()),
+    "look-alikes": lambda text: text.translate(str.maketrans("aeopيةى颱", "аеорیهي颱")),
+    "invisible": "\u00ad\u034f\u2060".join,
     "full width": lambda text: text.translate({point: point + 0xFEE0 for point in range(0x21, 0x7F)}),
 }
 
@@ -55,42 +61,46 @@ def store_without(request, store_of, tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_buried_sentence_costs_its_document_however_it_is_written(store_without, prose, texts_of, change):
-    planted = [
-        bury(CHANGES[change](sentence), text) for sentence, text in zip(SENTENCES, prose, strict=False)
-    ]
-    store = store_without(planted + prose[20:], ["\n".join(SENTENCES)])
-    assert texts_of(store.train["und"]) == prose[20:]
-    assert store.report["dropped"] == {"test_text": len(SENTENCES)}
-    assert (store.report["documents_kept"], store.report["tokens"]) == (180, 180 * 302)
+def test_a_buried_sentence_is_cut_out_however_it_is_written(store_without, prose, texts_of, change):
+    planted = [bury(CHANGES[change](each), text) for each, text in zip(SENTENCES, prose, strict=False)]
+    store = store_without(planted + prose[len(SENTENCES) :], ["\n".join(SENTENCES)])
+    assert {text.replace(" ", "") for text in texts_of(store.train["und"])} == {
+        text.replace(" ", "") for text in prose
+    }
+    assert (store.report["dropped"], store.report["test_text"]["trimmed"]) == ({}, len(SENTENCES))
 
 
 def test_the_index_finds_what_a_plain_search_finds():
     draw = random.Random(0)
-    lines = sorted({"".join(draw.choices("ab", k=draw.randrange(10, 100))) for _ in range(100)})
-    texts = ["".join(draw.choices([*lines[::3], *"ab" * 99], k=draw.randrange(50))) for _ in range(200)]
-    passages = Passages(lines)
-    found = {(text, number) for text, number in passages.find(texts).tolist() if number >= 0}
-    assert found == {
-        (t, n)
-        for t, text in enumerate(texts)
-        for n, line in enumerate(lines)
-        if (line in text if len(line) >= 20 else text.endswith(line))
-    }
-
-
-def test_a_few_words_count_where_they_end_a_sentence_once():
-    passages = Passages(["They bullied me!", "It is very bad."])
-    hits = passages.find(
-        ["So they BULLIED me. Then", "they bullied men", "Oh it is very bad", "No, it is very bad!"]
+    lines = sorted({"".join(draw.choices("ab", k=draw.randrange(3, 41))) for _ in range(100)})
+    texts = [
+        "".join(draw.choices([*lines[::3], *"ab" * 49, *"." * 40], k=draw.randrange(50))) for _ in range(99)
+    ]
+    patterns, letters = Letters.of(lines), Letters.of(texts)
+    index = Patterns(patterns, patterns.offsets[:-1], patterns.offsets[1:])
+    numbers, starts, _ = index.search(letters)
+    found = zip(
+        letters.offsets.searchsorted(starts, "right") - 1, np.argsort(index.numbers)[numbers], strict=True
     )
-    assert passages.holders(hits, passages.stock_phrases(hits, 1000)).tolist() == [0]
+
+    def holds(text, line):
+        return (
+            re.search(rf"(^|\.){'[.]*'.join(line)}(\.|$)", text)
+            if len(line) < 20
+            else line in text.replace(".", "")
+        )
+
+    expected = {(t, n) for t, text in enumerate(texts) for n, line in enumerate(lines) if holds(text, line)}
+    assert set(found) == expected and {len(lines[n]) < 20 for _, n in expected} == {True, False}
 
 
-def test_in_a_small_corpus_a_few_words_go_and_their_document_stays(store_without, prose, texts_of):
-    store = store_without([f"{prose[0]}。他們欺負我！{prose[1]}", *prose[2:]], ["他們欺負我。"])
-    assert sorted(texts_of(store.train["und"])) == sorted([f"{prose[0]}。{prose[1]}", *prose[2:]])
-    assert store.report["test_text"] == {"documents": 0, "trimmed": 1, "bytes": 18}
+@pytest.mark.parametrize("sentence", ["Cats purr.", "Go on!", "貓叫。", "turn on the light"])
+def test_a_short_sentence_is_cut_where_it_is_a_sentence(store_without, prose, texts_of, sentence):
+    inside = f"{prose[2]} big {sentence[:-1]}x {prose[3]}"
+    wrapped = f"{prose[0]}!\n{sentence.replace(' ', chr(10))}\n{prose[1]}"
+    store = store_without([wrapped, inside], [f"Dogs bark.\n{sentence}\n1."])
+    kept = sorted(map(str.split, texts_of(store.train["und"])))
+    assert kept == sorted([f"{prose[0]}! {prose[1]}".split(), inside.split()])
 
 
 def test_a_short_sentence_of_a_test_paragraph_is_found_alone(prose):
@@ -107,23 +117,65 @@ def test_a_sentence_is_found_wherever_it_stood_in_the_test_text(prose):
 
 
 def test_characters_that_have_no_letters_hide_nothing():
-    assert letters_of(["", "a\uffff\0b", "…", "Ａ b"]) == [b"", *letters_of(["ab", "", "ab"])]
+    odd, plain = Letters.of(["", "a\uffff\0b", "…", "Ａ ٣ʼ"]), Letters.of(["", "ab", "", "a3"])
+    assert (odd.data, odd.offsets.tolist()) == (plain.data, [0, 0, 2, 2, 4])
 
 
-@pytest.mark.parametrize(
-    ("phrase", "uses", "dropped"),
-    [
-        ("Thank you very much.", 1, 0),
-        ("Thank you very much for your attention.", 5, 0),
-        ("Thank you very much for your attention.", 4, 4),
-        (SENTENCES[0], 20, 20),
-        ("All text on this site may be shared under a free licence.", 150, 0),
-    ],
-)
-def test_a_stock_phrase_costs_no_document(store_without, prose, tokenizer, phrase, uses, dropped):
-    store = store_without([bury(phrase, text) for text in prose[:uses]] + prose[uses:], [phrase])
-    assert store.report["documents_kept"] == 200 - dropped
-    assert trained_shares(store, tokenizer, [phrase, "other"], 1) == [0, 0]
+def test_stretches_are_the_characters_that_are_held(prose):
+    menu, footer = "Home\nNews\nAbout us\n", "\n© The Island Daily. All rights reserved."
+    passages = Passages([f"{menu}Ferries run again. Cats purr. 船回來了。{footer}"])
+    training = [f"{menu}{prose[0]}. Cats\npurr. Ferries run against the wind.{footer}"]
+    (spans,) = passages.stretches(passages.among(passages.held_by(training)))
+    assert [passages.texts[0][start:end] for start, end in spans] == [menu, " Cats purr.", footer[2:]]
+
+
+@pytest.mark.parametrize("answers", [1, 5, 60])
+def test_a_test_question_goes_however_often_it_is_asked(store_without, prose, answers):
+    questions = [f"How much is the {thing}?" for thing in ("tea", "big lantern", "kettle")]
+    asked = [{"prompt": question, "response": text} for question in questions for text in prose[:answers]]
+    others = [{"prompt": "How much is the rice?", "response": text} for text in prose[:9]]
+    store = store_without(asked + others, ["\n".join(questions)] * 2)
+    assert (store.report["dropped"], store.report["documents_kept"]) == ({"test_text": len(asked)}, 9)
+
+
+def test_an_idiom_or_a_label_of_a_test_chat_costs_no_chat(store_without, prose):
+    idiom = "Let me know if you have any other questions!"
+    tests = [
+        Document("", prompt=prose[0], response=f"{prose[1]}\n{idiom}"),
+        Document("", prompt=prose[2], response="Yes."),
+    ]
+    records = [{"prompt": text, "response": reply} for text in prose[2:9] for reply in (idiom, "Yes.")]
+    store = store_without(records, [text for each in tests for text in document_texts(each)])
+    assert store.report["dropped"] == {"test_text": 2}
+
+
+def test_boilerplate_of_the_test_text_stays_in_training(store_without, prose):
+    pages = [
+        f"Home\nNews\n{text}\nAll text on this site may be shared\nunder a free licence" for text in prose
+    ]
+    store = store_without(pages[:100], pages[100:])
+    assert store.report["bytes_kept"] == store.report["bytes_read"]
+
+
+@pytest.mark.parametrize("kind", ["a collection", "overlapping chunks"])
+def test_held_out_text_is_cut_out_of_other_documents(store_of, prose, texts_of, kind):
+    sentences = [f"{text[:70].strip()}." for text in prose]
+    posts = [" ".join(sentences[n : n + 4]) for n in range(0, 196, 4 if kind == "a collection" else 2)]
+    collections = [textwrap.fill("\n\n".join([*posts, prose[0][99:]]), 60)] * (kind == "a collection")
+    store = store_of(posts + collections, validation_fraction=0.1)
+    held_out, trained = (
+        " ".join(store.validation_texts("und")),
+        "".join("".join(texts_of(store.train["und"])).split()),
+    )
+    places = Counter((each in held_out, each.replace(" ", "") in trained) for each in sentences[:196])
+    # Neighbours that are both held out are half unseen already, and the score leaves out the rest.
+    assert places[True, False] >= 20 and places[False, False] == 0
+    assert places[True, True] <= (0 if collections else places[True, False] / 2)
+
+
+def test_text_that_only_repeats_itself_is_not_used_up(store_of, prose):
+    store = store_of(["\n".join(prose[:5] * 40)], validation_fraction=0.1, filter=False)
+    assert store.report["bytes_kept"] == store.report["bytes_read"]
 
 
 def test_a_shared_template_costs_nothing_and_a_shared_question_its_record(store_without, prose):
@@ -141,7 +193,7 @@ def test_a_preference_goes_with_both_its_sides(store_without, prose):
 
 
 def test_a_document_that_is_a_test_line_goes_however_short(store_without, texts_of):
-    store = store_without(["yes", "Oh, yes indeed", "好。"], ["Who is it?\nYes!\n好"])
+    store = store_without(["yes", "Oh, yes indeed", "好。"], ["Who is it?\nYes!", "好"])
     assert texts_of(store.train["und"]) == ["Oh, yes indeed"]
 
 
@@ -149,12 +201,8 @@ def test_a_book_loses_only_the_lines_concerned(store_without, prose, texts_of):
     lines = [*prose[:50], "Yes.", *prose[50:]]
     test = [SENTENCES[0], "Yes.", SENTENCES[2]]
     store = store_without(["\n".join([*lines[:100], *test, *lines[100:]])], ["\n".join(test)])
-    assert texts_of(store.train["und"]) == ["\n".join(lines)]
-    assert store.report["test_text"] == {
-        "documents": 0,
-        "trimmed": 1,
-        "bytes": len("\n".join(test).encode()) + 1,
-    }
+    assert texts_of(store.train["und"])[0].split() == " ".join([*prose[:50], *prose[50:]]).split()
+    assert (store.report["test_text"]["documents"], store.report["test_text"]["trimmed"]) == (0, 1)
 
 
 def test_training_on_nothing_but_test_text_is_refused(store_without, prose):
@@ -181,7 +229,7 @@ def test_a_store_says_how_much_of_each_text_it_trained_on(store_of, prose, kind)
     )
     store = store_of([*prose[:20], bury(f" {SENTENCES[2]} ", prose[20]), "yes"], tokenizer)
     texts = [prose[0], prose[99], f"{prose[1]}\n{prose[98]}", SENTENCES[2], "yes", f"yes\n{prose[97]}"]
-    assert trained_shares(store, tokenizer, texts, 1) == [1, 0, pytest.approx(0.5, abs=0.05), 1, 1, 0]
+    assert trained_shares(store, tokenizer, texts, 1) == pytest.approx([1, 0, 0.5, 1, 1, 0], abs=0.04)
 
 
 def test_the_commands_keep_test_text_from_the_store_and_the_tokenizer(cli, corpus_of, prose, tmp_path):
@@ -195,7 +243,7 @@ def test_the_commands_keep_test_text_from_the_store_and_the_tokenizer(cli, corpu
     tokenizer = load_tokenizer(tmp_path / "char")
     assert tokenizer.encode("颱") == [tokenizer.unk_id]
     report = json.loads(cli("prepare", *text, "-t", "bytes", "--out", tmp_path / "store", "--json")[1])
-    assert report["languages"]["und"]["dropped"] == {"test_text": 1}
+    assert report["languages"]["und"]["test_text"]["trimmed"] == 1
     assert "differs in: test text" in cli("prepare", text[0], "-t", "bytes", "--out", tmp_path / "store")[0]
 
 

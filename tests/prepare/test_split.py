@@ -35,7 +35,7 @@ def test_each_of_a_few_long_files_gives_its_tail(store_of, prose, texts_of):
     books = ["\n".join(text[::step] for text in prose[start::2]) for start in (0, 1) for step in (1, -1)]
     store = store_of(books, validation_fraction=0.05)
     heads, pieces = texts_of(store.train["und"]), store.validation_texts("und")
-    assert heads == [book[: int(0.95 * len(book))] for book in books] and len(pieces) == 20
+    assert (sum(map(len, pieces)), len(pieces)) == (pytest.approx(10_000, abs=4), 20)
     assert "".join(pieces) == "".join(book[len(head) :] for book, head in zip(books, heads, strict=True))
     assert store.report["documents_kept"] == 4 and store.report["bytes_kept"] == store.report["bytes_read"]
 

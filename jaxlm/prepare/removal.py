@@ -1,0 +1,81 @@
+"""Decontamination of a cleaned corpus: test text and copies of held-out documents leave training."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from jaxlm.prepare.duplicates import Pairs
+from jaxlm.prepare.index import Index, Piece
+from jaxlm.prepare.letters import without_spans
+from jaxlm.prepare.overlap import Chosen, Hits, Passages
+from jaxlm.prepare.parts import Contents, Fate, Indices, Kind
+from jaxlm.progress import track
+from jaxlm.workers import Workers, parallel_map
+
+MOST_PROTECTED_BYTES = 32_000_000
+"""Of held-out text. This bounds the index; copies of the rest are left out of the score instead."""
+
+
+def remove_test_text(index: Index, hits: Hits, passages: Passages, folder: Path) -> tuple[Index, Pairs]:
+    """Cut test text out of prose, and drop dialogues. Also pairs each trimmed document with what is left."""
+    rows = index.rows
+    hits = hits[rows["fate"][hits[:, 0]] == Fate.TRAIN]
+    is_prose = rows["kind"][hits[:, 0]] == Kind.PROSE
+    _drop(index, passages.leaking_dialogues(hits[~is_prose]))
+    index = _trim(index, np.unique(hits[is_prose, 0]), passages, passages.distinctive, folder)
+    return index, np.column_stack([index.having(Fate.REPLACED), np.arange(len(rows), len(index.rows))])
+
+
+def remove_held_out_copies(index: Index, folder: Path, workers: Workers) -> Index:
+    """Cut held-out documents out of those that collect or overlap them, or nothing would be left to score."""
+    rows = index.rows
+    training, held_out = (
+        np.flatnonzero((rows["fate"] == fate) & (rows["kind"] == Kind.PROSE))
+        for fate in (Fate.TRAIN, Fate.VALIDATION)
+    )
+    if not (len(training) and len(held_out)):
+        return index
+    by_hash = held_out[rows["hash"][held_out].argsort()]
+    protected = np.sort(by_hash[np.cumsum(rows["bytes"][by_hash]) <= MOST_PROTECTED_BYTES])
+    passages = Passages(list(index.texts(protected)))
+    found = parallel_map(_Finder(passages), index.parts_of(training), workers)
+    hits = np.concatenate(list(track(found, "Looking for held-out text", len(index.paths))))
+    leaked = passages.of_leaked_texts(passages.among(hits[:, 1]))
+    holders = np.unique(hits[leaked[hits[:, 1]], 0])
+    if not len(holders):
+        return index
+    trimmed = _trim(index.copy(), holders, passages, leaked, folder)
+    left = trimmed.rows["bytes"][trimmed.having(Fate.TRAIN)].sum()
+    # Text that is mostly repeats would be used up. Its score then says that it was trained on.
+    return trimmed if 2 * left >= rows["bytes"][index.having(Fate.TRAIN)].sum() else index
+
+
+@dataclass(frozen=True, eq=False)
+class _Finder:
+    passages: Passages
+
+    def __call__(self, part: tuple[Contents, int, Indices]) -> Hits:
+        contents, first, documents = part
+        hits = self.passages.find(list(map(contents.text, (documents - first).tolist())))
+        return np.column_stack([documents[hits[:, 0]], hits[:, 1]])
+
+
+def _drop(index: Index, documents: Indices | int) -> None:
+    index.rows["fate"][documents] = Fate.TEST_TEXT
+    index.rows["test_bytes"][documents] = index.rows["bytes"][documents]
+
+
+def _trim(index: Index, documents: Indices, passages: Passages, chosen: Chosen, folder: Path) -> Index:
+    def remainders() -> Iterator[tuple[int, list[Piece]]]:
+        for contents, first, own in index.parts_of(documents):
+            texts = list(map(contents.text, (own - first).tolist()))
+            cuts = passages.stretches_in(texts, chosen)
+            for document, text, spans in zip(own.tolist(), texts, cuts, strict=True):
+                _drop(index, document)
+                if (rest := without_spans(text, spans)).strip():
+                    index.rows["test_bytes"][document] -= len(rest.encode())
+                    yield document, [(rest, Fate.TRAIN)]
+
+    return index.with_pieces(remainders(), folder)
