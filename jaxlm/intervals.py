@@ -139,23 +139,23 @@ def unseen_share(count: float, z: float = Z) -> float:
 
 
 def _paired_interval(items: Items, other: Items) -> Interval:
-    """The jackknife's, widened for answers, which often tie.
+    """The jackknife's interval, widened for answers, which often tie.
 
-    Twelve ties have no variance, yet the thirteenth answer may differ by the whole scale. Losses, where lower
-    is better, are continuous, and tie only if the two models compute the same.
+    Twelve ties have no variance, yet the thirteenth answer may differ. So the interval allows for an unseen
+    share of items that move, either way, as far as any item did, or by the whole scale if all moved alike.
+    Losses are continuous, and tie only if the two models compute the same.
     """
     value = items.value - other.value
     low, high = _jackknife_interval(value, items.leave_one_out() - other.leave_one_out())
-    all_alike = high - low < _ROUNDING
-    if items.is_share:
-        answers = max(items.effective_count, float(np.sum(items.weights)))
-        unseen = unseen_share(items.effective_count if all_alike else answers)
-        low, high = min(low, value - unseen * (1 + value)), max(high, value + unseen * (1 - value))
-        return [max(low, -1.0), min(high, 1.0)]
-    if all_alike and items.higher_is_better:
-        reach = unseen_share(len(items)) * max(abs(items.value), abs(other.value), 1)
-        return [value - reach, value + reach]
-    return [low, high]
+    if high - low < _ROUNDING and (items.is_share or items.higher_is_better):
+        reach = max(abs(items.value), abs(other.value), 1)
+    elif items.is_share:
+        reach = float(np.abs(np.subtract(items.totals, other.totals) / items.weights).max())
+    else:
+        return [low, high]
+    unseen = unseen_share(items.effective_count)
+    low, high = min(low, value - unseen * (reach + value)), max(high, value + unseen * (reach - value))
+    return [max(low, -1.0), min(high, 1.0)] if items.is_share else [low, high]
 
 
 def compare_rows(row: Row, other: Row) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from jaxlm.report.blocks import Block, Text
 def print_card(card: Mapping[str, Any]) -> None:
     """The verdicts come last, so that they stay on the screen."""
     from jaxlm.report import card_tables as tables  # these import NumPy, which `--help` does not need
-    from jaxlm.report.replies import reply_examples, reply_table
+    from jaxlm.report.replies import model_headings, reply_examples, reply_table
     from jaxlm.report.results import Result
 
     results, names = list(map(Result.of, card["rows"])), [model["name"] for model in card["models"]]
@@ -21,5 +21,6 @@ def print_card(card: Mapping[str, Any]) -> None:
     blocks.append(tables.task_table(results))
     for wording in (result for result in results if "terms" in result.details):
         blocks += tables.term_tables(wording, names)
-    blocks += [*reply_examples(results, tables.AGAINST, brief=True), reply_table(results, tables.AGAINST)]
+    headings = model_headings(names)
+    blocks += [*reply_examples(results, headings, brief=True), reply_table(results, headings)]
     show(stdout, [*blocks, *tables.notes(results, card["models"]), *tables.verdicts(results)])

@@ -99,13 +99,13 @@ def card_text(
     *earlier, own = lineage = _lineage(card)
     own.name = name
     languages = {code: language for stage in lineage for code, language in stage.languages.items()}
-    # The hub knows only published models, and PEFT takes `base_model` for the one that an adapter fits.
-    candidates = own.parents if library == "peft" else [stage.name for stage in earlier]
+    # PEFT takes `base_model` for the very model that an adapter fits.
+    published = _published(own, [] if library == "peft" else earlier)
     metadata = {
         "library_name": library,
         "pipeline_tag": "text-generation",
-        "base_model": next((each for each in reversed(candidates) if "/" in each), None),
-        "language": sorted({tag for code in languages if (tag := _language_tag(code))}),
+        "base_model": published[0] if len(published) == 1 else published,
+        "language": sorted(set(filter(None, map(_language_tag, languages)))),
         **{key: card.get(key) for key in LICENSE_KEYS},
         "tags": ["jaxlm"] + ["conversational"] * is_chat,
     }
@@ -125,7 +125,8 @@ def card_text(
     ]
     if len(earlier) > 1 or any(stage.training for stage in earlier):
         parts += ["## Lineage", _table(list(map(_lineage_row, lineage)))]
-    if results := card.get("results"):
+    results = card.get("results")
+    if results:
         before = [f"Before is {_escaped(parent)}, from which this stage started." for parent in own.parents]
         parts += ["## Measured", _table(results), " ".join([*before, card.get("results_note", "")])]
     given = '[{"role": "user", "content": "Hello"}]' if is_chat else '"Once upon a time"'
@@ -153,6 +154,15 @@ def _fingerprint(params: Params, mantissa_bits: int) -> dict[str, str]:
 def _lineage(card: Card) -> list[Stage]:
     named = [{"name": card["base"]}] if card.get("base") else []
     return [Stage(**stage) for stage in card.get("lineage") or named]
+
+
+def _published(stage: Stage, earlier: Sequence[Stage]) -> list[str]:
+    """A stage's nearest ancestors that are on the hub. Only a hub id has a slash."""
+    wanted = list(stage.parents)
+    for ancestor in reversed(earlier):
+        if "/" not in ancestor.name and ancestor.name in wanted:
+            wanted += ancestor.parents
+    return [name for name in dict.fromkeys(wanted) if "/" in name]
 
 
 def _as_json(lineage: Sequence[Stage]) -> list[dict[str, Any]]:
@@ -185,7 +195,8 @@ def _license(card: Card) -> str:
 
 def _language_tag(code: str) -> str | None:
     """The ISO 639 code, which is all that the hub takes."""
-    if not langcodes.tag_is_valid(tag := code.partition("_")[0]):
+    tag = code.partition("_")[0]
+    if not langcodes.tag_is_valid(tag):
         return None
     return langcodes.Language.get(tag).prefer_macrolanguage().language
 

@@ -14,7 +14,7 @@ from jaxlm.report import card_tables as tables
 from jaxlm.report.blocks import Block, Details, Heading, Image, Table, Text, facts
 from jaxlm.report.figures import COLORS, MUTED, paper_figure, plain, save_figure
 from jaxlm.report.page import write_page
-from jaxlm.report.replies import measure_name, reply_examples, reply_table
+from jaxlm.report.replies import measure_name, model_headings, reply_examples, reply_table
 from jaxlm.report.results import Result, Row
 from jaxlm.report.tables import write_csv, write_latex
 from jaxlm.storage import read_record, require_own, write_record
@@ -54,7 +54,8 @@ def write_card(card: Mapping[str, Any], folder: Path) -> None:
             cells = [[cell.replace("↑", "+").replace("· ", "– ") for cell in row] for row in table.cells]
             rows = [dict(zip(table.columns, row, strict=True)) for row in cells]
             write_latex(folder / f"card-{name}.tex", rows, labels=table.labels)
-    if wording := _wording(results):
+    wording = _wording(results)
+    if wording:
         sides = zip(names, ("terms", "against_terms"), strict=False)
         terms = [{"model": name} | term for name, key in sides for term in wording.details[key]]
         write_csv(folder / "card-terms.csv", terms)
@@ -73,21 +74,23 @@ def _blocks(card: Mapping[str, Any], results: Sequence[Result], folder: Path) ->
         "Ranking": tables.ranking_table(card.get("ranking", ())),
         "Text": tables.text_table(results),
         "Pairs and tasks": tables.task_table(results),
-        "Replies": reply_table(results, tables.AGAINST),
+        "Replies": reply_table(results, model_headings(names)),
     }
     for heading, table in sections.items():
         yield from (Heading(heading), table) if table.rows else ()
-    yield from reply_examples(results, tables.AGAINST)
+    yield from reply_examples(results, model_headings(names))
     yield from tables.notes(results, models)
 
-    if wording := _wording(results):
+    wording = _wording(results)
+    if wording:
         yield Heading("Whose wording?")
         yield Text(
             "The same sentence is scored with each variety's word. In brackets is how much likelier the one "
             f"is. “Better” means nearer to {wording.details['varieties'][0]}."
         )
         yield from tables.term_tables(wording, names)
-        if dropped := wording.details.get("left_out"):
+        dropped = wording.details.get("left_out")
+        if dropped:
             rows = [{"Term": term, "Reason": reason} for term, reason in dropped.items()]
             yield Details(f"{len(rows)} terms were left out", [Table(rows, labels=2)])
 

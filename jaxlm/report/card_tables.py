@@ -96,11 +96,12 @@ def verdicts(results: Sequence[Result]) -> list[Text]:
     for result in results:
         if result.verdict and not result.group:
             found[result.verdict].append(f"{result.label} ({result.metric})")
-    lines = []
+    lines: list[Text] = []
     for verdict in filter(found.__contains__, _ORDER):
         more = len(found[verdict]) - MOST_NAMED
         names = "; ".join(found[verdict][:MOST_NAMED]) + f"; and {more} more" * (more > 0)
-        lines.append(Text(f"{verdict.capitalize()}: {names}.", "plain" if lines else "lead"))
+        heading = "Difference not shown" if verdict == "not shown" else verdict.capitalize()
+        lines.append(Text(f"{heading}: {names}.", "plain" if lines else "lead"))
     return lines
 
 
@@ -153,7 +154,8 @@ def _figures(result: Result, headings: tuple[str, str]) -> dict[str, str]:
         return result.number(score.value) + marks
 
     figures = dict(zip(headings, map(marked, result.scores), strict=False))
-    if not (difference := result.difference):
+    difference = result.difference
+    if not difference:
         return figures | {"95% interval": result.span(result.scores[0].interval)}
     if headings == BEFORE_AND_AFTER:
         figures = dict(reversed(figures.items()))

@@ -83,7 +83,8 @@ def check_report_folder(folder: Path) -> None:
 
 def write_fertility_report(lab: Lab, folder: Path) -> Path:
     """Write the report, and return its page. An earlier one is replaced only once the new one is whole."""
-    check_report_folder(folder := Path(folder).expanduser())
+    folder = Path(folder).expanduser()
+    check_report_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
         _write_files(lab, Path(scratch))
@@ -187,7 +188,7 @@ def _explorer(lab: Lab) -> Widget:
         "metrics": metrics,
         "metric": tables.headline(result)[0],
         "languages": {
-            code: language_name(code) for code in tables.spread_of_languages(result, len(result.rows))
+            code: language_name(code) for code in tables.representative_languages(result, len(result.rows))
         },
     }
     return Widget("fertility.html", values | {"data": data})

@@ -20,7 +20,7 @@ MARKERS = "osD^vP<X>"
 
 
 def draw_languages(figure: Figure, lab: Lab) -> Rows:
-    """The headline metric: a line per language, a mark per tokenizer."""
+    """A dot plot of the main metric: a line for each language, and a mark for each tokenizer."""
     result, axes = lab.fertility, figure.subplots()
     metric, title = headline(result)
     languages = figure_languages(result, LANGUAGES_SHOWN)
@@ -36,7 +36,8 @@ def draw_languages(figure: Figure, lab: Lab) -> Rows:
         axes.plot([], [], label=plain(summary.tokenizer), **style)
         for place, language in enumerate(languages):
             row = result.row(summary.tokenizer, language)
-            if value := getattr(row, metric):
+            value = getattr(row, metric)
+            if value:
                 height = place + 0.4 * ((index + 0.5) / len(result.summaries) - 0.5)
                 axes.plot(value, height, mfc="white" if row.lossy else color, **style)
                 if row.premium_low and row.premium_high:
@@ -68,7 +69,7 @@ def draw_languages(figure: Figure, lab: Lab) -> Rows:
 
 
 def draw_distribution(figure: Figure, lab: Lab) -> Rows:
-    """Every language's premium, in rising order."""
+    """The cumulative distribution of premiums over languages."""
     result, axes = lab.fertility, figure.subplots()
     plotted, lines = [], []
     for index, summary in enumerate(result.summaries):

@@ -19,13 +19,13 @@ FAMILIAR = (
 
 
 def headline(result: Fertility) -> tuple[str, str]:
-    """The field of a row to lead with, and its title."""
+    """The main metric: its field of `Row`, and its title."""
     if result.reference is None:
         return "tokens_per_word", "Tokens per word"
     return "premium", f"Premium: tokens for the same text, relative to {language_name(result.reference)}"
 
 
-def spread_of_languages(result: Fertility, most: int) -> list[str]:
+def representative_languages(result: Fertility, most: int) -> list[str]:
     """The reference, the costliest language and familiar ones, from cheap to costly."""
     metric, _ = headline(result)
     by_language: dict[str, list[Row]] = {}
@@ -42,9 +42,9 @@ def spread_of_languages(result: Fertility, most: int) -> list[str]:
 
 
 def figure_languages(result: Fertility, most: int) -> list[str]:
-    """Those that the config chooses, or else a spread of them, in its order."""
+    """The languages that the main figure shows, in the config's order."""
     config, measured = result.config, list(dict.fromkeys(row.language for row in result.rows))
-    chosen = spread_of_languages(result, most)
+    chosen = representative_languages(result, most)
     if config.figure_languages:
         chosen = measured = Selection.of(config.figure_languages).among(measured, result.corpus)
     match config.figure_order or ("given" if config.figure_languages else "cost"):
@@ -52,21 +52,21 @@ def figure_languages(result: Fertility, most: int) -> list[str]:
             return sorted(chosen, key=language_name)
         case "given":
             return sorted(chosen, key=measured.index)
-    return sorted(chosen, key=spread_of_languages(result, len(result.rows)).index)
+    return sorted(chosen, key=representative_languages(result, len(result.rows)).index)
 
 
 def screen_blocks(lab: Lab) -> list[Block]:
     """The summary that `jaxlm fertility` prints."""
     result = lab.fertility
     metric, title = headline(result)
-    languages = spread_of_languages(result, SCREEN_LANGUAGES)
+    languages = representative_languages(result, SCREEN_LANGUAGES)
     names = [summary.tokenizer for summary in result.summaries]
 
     def cells(language: str) -> dict[str, object]:
         rows = [result.row(name, language) for name in names[:SCREEN_TOKENIZERS]]
         first, figures = rows[0], {row.tokenizer: _figure(row, metric, len(names) == 1) for row in rows}
         sizes = {"Tokens": first.tokens, "Words": first.words, "Per word": first.tokens_per_word}
-        return {"Language": first.language_name} | figures | (sizes if len(names) == 1 else {})
+        return {"Language": first.language_name, **figures, **(sizes if len(names) == 1 else {})}
 
     if (total := len(result.rows) // len(names)) > len(languages):
         title += f", in {len(languages)} of {total} languages"
@@ -100,16 +100,19 @@ def highest_premium(result: Fertility) -> list[Text]:
 def notes(lab: Lab) -> list[Text]:
     """What a reader must know before using the figures."""
     result, found = lab.fertility, []
-    if lossy := [each for each in result.summaries if each.lossy_languages]:
+    lossy = [each for each in result.summaries if each.lossy_languages]
+    if lossy:
         losses = "; ".join(
             f"{each.tokenizer} in {listed(list(map(language_name, each.lossy_languages)), most=3)}"
             for each in lossy
         )
         treatment = "are" if result.config.include_lossy else "are not"
         found.append(f"† Text is lost by {losses}. Such counts can look cheap, and {treatment} ranked.")
-    if broken := [each.tokenizer for each in lossy if result.reference in each.lossy_languages]:
+    broken = [each.tokenizer for each in lossy if result.reference in each.lossy_languages]
+    if broken:
         found.append(f"The reference itself is lost by {listed(broken)}, so trust none of those premiums.")
-    if rows := [row for row in result.rows if row.non_nfc_lines and row.tokens]:
+    rows = [row for row in result.rows if row.non_nfc_lines and row.tokens]
+    if rows:
         row = max(rows, key=lambda row: abs(row.nfc_tokens / row.tokens - 1))
         lines = sum({each.language: each.non_nfc_lines for each in rows}.values())
         found.append(
@@ -119,7 +122,8 @@ def notes(lab: Lab) -> list[Text]:
     found += result.notes
     if lab.unreachable:
         found.append(f"Left out, because they could not be loaded: {', '.join(lab.unreachable)}.")
-    if corpus := NAMED_CORPORA.get(result.corpus.partition(":")[0]):
+    corpus = NAMED_CORPORA.get(result.corpus.partition(":")[0])
+    if corpus:
         found.append(f"Text: {corpus.credit}")
     return [Text(text, "note") for text in found]
 
@@ -151,7 +155,7 @@ def language_table(result: Fertility) -> Rows:
 
 
 def summary_table(result: Fertility) -> Rows:
-    """Fewest tokens first. The first columns compare like with like, even where some lose languages."""
+    """Tokenizers, from the fewest tokens. The first columns count only the languages that all keep."""
     table, common = [], len(result.common_languages)
     for each in result.ranked_summaries:
         ratio = each.common_token_ratio, each.common_token_ratio_low, each.common_token_ratio_high

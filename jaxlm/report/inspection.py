@@ -34,6 +34,6 @@ def write_prompt_page(path: Path, title: str, trace: "Trace") -> None:
 
 
 def _pack(value: Any) -> str:
-    """Deflated, since masks repeat and half of all attention weights are zero."""
+    """Compress a value for the page. Masks repeat, and half of all attention weights are zero."""
     data = value.astype("<f4").tobytes() if isinstance(value, np.ndarray) else json.dumps(value).encode()
     return base64.b64encode(zlib.compress(data, 1)).decode()

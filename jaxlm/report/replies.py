@@ -17,6 +17,11 @@ MEASURES = {
 OPEN_EXAMPLES, SCREEN_CHARACTERS = 3, 160
 
 
+def model_headings(names: Sequence[str]) -> list[str]:
+    """Models' names as headings, which must differ even if a model is set against itself."""
+    return [name + " (again)" * (name in names[:index]) for index, name in enumerate(names)]
+
+
 def measure_name(result: Result) -> str:
     return MEASURES.get(result.metric, result.metric)
 
@@ -28,7 +33,8 @@ def reply_table(results: Sequence[Result], models: Sequence[str]) -> Table:
         row = {"Language": shown_language(result.language), "Replies": measure_name(result)}
         figures = zip(models, result.scores, strict=False)
         row |= {model: result.number(score.value) for model, score in reversed(list(figures))}
-        if difference := result.difference:
+        difference = result.difference
+        if difference:
             row |= {
                 "Change, 95% interval": result.span(difference.interval, "+"),
                 "Verdict": difference.verdict,
@@ -59,5 +65,6 @@ def reply_examples(results: Sequence[Result], models: Sequence[str], brief: bool
             for outputs in zip(*sides, strict=False)
         ]
         yield Table(rows[:count], 3, shown_language(result.language), prose=True)
-        if rest := rows[count:]:
+        rest = rows[count:]
+        if rest:
             yield Details(f"{len(rest):,} more", [Table(rest, 3, prose=True)])

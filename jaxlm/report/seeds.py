@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Spread:
+    """A figure over seeds. It is formatted as mean ± standard deviation."""
+
     values: Sequence[float]
-    """One for each seed."""
+    """A value for each seed."""
 
     @property
     def mean(self) -> float:

@@ -57,7 +57,8 @@ def write_study_report(stored: Mapping[str, Any], folder: Path) -> list[str]:
     save_study_figure(results, folder / "study")
     if results.trends:
         save_size_figure(results, folder / "study-sizes")
-    if task_rows := [row for each in tasks.values() for row in each.rows]:
+    task_rows = [row for each in tasks.values() for row in each.rows]
+    if task_rows:
         write_csv(folder / "study-tasks.csv", task_rows)
     write_csv(folder / "budget.csv", list(map(_budget_row, stored["arms"])))
     title = f"Ways to adapt {stored['base']}" if stored["base"] else "What each tokenizer costs each language"
@@ -89,7 +90,8 @@ def _sections(
     yield Heading("By language")
     yield shown["study"]
     yield Text(f"Bits are at equal {budget}, ± their standard deviation over seeds.", "note")
-    if names := results.held_out_only():
+    names = results.held_out_only()
+    if names:
         yield Text(f"Scored on held-out text only, and left out of the averages: {', '.join(names)}.", "note")
 
     if results.trends:
@@ -151,7 +153,8 @@ def _method(results: StudyResults) -> dict[str, str]:
         if stored["rate_searched"]
         else "Not all were searched for, so they may suit one arm better than another."
     )
-    if other := results.other_budget:
+    other = results.other_budget
+    if other:
         method[f"Equal {other.budget}"] = (
             f"As much as {results.baseline} spends. A shorter run branches from the longer, "
             "so the two budgets are not independent evidence."

@@ -96,7 +96,8 @@ def save_size_figure(results: StudyResults, stem: Path) -> None:
 
 
 def _change(panel: Panel, arm: str, language: Language) -> tuple[float, float]:
-    if not (tested := panel.changes.get((arm, language))):
+    tested = panel.changes.get((arm, language))
+    if not tested:
         return NOTHING
     return 100 * tested.estimate.value, 100 * tested.estimate.margin() if tested.estimate.is_tested else 0
 

@@ -46,7 +46,8 @@ def cautions(results: StudyResults, tasks: TaskResults) -> list[str]:
         ),
     }
     found += [f"{caution}: {', '.join(sorted(set(names)))}." for caution, names in named.items() if names]
-    if (epochs := max(arm["most_epochs"] for arm in stored["arms"])) > MOST_EPOCHS:
+    epochs = max(arm["most_epochs"] for arm in stored["arms"])
+    if epochs > MOST_EPOCHS:
         found.append(
             f"The models read some text {epochs:.1f} times, and may have memorised it. "
             "Give more text, or lower the budget or data.temperature."

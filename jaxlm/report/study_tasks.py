@@ -10,16 +10,17 @@ from jaxlm.report.study_results import Panel, Row, Tested, name_of, tested_toget
 from jaxlm.report.study_statistics import Estimate, Scores
 
 Task = tuple[str, str | None, str]
-"""Its name, language and metric."""
+"""A task's name, language and metric."""
 
 
 @dataclass(frozen=True)
 class TaskResults:
     panel: Panel
     rows: list[Row]
-    """For each arm and each task that is above chance."""
+    """A row for each arm, on each task where some model is above chance."""
     changes: list[Tested | None]
     at_chance: list[str]
+    """The tasks that are left out."""
 
 
 def compare_tasks(panel: Panel) -> TaskResults:
@@ -42,10 +43,10 @@ def compare_tasks(panel: Panel) -> TaskResults:
 
     over_chance = tested_together(
         {
-            (task, arm): excess(task, arm, chance * scores(task, arm, "weights"))
+            (task, arm): excess(task, arm, row["chance"] * scores(task, arm, "weights"))
             for task, row in testable.items()
             for arm in panel.arms
-            if (chance := row["chance"]) is not None
+            if row["chance"] is not None
         }
     )
     beaten = {task for (task, _), each in over_chance.items() if each.is_shown and each.estimate.value > 0}
@@ -56,7 +57,8 @@ def compare_tasks(panel: Panel) -> TaskResults:
     rows, changes = [], []
     for task in kept:
         for arm in panel.arms:
-            if change := tested.get((task, arm)):
+            change = tested.get((task, arm))
+            if change:
                 change = replace(change, higher_is_better=about[task]["higher_is_better"])
             names = dict(zip(("task", "language", "metric"), task, strict=True))
             row = names | {"size": panel.size, "tokenizer": arm, "value": excess(task, arm, 0).value}

@@ -15,7 +15,7 @@ from jaxlm.report.results import Result, Row, shown_language, task_results
 
 IN_WORDS = {
     "worse": "Worse than its base in",
-    "mixed": "Mixed, since it predicts text better but replies worse, in",
+    "mixed": "Mixed, with text predicted better but some replies worse, in",
     "better": "Better than its base in",
     "unchanged": f"Unchanged, within {MARGIN:.0%}, in",
     "not shown": "A difference is not shown in",
@@ -99,12 +99,12 @@ def conclusions(result: Row) -> list[Text]:
 def evidence(result: Row) -> Iterator[Block]:
     """The tables behind the verdict, and what to do about a bad one."""
     changes = list(map(Change.of, result["verdict"]))
-    if any(before != after for before, after in (change.tokens for change in changes)):
-        yield Table(list(map(_cost, changes)), labels=2)
     if changes:
         yield Table(list(map(_quality, changes)), labels=3)
         has_replies = any(change.text.startswith("held-out replies") for change in changes)
         yield Text(METHOD + " A gain on replies includes learning their layout." * has_replies, "note")
+    if any(change.tokens[0] != change.tokens[1] for change in changes):
+        yield Table(list(map(_cost, changes)), labels=2)
     kinds = {change.verdict for change in changes}
     yield from (Text(remedy) for kind, remedy in REMEDIES.items() if kind in kinds)
     yield shipped_step(result)
@@ -128,12 +128,15 @@ def write_verdict_page(path: Path, name: str, result: Row) -> None:
     tasks = task_results(result)
     blocks: list[Block] = [*conclusions(result), *_forest(list(map(Change.of, result["verdict"])))]
     blocks += [*evidence(result), premium_table(result)]
-    if (replies := reply_table(tasks, BEFORE_AND_AFTER)).rows:
+    replies = reply_table(tasks, BEFORE_AND_AFTER)
+    if replies.rows:
         blocks += [Heading("Replies"), replies, *reply_examples(tasks, BEFORE_AND_AFTER)]
-    if (scores := task_table(tasks, BEFORE_AND_AFTER)).rows:
+    scores = task_table(tasks, BEFORE_AND_AFTER)
+    if scores.rows:
         blocks += [Heading("Tasks"), scores]
     blocks += [*notes(tasks), Heading("Training"), Image(path.with_name("loss.png"), "Loss against steps")]
-    if search := result.get("rate_search"):
+    search = result.get("rate_search")
+    if search:
         trials = [
             {
                 "Learning rate": f"{trial['learning_rate']:.2g}",
@@ -158,6 +161,8 @@ def _task_change(result: Result) -> str:
 
 
 def _quality(change: Change) -> dict[str, Any]:
+    is_narrow = change.interval and change.interval[1] - change.interval[0] < 0.001
+    ends = [signed(100 * end, ".2f" if is_narrow else ".1f") for end in change.interval]
     return {
         "Language": change.language,
         "Text": change.text,
@@ -165,7 +170,7 @@ def _quality(change: Change) -> dict[str, Any]:
         "Before": change.before,
         "After": change.after,
         "Change": signed(change.relative),
-        "95% interval": " to ".join(signed(100 * end, ".1f") for end in change.interval) or None,
+        "95% interval": " to ".join(ends) or None,
         "Left out": None if change.left_out is None else f"{change.left_out:.1%}",
     }
 

@@ -25,17 +25,16 @@ def run_card(folder: RunFolder, record: RunRecord, step: int, is_shipped: bool =
     Only the shipped weights have scores. A checkpoint of the same step may differ from them.
     """
     config, result = record.config, folder.read_measurement("result") or {}
-    method = {"pairs": "DPO", "text": "training"}.get(record.records, "SFT")
-    training = (
-        f"{step:,} steps of {method} on batches of {config.train.batch_size} × {config.row_length:,} tokens"
-    )
-    if rank := config.adapt.lora_rank:
-        training += f", with LoRA of rank {rank}"
+    batch = f"{config.train.batch_size} × {config.row_length:,} tokens"
+    training = f"{step:,} steps of {record.method} on batches of {batch}"
+    if config.adapt.lora_rank:
+        training += f", with LoRA of rank {config.adapt.lora_rank}"
 
     files = config.corpus.files if config.corpus else [str(config.store)]
     names = _short_names([*files, *config.replay.files])
     data = ", ".join(dict.fromkeys(names[file] for file in files))
-    if kept := result.get("preparation", {}).get("documents_kept"):
+    kept = result.get("preparation", {}).get("documents_kept")
+    if kept:
         data += f" ({kept:,} records)"
     if config.replay.files and config.replay.share:
         data += ", with replay of " + ", ".join(names[file] for file in config.replay.files)
@@ -50,7 +49,8 @@ def run_card(folder: RunFolder, record: RunRecord, step: int, is_shipped: bool =
 
 
 def _results(result: Row, record: RunRecord) -> Iterator[dict[str, str]]:
-    if (loss := result["val_loss"]) is not None:
+    loss = result["val_loss"]
+    if loss is not None:
         unit = {"pairs": "pair", "text": "token"}.get(record.records, "reply token")
         first = result["first_val_loss"] if _starts_as_base(result, record) else None
         yield _row("held-out", f"loss per {unit}", {"value": loss}, first and {"value": first}) | {
@@ -66,8 +66,8 @@ def _results(result: Row, record: RunRecord) -> Iterator[dict[str, str]]:
             row.get("language")
         ]
         scored = ", ".join(dict.fromkeys(language_name(part) for part in parts if part and part != "und"))
-        measure = row.get("metric", "bits per byte")
-        measure = MEASURES.get(measure, measure) if row.get("task") == "replies" else measure
+        metric: str = row.get("metric", "bits per byte")
+        measure = MEASURES.get(metric, metric) if row.get("task") == "replies" else metric
         cells = _row(scored, measure, row, earlier.get(id(row)))
         yield (
             cells | {"Verdict": "mixed"}

@@ -168,7 +168,8 @@ def _cautions(runs: Sequence[_Run]) -> list[str]:
             sizes[score.corpus, _without_marks(name)].add(score.size)
     if len({run.validation for run in runs}) > 1:
         cautions.append("The runs validate on different tokens or windows, so their losses do not compare.")
-    if unlike := dict.fromkeys(str(corpus) for (corpus, _), found in sizes.items() if len(found) > 1):
+    unlike = dict.fromkeys(str(corpus) for (corpus, _), found in sizes.items() if len(found) > 1)
+    if unlike:
         cautions.append(
             f"The runs' {', '.join(unlike)} text differs, so bits per byte on it do not compare. "
             "Score them on the same text with evaluate.files."
@@ -204,7 +205,8 @@ def _against_base(members: Sequence[_Run]) -> dict[str, Difference]:
     """Each measure's change from the base, paired by document, on the mean of the seeds."""
     found = {}
     for name, before in members[0].base_scores.items():
-        seeds = [score.items for run in members if (score := run.scores.get(name)) and score.items]
+        scores = [run.scores[name] for run in members if name in run.scores]
+        seeds = [score.items for score in scores if score.items]
         if (
             before.items
             and len(seeds) == len(members)

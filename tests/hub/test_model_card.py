@@ -41,6 +41,9 @@ def test_a_merge_names_its_parents_and_has_no_scores(tiny):
     text = text_of(tiny(), card=merged_card(cards, "an average"))
     assert all(fact in text for fact in ("**Base:** one, two", "one.jsonl", "two.jsonl", "license: mit"))
     assert "1.234" not in text and text.count("\n| org/base |") == 1
+    other = {"base": "org/other"}
+    both = ModelCard(text_of(tiny(), card=merged_card([cards[0], other], "an average")))
+    assert sorted(both.data.base_model) == ["org/base", "org/other"]
     assert "license" not in merged_card([cards[0], cards[1] | {"license": "other"}], "an average")
 
 
