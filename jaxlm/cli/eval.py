@@ -34,6 +34,11 @@ def command(
             "a multiple-choice table; or a task of lm-evaluation-harness. Give as many as you like."
         ),
     ] = None,
+    replies: Annotated[
+        Many,
+        Option(help="A file of prompts: are the replies in their language, and do they end, loop or echo?"),
+    ] = None,
+    reply_tokens: Annotated[int | None, Option(min=1, help="The longest reply. [default: 256]")] = None,
     wording: Annotated[Many, Option(help="A corpus in two varieties, for the wording test.")] = None,
     terms: Annotated[
         str | None, Option(help="A table of terms for the wording test. [default: OpenCC's]")
@@ -57,10 +62,15 @@ def command(
     response_field: ResponseField = "response",
     include_path: Annotated[Many, Option(help="Harness: a folder of your own tasks.")] = None,
     chat_template: Annotated[
-        bool, Option("--chat-template", "--apply-chat-template", help="Harness: ask as a chat.")
-    ] = False,
-    system: Annotated[str | None, Option(help="Harness: a system prompt.")] = None,
-    thinking: Annotated[bool | None, Option(help="Harness: the template's enable_thinking.")] = None,
+        bool | None,
+        Option(
+            "--chat-template/--no-chat-template",
+            "--apply-chat-template",
+            help="Ask as a chat. [default: your tables, but not the harness's tasks]",
+        ),
+    ] = None,
+    system: Annotated[str | None, Option(help="A system prompt.")] = None,
+    thinking: Annotated[bool | None, Option(help="The template's enable_thinking.")] = None,
     think_end: Annotated[str | None, Option(help="Harness: what ends a thought. [default: </think>]")] = None,
     generation: Annotated[
         str | None, Option("--generation", "--gen-kwargs", help="Harness: as in max_gen_toks=512.")
@@ -73,7 +83,7 @@ def command(
     trust_code: TrustCodeFlag = False,
     json: JsonFlag = False,
 ) -> None:
-    """Score a model on text, minimal pairs, tasks and wording, alone or against another."""
+    """Score a model on text, minimal pairs, tasks, wording and replies, alone or against another."""
     from jaxlm.evaluate import EvaluationConfig
     from jaxlm.evaluate.tasks import names_task
     from jaxlm.report.card import claim_folder, write_card
@@ -85,6 +95,8 @@ def command(
         "files": [name for name in files or () if name not in further],
         "tasks": [each for name in task or () for each in comma_list(name)] + further,
         "pairs": pairs or (),
+        "replies": replies or None,
+        "reply_tokens": reply_tokens,
         "wording": wording or (),
         "terms": terms,
         "varieties": comma_list(varieties),

@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 
 import regex
 
+from jaxlm.evaluate.chat_form import ChatForm
 from jaxlm.evaluate.journal import Journal
-from jaxlm.evaluate.scoring import document_start, encode_choices, prompt_start, score
+from jaxlm.evaluate.scoring import Pair, document_start, encode_choices, prompt_start, score
 from jaxlm.evaluate.task import Row, result_row
 from jaxlm.intervals import Items
 from jaxlm.model import LanguageModel
@@ -56,11 +57,14 @@ class ChoiceTask:
     """The choices are one-word labels, compared whole: per byte, the longest would win most questions."""
     is_pairs: bool = False
     """Scored as documents are: after the start token, and summed."""
+    chat_form: ChatForm | None = None
+    """If set, a model with a chat template gets the question as a turn, and the choices as replies."""
 
     @cached_property
     def fingerprint(self) -> str:
         questions = [list(map(astuple, each)) for each in (self.questions, self.shots)]
-        return fingerprint([questions, self.neutral_context, self.has_labels, self.is_pairs])
+        form = self.chat_form and astuple(self.chat_form)
+        return fingerprint([questions, self.neutral_context, self.has_labels, self.is_pairs, form])
 
     def texts(self) -> Iterator[str]:
         for question in self.questions:
@@ -92,10 +96,15 @@ class ChoiceTask:
     ) -> list[list[float]]:
         start = document_start(model.tokenizer) if self.is_pairs else prompt_start(model)
         shots = "".join(shot.solved + "\n\n" for shot in self.shots)
-        pairs = []
+        pairs: list[Pair] = []
         for question in self.questions:
-            prompt = shots + (question.context if context is None else context)
-            pairs += encode_choices(model.tokenizer, start, prompt, question.choices)
+            asked = question.context if context is None else context
+            if self.chat_form and model.tokenizer.chat_template:
+                turns = [text for s in self.shots for text in (s.context, s.choices[s.answer].lstrip())]
+                solve = partial(self.chat_form.solved, model.tokenizer, *turns, asked)
+                pairs += [solve(choice.lstrip()) for choice in question.choices]
+            else:
+                pairs += encode_choices(model.tokenizer, start, shots + asked, question.choices)
         found = (each.log_prob for each in score(model, pairs, window, journal))
         return [list(islice(found, len(question.choices))) for question in self.questions]
 

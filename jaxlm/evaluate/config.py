@@ -34,14 +34,18 @@ class EvaluationConfig(Config):
     """The two columns of `terms`, the one to prefer first. Found from its header if empty."""
     sentences_per_term: PositiveInt = 5
     """The most sentences that the wording test takes for a term from each side."""
+    replies: Names | None = None
+    """Files of prompts, to measure replies. If unset, a run on a chat model makes its own; `[]` is off."""
+    reply_tokens: PositiveInt | None = None
+    """The longest reply. If unset, 96 in a run on a chat model and otherwise 256."""
     include_path: Names = ()
     """Folders with harness tasks of your own. They can run code."""
-    chat_template: bool = False
-    """Put the harness's prompts in the model's chat template."""
+    chat_template: bool | None = None
+    """Ask through the model's chat template. If unset, `prompts` and your tables do, but not the harness."""
     system: str | None = None
-    """A system prompt for the harness's tasks."""
+    """A system prompt for replies, your tables and the harness's tasks."""
     thinking: bool | None = None
-    """The chat template's `enable_thinking`. Its own default if unset."""
+    """The chat template's `enable_thinking`. If unset, off; in the harness, the template's default."""
     think_end: str | None = None
     """An answer is what follows this. `</think>` if unset and the chat template has it."""
     generation: str | None = None
@@ -49,6 +53,6 @@ class EvaluationConfig(Config):
     run_generated_code: bool = False
     """Allow the harness's tasks that run what the model writes, such as HumanEval."""
     prompts: Names = ()
-    """Texts to continue, with the settings of `[generate]`."""
+    """Texts to continue, or for a chat model to answer, with the settings of `[generate]`."""
     custom: Names = ()
     """`module:object` of your own functions from a `LanguageModel` to anything that JSON can hold."""

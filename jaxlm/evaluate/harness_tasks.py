@@ -68,7 +68,7 @@ class HarnessTasks:
             task_manager=self.manager,
             num_fewshot=config.shots,
             limit=config.limit,
-            apply_chat_template=config.chat_template,
+            apply_chat_template=bool(config.chat_template),
             system_instruction=config.system,
             gen_kwargs=config.generation,
             confirm_run_unsafe_code=config.run_generated_code,

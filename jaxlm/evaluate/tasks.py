@@ -3,6 +3,7 @@
 import importlib.util
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,12 @@ import numpy as np
 from jaxlm.corpus.named import is_named
 from jaxlm.errors import UserError
 from jaxlm.evaluate.benchmarks import sib200, xcopa
+from jaxlm.evaluate.chat_form import ChatForm
 from jaxlm.evaluate.config import EvaluationConfig
 from jaxlm.evaluate.journal import Journal
 from jaxlm.evaluate.packed import for_scoring, window_of
 from jaxlm.evaluate.parallel import next_sentence, translate, true_translation
+from jaxlm.evaluate.replies import read_reply_test
 from jaxlm.evaluate.tables import read_pairs, read_questions
 from jaxlm.evaluate.task import Row, Task
 from jaxlm.evaluate.wording import read_wording
@@ -35,6 +38,8 @@ TABLES = (".csv", ".tsv", ".xlsx", ".json", ".jsonl", ".parquet")
 def read_tasks(config: EvaluationConfig, encoding: str = "utf-8") -> list[Task]:
     tasks: list[Task] = [task for path in config.pairs for task in read_pairs(path, config.limit, encoding)]
     for_harness = []
+    form = None if config.chat_template is False else ChatForm(config.system, bool(config.thinking))
+    takes_chat_settings = config.replies or any(map(_is_own_table, config.tasks))
     for name in dict.fromkeys(config.tasks):
         kind, _, data = name.partition(":")
         if kind in BENCHMARKS:
@@ -42,8 +47,9 @@ def read_tasks(config: EvaluationConfig, encoding: str = "utf-8") -> list[Task]:
         elif kind in FROM_PARALLEL:
             corpus = data or PARALLEL_CORPUS
             tasks += FROM_PARALLEL[kind](corpus, config, "utf-8" if is_named(corpus) else encoding)
-        elif _is_table(name):
-            tasks += read_questions(name, config.shots or 0, config.limit, encoding)
+        elif _is_own_table(name):
+            found = read_questions(name, config.shots or 0, config.limit, encoding)
+            tasks += [replace(task, chat_form=form) for task in found]
         else:
             for_harness.append(name.removeprefix(HARNESS))
     if for_harness:
@@ -55,8 +61,15 @@ def read_tasks(config: EvaluationConfig, encoding: str = "utf-8") -> list[Task]:
         from jaxlm.evaluate.harness_tasks import HarnessTasks
 
         tasks.append(HarnessTasks(for_harness, config))
-    elif config.chat_template or config.system or config.generation or config.thinking is not None:
-        raise UserError("Only the harness's tasks take a chat template or its settings. Leave them out.")
+    elif config.generation:
+        raise UserError("Only the harness's tasks take settings for generation. Leave them out.")
+    elif not takes_chat_settings and (config.chat_template or config.system or config.thinking is not None):
+        raise UserError(
+            "Only replies, your own tables and the harness's tasks take a chat template or its settings. "
+            "Leave them out."
+        )
+    if config.replies:
+        tasks.append(read_reply_test(config, encoding))
     if config.wording or config.terms:
         tasks.append(read_wording(config, encoding))
     return tasks
@@ -77,7 +90,7 @@ def names_task(name: str) -> bool:
     return bool(re.fullmatch(r"[\w-]+", name)) and not is_named(name) and not Path(name).exists()
 
 
-def _is_table(name: str) -> bool:
-    if name.startswith(HARNESS) or name.endswith(TASK_FILES):
+def _is_own_table(name: str) -> bool:
+    if name.partition(":")[0] in BUILT_IN or name.startswith(HARNESS) or name.endswith(TASK_FILES):
         return False
     return Path(name).expanduser().is_file() or "/" in name or name.lower().endswith(TABLES)

@@ -6,11 +6,21 @@ from functools import cached_property
 from typing import Any
 
 from jaxlm.config import import_object
-from jaxlm.corpus import Document, ParallelCorpus, find_among, language_label, load_parallel
+from jaxlm.corpus import (
+    Document,
+    Identifier,
+    ParallelCorpus,
+    find_among,
+    language_label,
+    load_identifier,
+    load_parallel,
+)
 from jaxlm.corpus.named import is_named
 from jaxlm.evaluate import bits_per_byte, read_sources, read_tasks, run_task
 from jaxlm.evaluate.bits import first_bytes
+from jaxlm.evaluate.chat_form import ChatForm, reply_end_ids
 from jaxlm.evaluate.journal import Journal
+from jaxlm.evaluate.replies import ReplyTest, run_reply_test
 from jaxlm.evaluate.task import Task
 from jaxlm.fertility import measure_fertility
 from jaxlm.generate import generate
@@ -35,8 +45,9 @@ class Measurer:
         config = self.config
         self.sources, self.parallel = _read_files(plan.config), _read_parallel(plan.config)
         self.custom = {name: import_object(name) for name in config.custom}
-        self.prompts = [prompt_ids(plan.with_weights({}), prompt) for prompt in config.prompts]
-        self.tasks = _read_tasks(plan.config)
+        for prompt in config.prompts:
+            self._prompt_ids(plan.with_weights({}), prompt)
+        self.tasks = _with_replies(_read_tasks(plan.config), plan)
         self._premiums: dict[str, Rows] = {}
         settings = [config.non_defaults(), plan.config.generate.non_defaults()]
         texts = [d.text for rows in self.sources.values() for documents in rows.values() for d in documents]
@@ -105,9 +116,12 @@ class Measurer:
         return rows
 
     def samples(self, model: LanguageModel) -> Rows:
-        if not self.prompts:
+        prompts = [self._prompt_ids(model, prompt) for prompt in self.config.prompts]
+        if not prompts:
             return []
-        completions = generate(model, self.prompts, self.plan.config.generate).completions
+        settings = self.plan.config.generate
+        end_ids = reply_end_ids(model) if settings.end_ids is None else settings.end_ids
+        completions = generate(model, prompts, settings, end_ids=end_ids).completions
         pairs = zip(self.config.prompts, completions, strict=True)
         return [{"prompt": prompt, "text": completion.text} for prompt, completion in pairs]
 
@@ -120,6 +134,12 @@ class Measurer:
             "samples": self.samples(model),
             "custom": {name: evaluation(model) for name, evaluation in self.custom.items()},
         }
+
+    def _prompt_ids(self, model: LanguageModel, prompt: str) -> list[int]:
+        if not model.tokenizer.chat_template or self.config.chat_template is False:
+            return prompt_ids(model, prompt)
+        form = ChatForm(self.config.system, bool(self.config.thinking))
+        return prompt_ids(model, form.prompt(model.tokenizer, [{"role": "user", "content": prompt}]))
 
 
 def scoring_window(plan: Plan, model: LanguageModel, texts: Iterable[str]) -> int:
@@ -171,6 +191,23 @@ def _read_files(config: RunConfig) -> dict[str, dict[str, list[Document]]]:
 
 def _read_tasks(config: RunConfig) -> list[Task]:
     return read_tasks(config.evaluate, config.corpus.encoding if config.corpus else "utf-8")
+
+
+def _with_replies(tasks: list[Task], plan: Plan) -> list[Task]:
+    """A run on a chat model measures its replies, with no setting."""
+    config, base = plan.config, plan.record.base
+    is_chat_model = plan.tokenizer.chat_template and not config.chat.template
+    if not (base and is_chat_model) or config.evaluate.replies == ():
+        return tasks
+    test = run_reply_test(
+        config.evaluate,
+        next((task for task in tasks if isinstance(task, ReplyTest)), None),
+        plan.store,
+        [plan.with_weights({}).tokenizer, plan.base_tokenizer or plan.tokenizer],
+        min(config.model.context, base.model.context),
+        load_identifier(config.corpus) if config.corpus else Identifier(),
+    )
+    return [task for task in tasks if not isinstance(task, ReplyTest)] + [test] * bool(test.prompts)
 
 
 def _read_parallel(config: RunConfig) -> ParallelCorpus | None:

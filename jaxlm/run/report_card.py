@@ -39,7 +39,9 @@ def report_card(
     sources = {name: list(first_bytes(documents, config.max_bytes)) for name, documents in found.items()}
     tasks = read_tasks(config, reading.get("encoding", "utf-8"))
     if not (sources or tasks):
-        raise UserError("There is nothing to score. Give files, --pairs, --task, --wording or --terms.")
+        raise UserError(
+            "There is nothing to score. Give files, --pairs, --task, --replies, --wording or --terms."
+        )
 
     names = [str(each) for each in (model, against) if each is not None]
     models, results, journals = zip(
