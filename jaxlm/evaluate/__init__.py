@@ -2,7 +2,7 @@
 
 from jaxlm.evaluate.bits import TextScore, bits_per_byte
 from jaxlm.evaluate.config import EvaluationConfig
-from jaxlm.evaluate.packed import Score
+from jaxlm.evaluate.log_probs import Score
 from jaxlm.evaluate.scoring import score
 from jaxlm.evaluate.sources import read_sources
 from jaxlm.evaluate.tasks import read_tasks, run_task

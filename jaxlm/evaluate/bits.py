@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from jaxlm.corpus import Document
 from jaxlm.errors import UserError
-from jaxlm.evaluate.packed import for_scoring, score_tokens, window_of
+from jaxlm.evaluate.log_probs import for_scoring, score_tokens, window_of
 from jaxlm.evaluate.scoring import document_start
 from jaxlm.intervals import FEWEST_ITEMS, Interval, Items
 from jaxlm.model import LanguageModel

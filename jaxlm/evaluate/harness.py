@@ -13,7 +13,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from jaxlm.errors import UserError
 from jaxlm.evaluate.journal import Journal
-from jaxlm.evaluate.packed import for_scoring
+from jaxlm.evaluate.log_probs import for_scoring
 from jaxlm.evaluate.scoring import document_start, score
 from jaxlm.generate import GenerationConfig, generate
 from jaxlm.model import LanguageModel

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from jaxlm.errors import UserError
 from jaxlm.evaluate.journal import Journal
-from jaxlm.evaluate.packed import LESS_MEMORY, Score, for_scoring, score_tokens, window_of
-from jaxlm.evaluate.shared import Request, families, schedule, score_shared
+from jaxlm.evaluate.log_probs import LESS_MEMORY, Score, for_scoring, score_tokens, window_of
+from jaxlm.evaluate.prefix_cache import Request, families, schedule, score_shared
 from jaxlm.generate.prefix import shared_length
 from jaxlm.kernels.memory import out_of_memory_says
 from jaxlm.model import LanguageModel, can_rewind

@@ -14,7 +14,7 @@ from jaxlm.evaluate.benchmarks import sib200, xcopa
 from jaxlm.evaluate.chat_form import ChatForm
 from jaxlm.evaluate.config import EvaluationConfig
 from jaxlm.evaluate.journal import Journal
-from jaxlm.evaluate.packed import for_scoring, window_of
+from jaxlm.evaluate.log_probs import for_scoring, window_of
 from jaxlm.evaluate.parallel import next_sentence, translate, true_translation
 from jaxlm.evaluate.replies import read_reply_test
 from jaxlm.evaluate.tables import read_pairs, read_questions

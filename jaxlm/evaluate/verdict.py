@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxlm.data import TokenizedDocuments
-from jaxlm.evaluate.packed import score_tokens
+from jaxlm.evaluate.log_probs import score_tokens
 from jaxlm.generate import generate
 from jaxlm.intervals import Items, compare_rows, is_contaminated, pair_rows
 from jaxlm.model import LanguageModel, ModelConfig

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jaxlm.corpus import Document
 from jaxlm.errors import UserError
 from jaxlm.evaluate import bits_per_byte, read_sources, score
-from jaxlm.evaluate.packed import slide
+from jaxlm.evaluate.log_probs import slide
 from jaxlm.intervals import paired_difference
 from jaxlm.model import forward
 from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, start_id

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from jaxlm import LanguageModel, ModelConfig, UserError, bits_per_byte, hub, load, load_tokenizer, score
-from jaxlm.evaluate import packed, scoring
+from jaxlm.evaluate import log_probs, scoring
 
 
 def exhausted(*_, **__):
@@ -15,7 +15,7 @@ def exhausted(*_, **__):
     ("module", "name", "call", "remedy"),
     [
         (hub, "load_pretrained", lambda model: load("some/model"), "bfloat16"),
-        (packed, "_hidden", lambda model: bits_per_byte(model, {"text": ["abc"]}), "smaller context"),
+        (log_probs, "_hidden", lambda model: bits_per_byte(model, {"text": ["abc"]}), "smaller context"),
         (scoring, "_score_requests", lambda model: score(model, ["abc"]), "smaller context"),
     ],
 )

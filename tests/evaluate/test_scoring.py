@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from jaxlm.errors import UserError
-from jaxlm.evaluate import score, scoring, shared
+from jaxlm.evaluate import prefix_cache, score, scoring
 from jaxlm.evaluate.journal import Journal
 from jaxlm.evaluate.scoring import encode_choices
 from jaxlm.tokenizers import TokenizerConfig, build_tokenizer
@@ -17,8 +17,8 @@ PAIRS = [(f"{SHOTS}Question {number}{'?' * number}", choice) for number in range
 @pytest.fixture
 def fed(monkeypatch):
     """The number of real tokens in each step through the cache."""
-    counts, feed = [], shared._feed
-    monkeypatch.setattr(shared, "_feed", lambda *given: counts.append(given[-1].sum()) or feed(*given))
+    counts, feed = [], prefix_cache._feed
+    monkeypatch.setattr(prefix_cache, "_feed", lambda *given: counts.append(given[-1].sum()) or feed(*given))
     return counts
 
 

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxlm.evaluate.packed import Score, score_labels
+from jaxlm.evaluate.log_probs import Score, score_labels
 from jaxlm.generate.prefix import shared_length
 from jaxlm.model import KVCache, LanguageModel, ModelConfig, Params, hidden_states
 from jaxlm.model.cache import cache_bytes
