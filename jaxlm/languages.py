@@ -72,7 +72,7 @@ def language_code(text: str) -> str:
 def find_language(text: str) -> str | None:
     """The code of the language that the text spells or names, or None."""
     text = _COLUMN_PREFIX.sub("", unicodedata.normalize("NFKC", text[:200]).strip())
-    if text.lower() in _EVERYDAY_WORDS.split() or len(text) > 60:
+    if text.lower() in _EVERYDAY_WORDS.split() or not 1 < len(text) <= 60:
         return None
     # Spreadsheets get headers such as `ZH TW`; for most languages that shape is an English phrase.
     return _from_code(re.sub(r"(?i)^(zh|en|es|fr|pt) ", r"\1-", text)) or _from_name(text)
@@ -253,8 +253,6 @@ def _look_up(kind: str, name: str) -> langcodes.Language | None:
     try:
         found = langcodes.Language.find_name(kind, name)
     except LookupError:
-        return None
-    if kind == "language" and not found.language:  # as for "e", which langcodes reads as no language
         return None
     if not name.isascii() and " " not in name:
         return found

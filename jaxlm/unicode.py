@@ -10,6 +10,10 @@ NO_SCRIPT = ""
 HAN = ("Hani", "Hans", "Hant")
 CJK = (*HAN, "Jpan", "Hang")
 SCRIPTS_FIRST = (NO_SCRIPT, *CJK)
+WIDE = "[\u2e80-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uff65\U00020000-\U0003ffff]"
+"""A pattern for a Chinese or Japanese character, or their punctuation."""
+UNSPACED = WIDE[:-1] + "\u0e00-\u109f\u1780-\u17ff]"
+"""Those, and Thai, Lao, Tibetan, Burmese and Khmer: the scripts with no spaces between words."""
 CJK_WEIGHT = 3
 """A Chinese, Japanese or Korean character says about as much as this many letters."""
 

@@ -4,6 +4,7 @@ from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.documents import Document, MalformedRecord, parse_record
 from jaxlm.corpus.files import Listing, find_files, list_files
 from jaxlm.corpus.fingerprints import corpus_fingerprint
+from jaxlm.corpus.formats.items import Reading
 from jaxlm.corpus.identifier import Identifier
 from jaxlm.corpus.labelling import label_documents, load_identifier
 from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus
@@ -12,6 +13,7 @@ from jaxlm.corpus.reader import read_documents, read_records
 from jaxlm.corpus.records import Record
 from jaxlm.corpus.rows import Row, read_rows
 from jaxlm.corpus.streams import CorpusFile
+from jaxlm.corpus.unreadable import listing_unreadable
 from jaxlm.languages import find_among, language_code, language_label, language_name
 
 __all__ = [
@@ -23,6 +25,7 @@ __all__ = [
     "Listing",
     "MalformedRecord",
     "ParallelCorpus",
+    "Reading",
     "Record",
     "Row",
     "UnalignedCorpus",
@@ -35,6 +38,7 @@ __all__ = [
     "language_label",
     "language_name",
     "list_files",
+    "listing_unreadable",
     "load_corpus",
     "load_identifier",
     "load_parallel",

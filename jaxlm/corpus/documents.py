@@ -9,12 +9,20 @@ import regex
 from jaxlm.corpus.chats import read_content
 from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.fields import Fields, look_up
+from jaxlm.corpus.formats.html import read_page
 from jaxlm.corpus.headers import URL_FIELDS, role_of
 from jaxlm.corpus.records import Record
 from jaxlm.corpus.streams import too_long
 from jaxlm.corpus.turns import Turn
 from jaxlm.errors import UserError
-from jaxlm.languages import UNKNOWN_LANGUAGE, find_language, language_label, leaves_script_open
+from jaxlm.languages import (
+    UNKNOWN_LANGUAGE,
+    contradicting_script,
+    find_language,
+    language_label,
+    leaves_script_open,
+    scripts_of,
+)
 from jaxlm.unicode import well_formed
 
 
@@ -55,17 +63,20 @@ class MalformedRecord(UserError):
 
 
 def parse_record(record: Record, config: CorpusConfig) -> Document:
+    config = record.config or config
     try:
         fields = read_fields(record)
-        content = read_content(fields, config) if record.kind != "text" else {"text": record.value}
+        if record.kind in ("text", "html"):
+            content = {"text": read_page(record.value).text if record.kind == "html" else record.value}
+        else:
+            content = read_content(fields, config)
         group = _group(record, fields, config.group_by)
     except (ValueError, RecursionError) as error:
         raise MalformedRecord(f"{record.place}: {error}.") from error
     if len(content["text"]) > config.max_document_characters:
         raise too_long(record.place, config.max_document_characters)
-    language = record.language if config.language else _language(fields, record, content["text"])
     return Document(
-        language=language or UNKNOWN_LANGUAGE,
+        language=_language(fields, record, content["text"], config) or UNKNOWN_LANGUAGE,
         source=record.source,
         line=record.line,
         article=record.article or _shared_id(fields, record),
@@ -78,7 +89,7 @@ def parse_record(record: Record, config: CorpusConfig) -> Document:
 def read_fields(record: Record) -> dict[str, Any]:
     if record.kind == "fault":
         raise ValueError(record.value)
-    if record.kind == "text":
+    if record.kind in ("text", "html"):
         return {}
     fields = record.value
     if record.kind == "json":
@@ -117,11 +128,22 @@ def _shared_id(fields: Fields, record: Record) -> str | None:
     return None if shared is None else well_formed(f"id {shared}")
 
 
-def _language(fields: Fields, record: Record, text: str) -> str | None:
+def _language(fields: Fields, record: Record, text: str, config: CorpusConfig) -> str | None:
+    """The setting, the record's own field or its file's label."""
+    language = record.language if config.language else _stated_language(fields, record, text)
+    # Under a bare `zh`, a Simplified page among Traditional ones has its own script.
+    if language and language == record.language and record.is_script_open:
+        script = contradicting_script(language, text)
+        if script in scripts_of(language):
+            return f"{language[:4]}{script}{language[8:]}"
+    return language
+
+
+def _stated_language(fields: Fields, record: Record, text: str) -> str | None:
     label = fields.get("lang") or fields.get("language") or fields.get("iso_639_3")
     script, of_file = fields.get("language_script") or fields.get("iso_15924"), record.language
     if not label and isinstance(metadata := fields.get("metadata"), dict):  # where datatrove puts it
-        return _language(metadata | {"metadata": None}, record, text)
+        return _stated_language(metadata | {"metadata": None}, record, text)
     if not isinstance(label, str) or not label.strip():
         return of_file
     label = f"{label}_{script}" if isinstance(script, str) and script and "_" not in label else label.strip()

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
@@ -17,16 +17,28 @@ from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.formats import MARKUP, by_content
 from jaxlm.corpus.formats.items import NoText, Reading, ignore
 from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus, is_named
-from jaxlm.corpus.names import FORMATS, REFUSED, UNREADABLE_MARKUP, holds_lines, name_languages, split_name
+from jaxlm.corpus.names import (
+    FORMATS,
+    REFUSED,
+    UNREADABLE_MARKUP,
+    holds_lines,
+    known_formats,
+    name_languages,
+    split_name,
+)
 from jaxlm.corpus.records import read_lines
 from jaxlm.corpus.siblings import DOCUMENT_IDS, Placed, find_siblings, name_own_varieties
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
 from jaxlm.progress import console
 
-PAPERWORK = re.compile(r"(?i:(readme|licen[cs]e|copying|copyright)(\.txt|\.md)?|readme[._-].*)|SOURCE\.md")
+PAPERWORK = re.compile(
+    r"(?i:(readme|licen[cs]e|copying|copyright)(\.txt|\.md|\.html|\.pdf)?|readme[._-].*)|SOURCE\.md"
+)
 # A token store may be made inside the folder that it is made from.
 STORE_FILES = ("tokens.bin", "lengths.bin", "scored.bin", "validation.jsonl", "store.json")
+OUTPUT_RECORDS = ("run.json", "study.json", "jaxlm_tokenizer.json")
+"""These mark a folder that jaxlm wrote, which may lie inside the corpus."""
 OWN_FOLDERS = (".cleaned", ".unfinished")
 HOST_CHECKSUMS = ("blob_id", "md5Hash", "crc32c", "ETag", "etag")
 # A folder's tables may be about its text, as a list of sources is.
@@ -69,11 +81,13 @@ def list_files(config: CorpusConfig, aligned: bool = False) -> Listing:
     listing = Listing()
     found: dict[str, _Found] = {}
     for pattern in config.files:
-        for each in _expand(pattern, listing.skipped):
+        own = config.of_entry(pattern)
+        for each in _expand(pattern, known_formats((own or config).endings), listing.skipped):
             file = each.file
-            found.setdefault(
-                file.filesystem.unstrip_protocol(file.path) if file.filesystem else file.name, each
-            )
+            address = file.filesystem.unstrip_protocol(file.path) if file.filesystem else file.name
+            if own:  # its settings hold, though a folder that was named has the file too
+                found[address] = each._replace(file=replace(file, config=own))
+            found.setdefault(address, each)
     id_files = [each.file for each in found.values() if _holds_ids(each, len(found))]
     aligned = aligned and len(found) > 1
     placed = _choose(
@@ -90,7 +104,8 @@ def list_files(config: CorpusConfig, aligned: bool = False) -> Listing:
     if config.group_by in ("file", "folder"):
         groups = _shortest_names([_group_path(file, config.group_by) for file in files])
         files = [replace(file, group=group) for file, group in zip(files, groups, strict=True)]
-    listing.files = files
+    labels = Counter(file.label for file in files)
+    listing.files = [replace(file, shares_label=labels[file.label] > 1) for file in files]
     for file in files:
         listing.skipped.pop(file.name, None)
     return listing
@@ -104,36 +119,42 @@ def _choose(found: Sequence[_Found], config: CorpusConfig, aligned: bool, listin
     """Each file that holds text, with its format and language. What was named outright is never skipped."""
     paths = [f"{PurePosixPath(each.root).name}/{each.inner}" for each in found]
     has_one_root = len({each.root for each in found}) == 1
-    placed = []
+    placed, refusals = [], []
     for (file, _), path, mention in zip(found, paths, name_languages(paths, aligned), strict=True):
         rest = mention.rest if mention else path
         rest = rest.partition("/")[2] if has_one_root else rest
         if is_named(file.name) and not file.in_folder:
             placed.append((file, file.name))
             continue
-        ending = split_name(file.path)[1]
-        format = config.format or FORMATS.get(ending, "text")
-        file = replace(file, format=format, label=mention and mention.label)
+        own, ending = file.config or config, split_name(file.path)[1]
+        formats = known_formats(own.endings)
+        file = replace(
+            file, format=own.format or formats.get(ending, "text"), label=mention and mention.label
+        )
         if not file.in_folder:
-            if ending in REFUSED and not config.format:
-                raise UserError(f"{file.name} is {REFUSED[ending]}.")
+            if ending in REFUSED and not own.format:
+                refusals.append(f"{file.name} is {REFUSED[ending]}.")
             placed.append((file, rest))
-        elif ending not in FORMATS and (ending in REFUSED or not holds_lines(file.path, mention)):
+        elif ending not in formats and ending in FORMATS:
+            listing.skipped[file.name] = "not among corpus.endings"
+        elif ending not in formats and (ending in REFUSED or not holds_lines(file.path, mention)):
             listing.skipped[file.name] = REFUSED.get(ending, "an unknown ending. A glob takes any")
-        elif ending == ".xml" and by_content(file, Reading(config)).format == MARKUP:
+        elif ending == ".xml" and by_content(file, Reading(own)).format == MARKUP:
             listing.skipped[file.name] = UNREADABLE_MARKUP
-        elif ending in MAY_HOLD_NO_TEXT and len(found) > 1 and not _holds_text(file, config):
+        elif ending in MAY_HOLD_NO_TEXT and len(found) > 1 and not _holds_text(file, own):
             listing.skipped[file.name] = "no field or column of text. Name it with text_field"
         else:
             placed.append((file, rest))
+    if refusals:
+        raise UserError("\n".join(refusals))
     return placed
 
 
 def _holds_text(file: CorpusFile, config: CorpusConfig) -> bool:
     try:
         next(read_lines(file, Reading(config, note=ignore)), None)
-    except NoText:
-        return False
+    except UserError as error:  # any other fault is reported when the file is read
+        return not isinstance(error, NoText)
     return True
 
 
@@ -157,7 +178,7 @@ def _shortest_names(paths: Sequence[tuple[str, ...]]) -> list[str]:
     ]
 
 
-def _expand(pattern: str, skipped: dict[str, str]) -> list[_Found]:
+def _expand(pattern: str, formats: dict[str, str], skipped: dict[str, str]) -> list[_Found]:
     if is_named(pattern):
         return [_Found(_named_corpus(pattern), "")]
     try:
@@ -168,7 +189,7 @@ def _expand(pattern: str, skipped: dict[str, str]) -> list[_Found]:
             ]
         elif filesystem.isdir(path):
             found = _inside(_describe_all(filesystem, filesystem.find(path, detail=True)), path, skipped)
-            texts = [each for each in found if split_name(each.inner)[1] in FORMATS]
+            texts = [each for each in found if split_name(each.inner)[1] in formats]
             if not texts and len(archives := [each for each in found if is_archive(each.inner)]) == 1:
                 found = [_Found(replace(archives[0].file, in_folder=None), path)]
         else:
@@ -201,15 +222,19 @@ def _named_corpus(name: str) -> CorpusFile:
 def _inside(files: Sequence[CorpusFile], root: str, skipped: dict[str, str]) -> list[_Found]:
     """The files of a folder or an archive, without hidden ones, paperwork and token stores."""
     stores = {os.path.dirname(file.path) for file in files if file.path.endswith(f"/{STORE_FILES[0]}")}
+    outputs = {os.path.dirname(file.path) for file in files if os.path.basename(file.path) in OUTPUT_RECORDS}
+    outputs.discard(root.rstrip("/"))
     kept = []
     for file in files:
         folder, name = os.path.split(file.path)
         inner = _Found(file, root).inner
-        if hidden := re.search(r"(^|/)((\.|__MACOSX)[^/]*)", inner):
+        if hidden := re.search(r"(^|/)((\.|__MACOSX|~\$)[^/]*)", inner):
             if hidden[2] not in OWN_FOLDERS:
                 skipped[file.name.removesuffix(inner[hidden.end() :])] = "hidden"
         elif folder in stores and name in STORE_FILES:
             skipped[os.path.dirname(file.name)] = "a token store"
+        elif output := next((each for each in outputs if file.path.startswith(f"{each}/")), None):
+            skipped[file.name.removesuffix(file.path[len(output) :])] = "made by jaxlm"
         elif PAPERWORK.fullmatch(name):
             skipped[file.name] = "a README or a licence"
         else:

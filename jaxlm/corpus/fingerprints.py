@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
@@ -45,14 +46,21 @@ def first_corpus_fingerprint(corpus: CorpusConfig) -> str:
     return fingerprint(file_fingerprints(first, corpus))
 
 
-def file_fingerprints(files: Sequence[CorpusFile], config: CorpusConfig) -> list[str]:
-    settings = config.model_dump(include=SETTINGS) | config.non_defaults("files", "max_document_characters")
+def _settings(config: CorpusConfig) -> dict[str, Any]:
+    ignored = ("files", "per_file", "endings", "max_document_characters")
+    settings = config.model_dump(include=SETTINGS) | config.non_defaults(*ignored)
     if config.identifier:
         settings["identifier"] = _content_hash(CorpusFile.named(config.identifier))
     if samples := config.language_samples.items():
         settings["language_samples"] = {name: _content_hash(CorpusFile.named(path)) for name, path in samples}
+    return settings
+
+
+def file_fingerprints(files: Sequence[CorpusFile], config: CorpusConfig) -> list[str]:
+    shared = _settings(config)
 
     def describe(file: CorpusFile) -> str:
+        settings = _settings(file.config) if file.config else shared
         parts = [_content_hash(file), file.format, file.language, file.group, settings]
         ids = file.siblings and file.siblings.document_ids
         return fingerprint([*parts, _content_hash(ids)] if ids else parts)

@@ -10,14 +10,17 @@ from jaxlm.corpus.columns import Selection, listed
 from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.documents import parse_record
 from jaxlm.corpus.files import list_files
-from jaxlm.corpus.formats import by_content
+from jaxlm.corpus.formats import TABLES, by_content
 from jaxlm.corpus.formats.items import Reading
 from jaxlm.corpus.formats.text import all_lines, document_ids
+from jaxlm.corpus.identifier import Identifier
+from jaxlm.corpus.labelling import load_identifier
 from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus, is_named
 from jaxlm.corpus.records import read_lines
 from jaxlm.corpus.streams import CorpusFile
+from jaxlm.corpus.unreadable import listing_unreadable
 from jaxlm.errors import UserError
-from jaxlm.languages import UNKNOWN_LANGUAGE, language_label, leaves_script_open
+from jaxlm.languages import UNKNOWN_LANGUAGE, language_label, leaves_script_open, require_script
 
 
 @dataclass
@@ -33,6 +36,8 @@ class Column:
     documents: list[str | None] = field(default_factory=list)
     is_by_line: bool = False
     are_cues: bool = False
+    is_one_text: bool = False
+    """Whether its lines are those of one document, and not records of their own."""
 
     @property
     def are_cells(self) -> bool:
@@ -45,6 +50,7 @@ class Gathered:
     columns: list[Column]
     notes: list[str]
     is_part: bool
+    identifier: Identifier
 
 
 def gather(corpus: str | Path, selection: Selection, parallel: bool | None, **settings: object) -> Gathered:
@@ -58,12 +64,14 @@ def gather(corpus: str | Path, selection: Selection, parallel: bool | None, **se
         raise UserError(f"{corpus} has no part called {part}. It has {listed(parts)}.")
     notes = [] if isinstance(corpus, str) and is_named(corpus) else listing.notes()
     reading, columns, size = Reading(config, notes.append, selection.names, whole=True), [], 0
-    for file in files:
-        for column in _columns(by_content(file, reading), reading, selection):
-            columns.append(column)
-            if (size := size + sum(map(len, column.texts))) > streams.MAX_BYTES:
-                raise streams.too_large(corpus, streams.MAX_BYTES)
-    return Gathered(str(corpus), columns, notes, part is not None)
+    with listing_unreadable(files, reading):
+        for file in files:
+            for column in _columns(by_content(file, reading), reading, selection):
+                columns.append(column)
+                size += sum(map(len, column.texts))
+                if size > streams.MAX_BYTES:
+                    raise streams.too_large(corpus, streams.MAX_BYTES)
+    return Gathered(str(corpus), columns, notes, part is not None, load_identifier(config))
 
 
 def _columns(file: CorpusFile, reading: Reading, selection: Selection) -> Iterable[Column]:
@@ -81,7 +89,11 @@ def _columns(file: CorpusFile, reading: Reading, selection: Selection) -> Iterab
         part, key = record.key or (file.part, None)
         if (column := columns.get((part, language))) is None:
             column = columns[part, language] = Column(
-                file.name, language, part, are_cues=file.format == "subtitles"
+                file.name,
+                language,
+                part,
+                are_cues=file.format == "subtitles",
+                is_one_text=file.format not in (*TABLES, "warc"),
             )
         column.texts.append(text)
         column.numbers.append(record.line)
@@ -93,11 +105,13 @@ def _columns(file: CorpusFile, reading: Reading, selection: Selection) -> Iterab
 def _column_of_lines(file: CorpusFile, config: CorpusConfig, selection: Selection) -> Column:
     """Whole, which is several times faster than a record at a time. An unwanted language is not read."""
     label = config.language or file.label or UNKNOWN_LANGUAGE
-    column = Column(file.name, language_label(label), file.part, is_by_line=True)
+    column = Column(file.name, language_label(label), file.part, is_by_line=True, is_one_text=True)
     if leaves_script_open(label) or selection.may_want(column.language):
         column.texts = all_lines(file, config)
         column.numbers = list(range(1, len(column.texts) + 1))
-        column.language = language_label(label, " ".join(column.texts[:200]))
+        sample = " ".join(column.texts[:200])
+        require_script(label, sample, file.name)
+        column.language = language_label(label, sample)
         column.documents = [*document_ids(file, config, len(column.texts))]
     return column
 

@@ -16,6 +16,9 @@ from jaxlm.languages import find_language, language_label
 from jaxlm.unicode import CJK, NO_SCRIPT, count_scripts, excerpt, main_scripts, well_formed
 
 BATCH = 1024
+LEAST_SHARE, SMALLEST_PART = 0.02, 150
+"""Some line of any long text is guessed wrongly. So a second language needs this share of a text's bytes,
+and in the text's own script this many bytes."""
 
 
 class Scrutiny(NamedTuple):
@@ -61,27 +64,37 @@ class Identifier:
         """Each text's paragraphs, gathered by language. A text in one language stays whole."""
         languages = self.identify(texts)
         lines = [text.splitlines(keepends=True) for text in texts]
-        owned = [(index, line) for index, own in enumerate(lines) if len(own) > 1 for line in own]
         # Most lines are plainly in their text's language, and only the others are looked at closely.
+        suspects = [(index, line) for index, own in enumerate(lines) if len(own) > 1 for line in own]
         for scrutiny in PARAGRAPH_GLANCE, PARAGRAPH:
-            labels = self._label([line for _, line in owned], scrutiny)
-            owned = [
-                each
-                for each, label in zip(owned, labels, strict=True)
-                if label not in (languages[each[0]], UND)
+            labels = self._label([line for _, line in suspects], scrutiny)
+            guessed = zip(suspects, labels, strict=True)
+            foreign = [
+                (index, line, label)
+                for (index, line), label in guessed
+                if label not in (languages[index], UND)
             ]
-        mixed = {index for index, _ in owned}
+            suspects = [(index, line) for index, line, _ in foreign]
+        sizes: Counter[tuple[int, str]] = Counter()
+        for index, line, label in foreign:
+            sizes[index, label] += _size(line)
+        others = defaultdict(set)
+        for (index, label), size in sizes.items():
+            share = size / _size(texts[index])
+            is_telling = size >= SMALLEST_PART or share > 0.2 or label[4:8] != languages[index][4:8]
+            if share >= LEAST_SHARE and is_telling:
+                others[index].add(label)
         return [
-            self._gather(lines[index]) if index in mixed else [(languages[index], text)]
-            for index, text in enumerate(texts)
+            self._gather(lines[index], {language, *others[index]}) if index in others else [(language, text)]
+            for index, (language, text) in enumerate(zip(languages, texts, strict=True))
         ]
 
-    def _gather(self, lines: list[str]) -> list[Part]:
+    def _gather(self, lines: list[str], languages: set[str]) -> list[Part]:
         """Lines that are unsure follow their neighbours, unless they are most of the text."""
-        labels = self._label(lines, PARAGRAPH)
+        labels = [label if label in languages else UND for label in self._label(lines, PARAGRAPH)]
         sizes: Counter[str] = Counter()
         for line, label in zip(lines, labels, strict=True):
-            sizes[label] += len(line.encode(errors="replace"))
+            sizes[label] += _size(line)
         unsure = sizes.pop(UND, 0)
         is_mostly_sure = unsure < sizes.total()
         if is_mostly_sure:
@@ -103,7 +116,7 @@ class Identifier:
     def _label(self, texts: Sequence[str], scrutiny: Scrutiny) -> list[str]:
         labels, excerpts = [UND] * len(texts), {}
         for index, text in enumerate(texts):
-            size = len(text.strip().encode(errors="replace"))
+            size = _size(text.strip())
             if size >= scrutiny.shortest:
                 excerpts[index] = well_formed(excerpt(text, scrutiny.excerpt * len(text.strip()) // size))
         indices = iter(excerpts)
@@ -114,6 +127,10 @@ class Identifier:
                 if confidence >= scrutiny.least_confidence:
                     labels[index] = label
         return labels
+
+
+def _size(text: str) -> int:
+    return len(text.encode(errors="replace"))
 
 
 def _follow_neighbours(lines: list[str], labels: list[str]) -> list[str]:

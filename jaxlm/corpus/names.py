@@ -22,7 +22,13 @@ FORMATS = {
     **_endings("xliff xlf sdlxliff", "xliff"),
     **_endings("po pot", "po"),
     **_endings("srt vtt ass ssa", "subtitles"),
-    **{f".{name}": name for name in ("parquet", "csv", "tsv", "tmx")},
+    **_endings("html htm xhtml", "html"),
+    **_endings("mhtml mht", "mhtml"),
+    **_endings("md markdown", "markdown"),
+    **_endings("docx docm", "docx"),
+    **_endings("odt odp", "odt"),
+    **_endings("warc wet", "warc"),
+    **{f".{name}": name for name in ("parquet", "csv", "tsv", "tmx", "pdf", "epub")},
 }
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".xz": "xz", ".bz2": "bz2", ".tgz": "gzip"}
 # Read as one text, these would give a result, and a wrong one.
@@ -32,11 +38,11 @@ UNREADABLE_MARKUP = (
 REFUSED = {
     **_endings("xls ods numbers arrow feather sqlite db", "a table of another kind. Save it as CSV or .xlsx"),
     **_endings("7z rar", "an archive of another kind. Unpack it and name the folder"),
-    **_endings("pdf doc docx odt rtf epub pptx pages", "not plain text. Save it as a .txt file"),
+    **_endings("doc rtf pptx pages", "a document of another kind. Save it as .docx, .odt or PDF"),
     **_endings("mo", "a compiled catalogue. Name its .po file"),
     **_endings(
-        "html htm xhtml sgm sgml svg ttml dfxp smi sbv tbx resx plist strings xcstrings properties ftl "
-        "yaml yml toml ini ipynb conll conllu warc eaf js php json5 jsonc stringsdict resw tei lrc",
+        "sgm sgml svg ttml dfxp smi sbv tbx resx plist strings xcstrings properties ftl "
+        "yaml yml toml ini ipynb conll conllu eaf js php json5 jsonc stringsdict resw tei lrc",
         UNREADABLE_MARKUP,
     ),
 }
@@ -57,7 +63,7 @@ _SPLIT = "train|test|dev|devtest|valid|val|eval|tst|src|tgt|ref|tok"
 _SPLIT_AT_END = re.compile(rf"[-_ ]({_SPLIT}|part\d*|\d+)$", re.IGNORECASE)
 _WORDS_IN_NAMES = re.compile("am|as|be|cv|he|hi|hr|id|in|io|is|it|lo|ml|my|no|oh|os|pi|pr|so|ts|uk|co|na|ok")
 _ENDINGS_OF_CODE = re.compile("as|cs|el|gl|ml|pl|ps|rm|so|ss|sv|ts")
-_OTHER_ENDINGS = re.compile("md|py|sh|mo|bak|png|gif|mov|wav|ogg|pkl|npy|npz|swp|mat|tex|sql|css|pyc|yml")
+_OTHER_ENDINGS = re.compile("py|sh|mo|bak|png|gif|mov|wav|ogg|pkl|npy|npz|swp|mat|tex|sql|css|pyc|yml")
 
 
 class Mention(NamedTuple):
@@ -77,10 +83,18 @@ def split_name(path: str) -> tuple[str, str, str | None]:
     return name.stem, name.suffix.lower(), compression
 
 
+def known_formats(endings: Sequence[str] | None) -> dict[str, str]:
+    """`FORMATS`, or only those of some endings."""
+    if endings is None:
+        return FORMATS
+    dotted = (f".{ending.strip().lstrip('.').lower()}" for each in endings for ending in each.split(","))
+    return {ending: FORMATS.get(ending, "text") for ending in dotted}
+
+
 def code_in_name(path: str) -> str | None:
     """The code that `zh-TW.txt`, `train.en` or `wiki_gaz_Latn` holds; none for `train`, `dev` or `all`."""
     stem, ending, _ = split_name(path)
-    for piece in reversed((stem if ending in FORMATS or ending == ".md" else stem + ending).split(".")):
+    for piece in reversed((stem if ending in FORMATS else stem + ending).split(".")):
         if (match := _FULL_CODE.search(piece)) and find_language(match[0]):
             return match[0]
         if (match := _BARE_CODE.fullmatch(piece)) and is_major(match[1].lower()):
@@ -151,7 +165,8 @@ def _stands_alone(label: str) -> bool:
     """In a folder's name or a part of a file's, two letters are a language only if it is widely written."""
     if not is_plainly_language(label) or _WORDS_IN_NAMES.fullmatch(label.lower()):
         return False
-    return len(label) > 2 or langcodes.get(label.lower()).writing_population() > WIDELY_WRITTEN
+    is_two_letters = len(label) == 2 and label.isascii()
+    return not is_two_letters or langcodes.get(label.lower()).writing_population() > WIDELY_WRITTEN
 
 
 def pair_in_name(text: str) -> tuple[str, str] | None:

@@ -1,16 +1,18 @@
 """Parallel text: the same lines in several languages."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from jaxlm.corpus.alignment import align, looks_parallel
 from jaxlm.corpus.columns import Selection
-from jaxlm.corpus.gathering import Gathered, gather
+from jaxlm.corpus.gathering import Column, Gathered, gather
+from jaxlm.corpus.identifier import Identifier
 from jaxlm.corpus.records import Record
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
+from jaxlm.languages import UNKNOWN_LANGUAGE
 from jaxlm.storage import fingerprint
 
 SAMPLE_LINES_PER_STORY = 10
@@ -109,10 +111,11 @@ def load_corpus(
 
 
 def _unaligned(text: Gathered, selection: Selection) -> UnalignedCorpus:
-    found = sorted({column.language for column in text.columns})
+    columns = [each for column in text.columns for each in _identified(column, text.identifier)]
+    found = sorted({column.language for column in columns})
     lines: dict[str, list[str]] = {name: [] for name in (selection.among(found, text.name) if found else ())}
     documents: dict[str, list[str]] = {name: [] for name in lines}
-    for column in (each for each in text.columns if each.language in lines):
+    for column in (each for each in columns if each.language in lines):
         if not column.texts:
             text.notes.append(f"Left out {column.source}, which is empty.")
         for place, line in enumerate(column.texts):
@@ -122,6 +125,25 @@ def _unaligned(text: Gathered, selection: Selection) -> UnalignedCorpus:
                 documents[column.language].append(stated or f"{column.source}:{place}")
     lines, documents = ({name: own for name, own in each.items() if own} for each in (lines, documents))
     return UnalignedCorpus(text.name, lines, documents, tuple(text.notes))
+
+
+def _identified(column: Column, identifier: Identifier) -> list[Column]:
+    """Text with no label, as a column for each language that it is found to be in."""
+    if column.language != UNKNOWN_LANGUAGE or not column.texts:
+        return [column]
+    if column.is_one_text:
+        [parts] = identifier.split(["\n".join(column.texts)])
+        if len(parts) == 1:
+            return [replace(column, language=parts[0][0])]
+        return [replace(column, language=name, texts=text.split("\n"), documents=[]) for name, text in parts]
+    found: dict[str, Column] = {}
+    for name, text, document in zip(
+        identifier.identify(column.texts), column.texts, column.documents, strict=True
+    ):
+        own = found.setdefault(name, Column(column.source, name, column.part))
+        own.texts.append(text)
+        own.documents.append(document)
+    return list(found.values())
 
 
 def read_articles(file: CorpusFile) -> Iterator[Record]:

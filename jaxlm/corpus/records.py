@@ -1,5 +1,7 @@
 """The one reader: a file of any format → records. Documents, chats and parallel text are views of them."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from itertools import chain, groupby, islice
@@ -7,24 +9,36 @@ from typing import Any, NamedTuple
 
 from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.formats import MARKUP, TABLES, by_content, read_items
-from jaxlm.corpus.formats.items import Fault, Items, Reading, Segment
-from jaxlm.corpus.formats.text import count_lines, document_ids, read_text
+from jaxlm.corpus.formats.items import Fault, Items, Reading, Segment, WebPage
+from jaxlm.corpus.formats.text import PIECE_CHARACTERS, count_lines, document_ids, read_in_pieces, read_text
+from jaxlm.corpus.formats.whole_files import EXTRACTORS
+from jaxlm.corpus.headers import LANGUAGE_FIELDS
 from jaxlm.corpus.layouts import SHEETS, as_fields, lay_out
 from jaxlm.corpus.names import UNREADABLE_MARKUP
 from jaxlm.corpus.pairs import EVERY_PART, source_of, unpair
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
-from jaxlm.languages import SCRIPT_SAMPLE, language_label, leaves_script_open
+from jaxlm.languages import SCRIPT_SAMPLE, language_label, leaves_script_open, require_script
+from jaxlm.unicode import excerpt
 
 SCRIPT_WITHIN_RECORDS = 1000
-_COUNTED_IN = {"parquet": "row", "csv": "row", "tsv": "row", "xlsx": "row", "subtitles": "cue"}
+_COUNTED_IN = {
+    "parquet": "row",
+    "csv": "row",
+    "tsv": "row",
+    "xlsx": "row",
+    "subtitles": "cue",
+    "array": "item",
+    "warc": "record",
+}
+_COUNTED_IN |= dict.fromkeys(EXTRACTORS, "")
 
 
 class Record(NamedTuple):
     value: Any
-    """Text, a line of JSON, a table's row, or what is wrong with it, as `kind` says."""
+    """Text, a line of JSON, a table's row, a web page, or what is wrong with it, as `kind` says."""
     kind: str
-    """`text`, `json`, `row` or `fault`."""
+    """`text`, `json`, `row`, `html` or `fault`."""
     source: str
     line: int
     language: str | None = None
@@ -40,10 +54,14 @@ class Record(NamedTuple):
     has_siblings: bool = False
     """Whether other languages have a file like its own."""
     url: str | None = None
+    is_script_open: bool = False
+    """Whether its label, such as `zh`, names no script."""
+    config: CorpusConfig | None = None
+    """How it is parsed, if its file has settings of its own."""
 
     @property
     def place(self) -> str:
-        return f"{self.source}, {self.counted_in} {self.line}"
+        return f"{self.source}, {self.counted_in} {self.line}" if self.counted_in else self.source
 
     @property
     def size(self) -> int:
@@ -67,6 +85,7 @@ def read_lines(file: CorpusFile, reading: Reading) -> Iterator[Record]:
         yield record
     if is_empty:
         what = "has no rows of text below its header" if file.format in SHEETS else "is empty"
+        what = "has no text" if file.format in (*EXTRACTORS, "warc") else what
         if not file.may_be_empty:
             raise UserError(f"{file.name} {what}. Name a file that holds text.")
         reading.note(f"Leaving out {file.name}, which {what}.")
@@ -79,25 +98,40 @@ def _records(file: CorpusFile, reading: Reading) -> Iterator[Record]:
     items = unpair(_items(file, reading), file, reading)
     head = _take_sample(items)
     language_of = _settle_languages([item for _, _, item in head], file, reading.config)
+    _require_scripts([item for _, _, item in head], file, reading)
     sample = "" if file.label or file.format not in TABLES else _text_of(item for _, _, item in head)
     counted_in, group_by = _COUNTED_IN.get(file.format, "line"), reading.config.group_by
+    # Lines of parallel text must keep one label.
+    is_open = not reading.whole and leaves_script_open(reading.config.language or file.label or "")
     for line, part, item in chain(head, items):
         if not isinstance(item, Segment):
-            yield as_record(item, file, line, language_of(None), sample)
+            yield as_record(item, file, line, language_of(None), sample)._replace(is_script_open=is_open)
             continue
-        text, label, key, document, fields = item
+        text, label, key, document, fields, url = item
         group = file.group if fields is None else _group(fields, file, group_by)
         name = document or (source_of(str(key)) if part == EVERY_PART else key)
         article = None if key is None else f"{part}/{name}"
         shared = None if key is None else (part, key)
+        language = language_of(label)
         yield Record(
-            text, "text", file.name, line, language_of(label), group, article, shared, document, counted_in
+            text,
+            "text",
+            file.name,
+            line,
+            language,
+            group,
+            article,
+            shared,
+            document,
+            counted_in,
+            url=url,
+            is_script_open=is_open and not label,
         )
 
 
 def _items(file: CorpusFile, reading: Reading) -> Items:
     if file.format == "text":
-        return _texts(file, reading.config)
+        return _texts(file, reading)
     items = read_items(file, reading)
     if file.format == "subtitles" and reading.config.unit == "document":
         spoken = "\n".join(filter(None, (cue.text for _, cue in items)))
@@ -108,9 +142,12 @@ def _items(file: CorpusFile, reading: Reading) -> Items:
 def as_record(
     item: Any, file: CorpusFile, line: int, language: str | None = None, sample: str = ""
 ) -> Record:
-    """A row, a line of JSON or a fault."""
+    """A row, a line of JSON, a web page or a fault."""
     kind = "fault" if isinstance(item, Fault) else "json" if isinstance(item, str) else "row"
     value, counted_in = item.cause if isinstance(item, Fault) else item, _COUNTED_IN.get(file.format, "line")
+    url = None
+    if isinstance(item, WebPage):
+        kind, value, url = "html", item.html, item.url
     return Record(
         value,
         kind,
@@ -121,6 +158,8 @@ def as_record(
         counted_in=counted_in,
         script_sample=sample,
         has_siblings=file.siblings is not None,
+        url=url,
+        config=file.config,
     )
 
 
@@ -149,12 +188,33 @@ def _settle_languages(
     return language_of
 
 
+def _require_scripts(head: list[Any], file: CorpusFile, reading: Reading) -> None:
+    """Refuse a label of the file or of a column that the start of its text contradicts."""
+    config, texts = reading.config, defaultdict(list)
+    for item in head:
+        if isinstance(item, Segment):
+            texts[config.language or item.label or file.label].append(item.text)
+        elif config.language or file.label:
+            fields = as_fields(item) or {}
+            if config.language or not fields.keys() & LANGUAGE_FIELDS:
+                texts[config.language or file.label].append(fields.get(config.text_field))
+    for label, own in texts.items():
+        is_shared = config.language or (label == file.label and file.shares_label)
+        if label and not (is_shared and reading.for_cleaning):
+            sample = " ".join(excerpt(text, SCRIPT_SAMPLE) for text in own if isinstance(text, str))
+            require_script(
+                label, sample, file.name if label in (file.label, config.language) else f"Text in {file.name}"
+            )
+
+
 def _text_of(items: Iterable[Any]) -> str:
     """Enough to tell a script by. Of a record's fields, those in ASCII are mostly ids and addresses."""
     sample = ""
     for item in items:
         values = (str(value) for value in (as_fields(item) or {}).values())
         texts = [item.text] if isinstance(item, Segment) else (each for each in values if not each.isascii())
+        if isinstance(item, WebPage):
+            texts = re.findall(r"[^\x00-\x7f]+", item.html)
         if len(sample := sample + " ".join(texts)[:SCRIPT_SAMPLE]) > SCRIPT_SAMPLE:
             break
     return sample[:SCRIPT_SAMPLE]
@@ -165,8 +225,12 @@ def _group(fields: dict[str, Any], file: CorpusFile, group_by: str) -> str | Non
     return file.group if value is None else str(value).encode(errors="replace").decode()
 
 
-def _texts(file: CorpusFile, config: CorpusConfig) -> Items:
+def _texts(file: CorpusFile, reading: Reading) -> Items:
     """A line's translations are the same line of files that are as long."""
+    config = reading.config
+    is_long = file.compression or file.size > PIECE_CHARACTERS
+    if reading.for_cleaning and is_long and config.unit == "document" and not file.siblings:
+        return ((line, Segment(text)) for line, text in read_in_pieces(file, config))
     if documents := document_ids(file, config):
         lines = read_text(file, config.model_copy(update={"unit": "lines"}))
         return ((line, Segment(text, None, line, documents[line - 1])) for line, text in lines)

@@ -40,7 +40,9 @@ def read_rows(path: str | Path, columns: Sequence[str] = (), encoding: str = "ut
     reading = Reading(config, names=tuple(columns), whole=True)
     spellings, is_empty = {folded(name): name for name in columns}, True
     for file in find_files(config):
-        if (file := by_content(file, reading)).format == "text":
+        reading = reading.of(file)
+        file = by_content(file, reading)
+        if file.format == "text":
             file = replace(file, format="tsv")
         if file.format not in TABLES:
             raise UserError(f"{file.name} is not a table. Save it as CSV, TSV, .xlsx, JSON or Parquet.")

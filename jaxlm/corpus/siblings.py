@@ -9,9 +9,10 @@ from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.formats.text import count_lines
 from jaxlm.corpus.names import split_name
 from jaxlm.corpus.streams import CorpusFile, Siblings
+from jaxlm.errors import UserError
 
 DOCUMENT_IDS = re.compile(r"document_ids\.(tsv|txt)|metadata_(?P<part>\w+)\.tsv", re.IGNORECASE)
-MOST_OWN_VARIETIES = 20
+MOST_OWN_VARIETIES, FEWEST_LINES = 20, 20
 
 Placed = tuple[CorpusFile, str]
 """A file, with its path inside the corpus, less the name of its language."""
@@ -28,10 +29,14 @@ def name_own_varieties(placed: Sequence[Placed], config: CorpusConfig, aligned: 
         unnamed, named = [each for each in files if not each.label], [each for each in files if each.label]
         if named and unnamed and (aligned or len(unnamed) <= MOST_OWN_VARIETIES):
             near = [each for each in unnamed if aligned or named[0].size / 8 < each.size < 8 * named[0].size]
-            if near and ((length := count_lines(named[0], config)) > 1 or aligned):
-                own |= {each.name for each in near if count_lines(each, config) == length}
+            length = _length(named[0], config) if near else 0
+            if length > 1 or (length and aligned):
+                own |= {each.name for each in near if _length(each, config) == length}
         elif aligned and len(unnamed) > 1 and not any(file.label for file, _ in placed):
-            own |= {each.name for each in unnamed}
+            # With no language named, only the same and a telling number of lines shows translations.
+            length = _length(unnamed[0], config) if len(unnamed) <= MOST_OWN_VARIETIES else 0
+            if length >= FEWEST_LINES and all(_length(each, config) == length for each in unnamed):
+                own |= {each.name for each in unnamed}
 
     def as_variety(file: CorpusFile, rest: str) -> Placed:
         stem = split_name(file.path)[0]
@@ -39,6 +44,13 @@ def name_own_varieties(placed: Sequence[Placed], config: CorpusConfig, aligned: 
         return replace(file, label=stem), before + after
 
     return [as_variety(file, rest) if file.name in own else (file, rest) for file, rest in placed]
+
+
+def _length(file: CorpusFile, config: CorpusConfig) -> int:
+    try:
+        return count_lines(file, config)
+    except UserError:  # it is reported when it is read, with any others
+        return 0
 
 
 def find_siblings(placed: Sequence[Placed], id_files: Sequence[CorpusFile]) -> list[CorpusFile]:

@@ -1,6 +1,5 @@
 """A file of a corpus, wherever it lies and however it is compressed, as bytes or as lines."""
 
-import codecs
 import io
 import lzma
 import zlib
@@ -9,11 +8,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Self, cast
 
 import fsspec
+from charset_normalizer.utils import identify_sig_or_bom
 from fsspec.implementations.local import LocalFileSystem
 
+from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.names import split_name
 from jaxlm.errors import UserError
 from jaxlm.languages import language_label
@@ -47,6 +48,10 @@ class CorpusFile:
     part: str = ""
     """What sets it apart from other files in its language, such as `dev`."""
     siblings: "Siblings | None" = field(default=None, repr=False, compare=False)
+    shares_label: bool = False
+    """Whether other files have its label, as those in a folder called `th` do."""
+    config: CorpusConfig | None = field(default=None, repr=False, compare=False)
+    """How it is read, if its entry of `corpus.files` has settings of its own."""
 
     @classmethod
     def local(cls, path: Path, format: str = "text") -> Self:
@@ -87,11 +92,12 @@ class CorpusFile:
 
     @contextmanager
     def open_text(self, encoding: str) -> Iterator[IO[str]]:
-        """Lines end at LF, CRLF or CR, and never at U+2028 or the like. A byte order mark is dropped."""
-        is_utf8 = codecs.lookup(encoding).name == "utf-8"
+        """Lines end at LF, CRLF or CR, and never at U+2028 or the like. A byte order mark wins."""
         try:
             with self.open() as stream:
-                yield io.TextIOWrapper(stream, "utf-8-sig" if is_utf8 else encoding)
+                buffered = io.BufferedReader(cast(io.RawIOBase, stream))
+                encoding = marked_encoding(buffered.peek(4)[:8]) or encoding
+                yield io.TextIOWrapper(buffered, encoding)
         except UnicodeError as error:
             raise self._not_text(encoding, self._first_bad_line(encoding)) from error
 
@@ -105,8 +111,8 @@ class CorpusFile:
 
     def _not_text(self, encoding: str, line: int) -> UserError:
         return UserError(
-            f"{self.name}, line {line}: not {encoding} text. Text is UTF-8 unless you name "
-            "an encoding, such as cp950 for Big5 or utf-16."
+            f"{self.name}, line {line}: not {encoding} text. Name its encoding, such as cp950 for Big5 or "
+            "utf-16: for every file, or for this one with the entry {path='FILE',encoding='cp950'}."
         )
 
     def lines(self, encoding: str, limit: int) -> Iterator[tuple[int, str]]:
@@ -155,6 +161,12 @@ class Siblings:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Siblings, (self.files, self.document_ids, self.are_documents)
+
+
+def marked_encoding(start: bytes) -> str | None:
+    """The encoding that a byte order mark states."""
+    encoding = identify_sig_or_bom(start)[0]
+    return encoding and encoding.replace("_", "-")
 
 
 def too_large(name: object, limit: int) -> UserError:

@@ -1,10 +1,11 @@
 import csv
 import io
 import json
-import zipfile
 from xml.sax.saxutils import escape
 
 import pytest
+
+from tests.corpus.documents import zipped
 
 # Model-written.
 SENTENCES = {
@@ -48,13 +49,6 @@ def workbook(records):
     for row in [["My phrases"], [], list(records[0]), *(list(each.values()) for each in records)]:
         sheet.append(row)
     book.save(buffer := io.BytesIO())
-    return buffer.getvalue()
-
-
-def zipped(files):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, text in files.items():
-            archive.writestr(name, text)
     return buffer.getvalue()
 
 
@@ -156,11 +150,11 @@ LAYOUTS = {
 def save(tmp_path):
     """`save({name: content})` is the one file, or the folder of several."""
 
-    def save(files):
+    def save(files, folder="corpus"):
         for name, content in files.items():
-            (path := tmp_path / "corpus" / name).parent.mkdir(parents=True, exist_ok=True)
+            (path := tmp_path / folder / name).parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path if len(files) == 1 else tmp_path / "corpus"
+        return path if len(files) == 1 else tmp_path / folder
 
     return save
 

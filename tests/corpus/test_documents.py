@@ -81,12 +81,18 @@ def test_big5_needs_its_encoding_named(write):
     assert texts(path, encoding="cp950") == ["cat\n小貓"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf16_is_never_taken_for_utf8(write, encoding):
     path = write("a.txt", "the cat\r\nsat".encode(encoding))
     with pytest.raises(UserError, match="utf-16"):
         read(path)
     assert texts(path, encoding=encoding) == ["the cat\nsat"]
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "gb18030"])
+@pytest.mark.parametrize("setting", ["utf-8", "cp1254", "utf-16"])
+def test_a_byte_order_mark_wins(write, saved_as, setting):
+    assert texts(write("a.txt", "\ufeffÇığ düştü".encode(saved_as)), encoding=setting) == ["Çığ düştü"]
 
 
 def test_a_lone_surrogate_becomes_a_replacement_character(write):

@@ -185,10 +185,14 @@ def test_subtitles_are_running_text_unless_cut_into_lines(save):
     assert [each.text for each in read(save({"film.srt": cues}))] == ["The cat sleeps.\n小貓睡覺"]
 
 
-def test_an_array_is_read_across_the_pieces_that_it_comes_in(save):
+@pytest.mark.parametrize("streamed_from", [100, 1 << 25])
+def test_an_array_is_read_whole_or_streamed(save, monkeypatch, streamed_from):
+    monkeypatch.setattr("jaxlm.corpus.formats.json_files.STREAMED_FROM_CHARACTERS", streamed_from)
     texts = [f"{n} 貓" * (n % 7) ** 5 + "]" for n in range(30)]
-    documents = read(save({"a.json": json.dumps([{"text": text} for text in texts], indent=1)}))
-    assert [(each.line, each.text) for each in documents] == list(zip(range(2, 92, 3), texts, strict=True))
+    array = json.dumps([{"text": text} for text in texts], indent=1, ensure_ascii=False)
+    assert [(each.line, each.text) for each in read(save({"a.json": array}))] == list(enumerate(texts, 1))
+    with pytest.raises(UserError, match="not JSON"):
+        read(save({"a.json": array[:-5]}))
 
 
 ENTITIES = '<!DOCTYPE tmx [<!ENTITY a "ha">]><tmx><tu><tuv xml:lang="en"><seg>&a;</seg></tuv></tu></tmx>'
@@ -197,10 +201,8 @@ ENTITIES = '<!DOCTYPE tmx [<!ENTITY a "ha">]><tmx><tu><tuv xml:lang="en"><seg>&a
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
-        ("page.html", "<p>A cat</p>", "markup"),
         ("en.yaml", "cat: A cat", "markup"),
         ("strings.xml", "<resources><string>A cat</string></resources>", "markup"),
-        ("page.txt", "<!DOCTYPE html><p>A cat</p>", "markup"),
         ("wiki_00", '<doc id="1" title="Cat">\nA cat\n</doc>', "markup"),
         ("strings.txt", "<resources>\n  <string>A cat</string>\n</resources>", "markup"),
         ("en.js", "export default {cat: 'A cat'}", "markup"),
@@ -247,7 +249,7 @@ def test_a_folder_gives_all_its_text_and_lists_the_rest(save):
         "._a.txt": b"\0\5",
         ".git/a.txt": "a",
         "README.txt": "a",
-        "a.html": "a",
+        "a.yaml": "a",
         "sources.csv": "url,year\na,1",
     }
     folder = save(dict.fromkeys(kept, "Text") | rest)
@@ -273,5 +275,5 @@ def test_a_glob_passes_over_hidden_files_as_a_folder_does(save, capsys):
 def test_rows_come_by_the_names_that_were_asked_for(save, files):
     [row] = read_rows(save(files), ["good", "bad"])
     assert row.cells == {"good": "軟體", "bad": "软件"}
-    with pytest.raises(UserError, match=r"a\.\w+, (row|line) \d: no column 'ugly'"):
+    with pytest.raises(UserError, match=r"a\.\w+, (row|line|item) \d: no column 'ugly'"):
         row.text("ugly")

@@ -1,11 +1,12 @@
 import csv
+import datetime
 import io
 import json
 
 import pyarrow.parquet
 import pytest
 
-from jaxlm.corpus import load_parallel
+from jaxlm.corpus import load_parallel, read_rows
 from jaxlm.errors import UserError
 
 ROWS = [["en", "zh-TW"], ['She said "no", twice.', "她說「不」。"], ["One; two\u2028three", "一、二、三"]]
@@ -99,3 +100,64 @@ def test_a_space_after_the_separator_is_text_unless_the_header_has_it_too(tmp_pa
     corpus = load(tmp_path, "b.csv", "th,en\nแมว, A cat\n")
     assert corpus.lines["eng_Latn"] == [" A cat"]
     assert "Spaces" in corpus.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("table", "header"),
+    [
+        ("en,Pangcah\nwater,nanom\nhe,no\nyes,hai", ["en", "Pangcah"]),
+        ("Pangcah,Sakizaya\nnanom,nanum\nhe,cingra\nloma,luma", ["Pangcah", "Sakizaya"]),
+        ("word,meaning\nwater,水\nhe,no\ntext,文字", ["word", "meaning"]),
+        ("prompt,response,note\nHello,Hi,ok\nNo,Yes,bad\nBye,Bye,ok", ["prompt", "response", "note"]),
+        ("English\nen,th\na,b\nc,d\ne,f", ["en", "th"]),
+        ("Exported,2026-01-05\nid,text\n1,a\n2,b\n3,c", ["id", "text"]),
+        ("Language,Thai\n\nid,text\n1,a\n2,b\n3,c", ["id", "text"]),
+    ],
+)
+def test_a_data_row_never_beats_the_header(save, table, header):
+    assert [list(row.cells) for row in read_rows(save({"a.csv": table}))] == [header] * 3
+
+
+DAY = datetime.datetime(2026, 3, 1, 15, 5)
+SHOWN = [  # as Excel shows them in English
+    (0.25, "0%", "25%"),
+    (0.07, "0.0%", "7.0%"),
+    (0.1 + 0.2, "General", "0.3"),
+    (3.0, "General", "3"),
+    (2.5, "0", "3"),
+    (7, "000", "007"),
+    (1234.565, "#,##0.00", "1,234.57"),
+    (-1200, '"NT$"#,##0', "-NT$1,200"),
+    (-3.5, "#,##0.00_);[Red](#,##0.00)", "(3.50)"),
+    (9.5, "[$€-407] #,##0.00", "€ 9.50"),
+    (2500000, '0.0,,"M"', "2.5M"),
+    (12345, "0.00E+00", "1.23E+04"),
+    (1.5, "# ?/?", "1 1/2"),
+    (912345678, "0000-000-000", "0912-345-678"),
+    (True, "General", "TRUE"),
+    (DAY, "d-mmm", "1-Mar"),
+    (DAY, 'yyyy"年"m"月"d"日"', "2026年3月1日"),
+    (DAY, "[$-404]e/m/d", "115/3/1"),
+    (DAY, "mm/dd/yy hh:mm", "03/01/26 15:05"),
+    (DAY.time(), "h:mm AM/PM", "3:05 PM"),
+    (datetime.timedelta(hours=30), "[h]:mm", "30:00"),
+    ("#DIV/0!", "General", ""),
+    ("#1 hit", "General", "#1 hit"),
+]
+
+
+def test_a_workbook_is_read_as_it_is_shown(tmp_path):
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    book.active.append(["id", "text"])
+    for number, (value, number_format, _) in enumerate(SHOWN, 2):
+        book.active.append([number, value])
+        book.active.cell(number, 2).number_format = number_format
+    book.save(tmp_path / "a.xlsx")
+    assert [row.cells["text"] for row in read_rows(tmp_path / "a.xlsx")] == [shown for *_, shown in SHOWN]
+
+
+def test_an_error_value_is_no_translation(save):
+    with pytest.raises(UserError, match="empty in row 3"):
+        load_parallel(save({"a.csv": "en,de\nA cat,Eine Katze\nA dog,#N/A\nA cow,Eine Kuh"}))

@@ -3,7 +3,16 @@
 import re
 from dataclasses import replace
 
-from jaxlm.corpus.formats import catalogues, json_files, parquet, sheets, subtitles, xml_files
+from jaxlm.corpus.formats import (
+    catalogues,
+    json_files,
+    parquet,
+    sheets,
+    subtitles,
+    warc,
+    whole_files,
+    xml_files,
+)
 from jaxlm.corpus.formats.items import Items, Reading
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
@@ -18,15 +27,20 @@ READERS = {
     "xliff": xml_files.read_xliff,
     "po": catalogues.read_po,
     "subtitles": subtitles.read_subtitles,
+    "warc": warc.read_warc,
+    "array": json_files.read_array,
+    **dict.fromkeys(whole_files.EXTRACTORS, whole_files.read_whole_file),
 }
-TABLES = ("json", "parquet", "csv", "tsv", "xlsx")
+TABLES = ("json", "array", "parquet", "csv", "tsv", "xlsx")
 MARKUP = "markup"
 
 _PROLOGUE = r"\s*+(<\?xml[^>]*+>\s*+)?(<!--.*?-->\s*+)*+(<!DOCTYPE (?!html)[^>]*+>\s*+)?"
 _OPENINGS = {
     "tmx": _PROLOGUE + r"<tmx\b",
     "xliff": _PROLOGUE + r"<xliff\b",
-    MARKUP: r"\s*+(<\?xml |(?i:<!doctype |<html[ >])|\{\\rtf|%PDF-|PK\x03\x04"
+    "html": r"\s*+(<\?xml[^>]*+>\s*+)?(<!--.*?-->\s*+)*+(?i:<!doctype html|<html[ >])",
+    "warc": r"WARC/1\.[01]\nWARC-",
+    MARKUP: r"\s*+(<\?xml |(?i:<!doctype )|\{\\rtf|%PDF-|PK\x03\x04"
     r'|<[\w:]++(\s++[\w:-]++="|>\n\s*+<\w))',
     "subtitles": r"\s*+(WEBVTT\b|\[Script Info\]|\d+\n\d\d:\d\d:\d\d,\d+ --> )",
     "po": r'(#[^\n]*+\n|\n)*+(msgctxt "[^\n]*+\n)?msgid "[^\n]*+\n("[^\n]*+\n)*+msg(str|id_plural) "',
@@ -40,6 +54,8 @@ def by_content(file: CorpusFile, reading: Reading) -> CorpusFile:
         with file.open() as stream:
             root = re.search(rb"<(tmx|xliff)\b", stream.read(8000).replace(b"\0", b""))
         return replace(file, format=root[1].decode() if root else MARKUP)
+    if file.format == "json":
+        return replace(file, format="array") if json_files.is_array(file, reading) else file
     if file.format != "text" or reading.config.format:
         return file
     head = file.head(reading.config.encoding, 4000)
@@ -51,7 +67,8 @@ def by_content(file: CorpusFile, reading: Reading) -> CorpusFile:
             f"{file.name} has columns between tabs, and no header. Add a first row that names them, as in "
             "en and zh-TW or id and text, or set format to text to take whole lines."
         )
-    return replace(file, format=format or "text")
+    file = replace(file, format=format or "text")
+    return by_content(file, reading) if format == "json" else file
 
 
 def read_items(file: CorpusFile, reading: Reading) -> Items:

@@ -1,10 +1,11 @@
 """What the reader of a format is given, and what it gives."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 from jaxlm.corpus.config import CorpusConfig
+from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
 from jaxlm.progress import console
 
@@ -21,6 +22,13 @@ class Reading:
     """Columns that the caller asks for."""
     whole: bool = False
     """Whether the text is all held in memory anyway, so that every row can show what a table is."""
+    for_cleaning: bool = False
+    """Whether cleaning follows. A long text file then comes in pieces, and a label that many files share is
+    left for cleaning to check on each document."""
+
+    def of(self, file: CorpusFile) -> Self:
+        """With the settings of the file's own entry, if it has any."""
+        return replace(self, config=file.config) if file.config else self
 
     @property
     def longest_line(self) -> int:
@@ -38,6 +46,14 @@ class Segment(NamedTuple):
     document: str | None = None
     fields: dict[str, Any] | None = None
     """The row that it came from."""
+    url: str | None = None
+
+
+class WebPage(NamedTuple):
+    """A page of a crawl, whose text is yet to be extracted."""
+
+    html: str
+    url: str | None
 
 
 class Pair(NamedTuple):
@@ -62,4 +78,4 @@ class NoText(UserError):
 
 
 Items = Iterator[tuple[int, Any]]
-"""Each line's or row's number, with a row as a dict or as JSON, a `Segment`, a `Pair` or a `Fault`."""
+"""Each line's or row's number, with a row as a dict or as JSON, or one of the classes above."""

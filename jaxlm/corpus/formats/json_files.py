@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from jaxlm.corpus.columns import listed
-from jaxlm.corpus.formats.items import Items, NoText, Reading, Segment
+from jaxlm.corpus.formats.items import Fault, Items, NoText, Reading, Segment
 from jaxlm.corpus.formats.markup import is_program, without_markup
 from jaxlm.corpus.headers import content_fields
 from jaxlm.corpus.names import split_name
@@ -19,17 +20,13 @@ MAX_OBJECT_CHARACTERS = 1 << 28
 MAX_DEPTH = 64
 MOST_FIELDS = 20
 """In a locale's file, an object with more is no record, though one of its keys is `text`."""
-PIECE = 1 << 16
-_BLANKS = re.compile(r"\s*")
+STREAMED_FROM_CHARACTERS = 1 << 25
 
 
 def read_json(file: CorpusFile, reading: Reading) -> Items:
     """Lines stay unparsed, so that one reader can keep many workers busy."""
-    head = file.head(reading.config.encoding, 1000).lstrip()
-    if split_name(file.path)[1] in (".jsonl", ".ndjson") and not re.match(r"\[\s*\{", head):
+    if _is_called_lines(file):
         return _lines(file, reading)
-    if head.startswith("["):
-        return _array(file, reading)
     lines = (line for _, line in _lines(file, reading))
     first, second = next(lines, ""), next(lines, "")
     if not first or (second and (is_object(first) or (second[0] == "{" and is_object(second)))):
@@ -55,68 +52,60 @@ def _lines(file: CorpusFile, reading: Reading) -> Items:
             yield number, line
 
 
-def _array(file: CorpusFile, reading: Reading) -> Items:
-    for index, (line, value, written) in enumerate(_elements(file, reading)):
-        yield line, Segment(well_formed(value), key=index) if isinstance(value, str) else written
+def is_array(file: CorpusFile, reading: Reading) -> bool:
+    head = file.head(reading.config.encoding, 1000).lstrip()
+    return bool(re.match(r"\[\s*\{" if _is_called_lines(file) else r"\[", head))
 
 
-def _elements(file: CorpusFile, reading: Reading) -> Iterator[tuple[int, Any, str]]:
-    """Each element's line, value and JSON. Little more than one is in memory at a time."""
-    pieces, decoder = file.pieces(reading.config.encoding), json.JSONDecoder()
-    text, start, line, expected = "", 0, 1, "["
+def _is_called_lines(file: CorpusFile) -> bool:
+    return split_name(file.path)[1] in (".jsonl", ".ndjson")
 
-    def read_more() -> bool:
-        nonlocal text, start
-        more, room = [], max(len(text) - start, PIECE)
-        while room > 0 and (piece := next(pieces, None)):
-            more.append(piece)
-            room -= len(piece)
-        if more:
-            text, start = text[start:] + "".join(more), 0
-        return bool(more)
 
-    def skip_to(end: int) -> None:
-        nonlocal start, line
-        line, start = line + text.count("\n", start, end), end
-
-    while True:
-        skip_to(_BLANKS.match(text, start).end())  # type: ignore[union-attr]
-        if start == len(text):
-            if read_more():
-                continue
-            if expected == "":
-                return
-            raise _not_json(file, line, "the array is cut short")
-        if expected in ("value", "first") and text[start] != "]":
-            try:
-                value, end = decoder.raw_decode(text, start)
-            except (ValueError, RecursionError) as error:
-                if len(text) - start < reading.longest_line and read_more():
-                    continue
-                raise _not_json(file, line, getattr(error, "msg", "nested too deeply")) from error
-            if end < len(text) or not read_more():
-                yield line, value, text[start:end]
-                skip_to(end)
-                expected = ","
-        elif text[start] == expected:
-            start, expected = start + 1, "first" if expected == "[" else "value"
-        elif text[start] == "]" and expected in (",", "first"):
-            start, expected = start + 1, ""
+def read_array(file: CorpusFile, reading: Reading) -> Items:
+    for index, value in enumerate(_elements(file, reading)):
+        if isinstance(value, str):
+            yield index + 1, Segment(well_formed(value), key=index)
         else:
-            raise _not_json(file, line, f"{text[start]!r} is out of place")
+            yield (
+                index + 1,
+                value if isinstance(value, dict) else Fault("not a JSON object or a string. Mend it"),
+            )
 
 
-def _not_json(file: CorpusFile, line: int, cause: str) -> UserError:
-    return UserError(f"{file.name}, line {line}: not JSON ({cause}). Mend it, or fetch it again.")
+def _elements(file: CorpusFile, reading: Reading) -> Iterator[Any]:
+    """A large array is streamed. A small one may also hold NaN, which pandas writes and ijson refuses."""
+    import ijson
+
+    text = file.head(reading.config.encoding, STREAMED_FROM_CHARACTERS)
+    if len(text) < STREAMED_FROM_CHARACTERS - 1:
+        yield from _loads(text, file)
+        return
+    pieces, number = file.pieces(reading.config.encoding), 0
+    stream = SimpleNamespace(read=lambda size: next(pieces, "").encode() if size else b"")
+    try:
+        for number, value in enumerate(ijson.items(stream, "item", use_float=True), 1):  # noqa: B007
+            yield value
+    except (ijson.JSONError, ValueError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise UserError(
+            f"{file.name}, item {number + 1}: not JSON ({cause}). Mend it, or save it as JSON Lines."
+        ) from error
+
+
+def _loads(text: str, file: CorpusFile) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        line, cause = getattr(error, "lineno", 1), getattr(error, "msg", "nested too deeply")
+        raise UserError(
+            f"{file.name}, line {line}: not JSON ({cause}). Mend it, or fetch it again."
+        ) from error
 
 
 def _object(file: CorpusFile, reading: Reading) -> Items:
     """One record, records under a key, or messages: of the file's language, or under each language's name."""
     text = file.whole(reading.config.encoding, MAX_OBJECT_CHARACTERS)
-    try:
-        top = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise _not_json(file, getattr(error, "lineno", 1), getattr(error, "msg", "too deep")) from error
+    top = _loads(text, file)
     if not isinstance(top, dict):
         raise NoText(f"{file.name} holds no JSON object or array. Write one record on each line.")
     language = top.get("@@locale") if isinstance(top.get("@@locale"), str) else None

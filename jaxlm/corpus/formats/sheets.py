@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+from jaxlm.corpus.formats.cells import ERROR_VALUE, shown
 from jaxlm.corpus.formats.items import Fault, Items, NoText, Reading
 from jaxlm.corpus.formats.xml_files import check_xml
 from jaxlm.corpus.headers import known_fields, role_of
@@ -21,6 +22,7 @@ SAMPLE_CHARACTERS = 1 << 16
 QUOTING_SAMPLE_CHARACTERS = 1 << 24
 MAX_WORKBOOK_BYTES = 1 << 28
 MAX_ROWS, MAX_COLUMNS, MAX_CELLS = 1 << 20, 1 << 11, 1 << 25
+_CAPTION = re.compile(r"\d{4}|[:：]|^[^,]+ [^,]+$")
 
 Row = tuple[int, list[str]]
 """Cells, with the number that an editor shows for their row."""
@@ -89,28 +91,55 @@ def _quotes_are_syntax(text: str) -> bool:
 
 
 def _find_header(rows: list[Row], reading: Reading) -> tuple[tuple[int, int], int]:
-    """The first row with most known names, or else with most cells: its score, and its number."""
+    """The header's score, which is its known names or else its cells, and its number.
+
+    It is the first row that is not plainly a title. Words such as `he` and `no` are codes of languages too,
+    so having more names is never enough for a later row.
+    """
     known = set(map(folded, (*reading.names, *known_fields(reading.config))))
-    table = [[cell.strip() for cell in cells[:MAX_COLUMNS]] for _, cells in rows]
+    table = {number: [cell.strip() for cell in cells[:MAX_COLUMNS]] for number, cells in rows}
 
-    def is_name(cell: str) -> bool:
-        return 0 < len(cell) <= 60 and bool(folded(cell) in known or role_of(cell) or find_language(cell))
+    def is_field(cell: str) -> bool:
+        return 0 < len(cell) <= 60 and bool(folded(cell) in known or role_of(cell))
 
-    def is_value(row: list[str], column: int) -> bool:
-        """`en` over more codes is not a column's name, and neither is `text` under `type`."""
-        others = [each[column] for each in table if each != row and any(each[column : column + 1])]
-        return 2 * sum(map(is_name, others)) > len(others) and bool(find_language(row[column]))
+    def is_language(row: list[str], column: int) -> bool:
+        """`en` over more codes is a value, and not a column's name."""
+        others = [each[column] for each in table.values() if each != row and any(each[column : column + 1])]
+        return bool(find_language(row[column])) and 2 * sum(
+            bool(find_language(each)) for each in others
+        ) <= len(others)
 
     def score(row: list[str]) -> tuple[int, int]:
-        names = sum(is_name(cell) and not is_value(row, column) for column, cell in enumerate(row))
-        return names, 0 if names else sum(map(bool, row))
+        names = sum(is_field(cell) or is_language(row, column) for column, cell in enumerate(row))
+        return names, 0 if names else _filled(row)
+
+    def is_title(number: int, later: int) -> bool:
+        row, other = table[number], table[later]
+        names, other_names = score(row)[0], score(other)[0]
+        if _filled(row) == 1 < _filled(other) or (not names and _width(row) < _width(other)):
+            return score(other) > score(row) or other_names > 0
+        # A caption such as `Exported, 2026-01-05` or `Language, Thai`, above a row of nothing but names.
+        is_apart = later - 1 not in table and any(each + 1 in table for each in table if each >= later)
+        is_labelled = role_of(row[0]) == "language" and names > 1 and not any(map(is_field, row[1:]))
+        is_set_off = is_apart or _width(row) < _width(other)
+        is_caption = (is_set_off and (not names or is_labelled)) or (
+            not names and _CAPTION.search(",".join(row))
+        )
+        return bool(is_caption) and other_names == _filled(other)
 
     best = (0, 0), 0
-    for (number, _), row in zip(rows, table, strict=True):
-        best = max(best, (score(row), number), key=lambda each: each[0])
-        if best[0][0] > 1 and best[0][0] >= max(sum(map(bool, each)) for each in table):
-            break
+    for number, row in table.items():
+        if not best[1] or is_title(best[1], number):
+            best = score(row), number
     return best
+
+
+def _filled(row: list[str]) -> int:
+    return sum(map(bool, row))
+
+
+def _width(row: list[str]) -> int:
+    return max((column for column, cell in enumerate(row, 1) if cell), default=0)
 
 
 def _by_name(rows: Iterator[Row], file: CorpusFile, reading: Reading) -> Items:
@@ -123,11 +152,20 @@ def _by_name(rows: Iterator[Row], file: CorpusFile, reading: Reading) -> Items:
     if twice := next((name for index, name in enumerate(names) if name and name in names[:index]), None):
         raise UserError(f"{file.name} has two columns called {twice:.60}. Rename or remove one.")
     names = [name or f"unnamed {index}" for index, name in enumerate(names, 1)]
+    errors = 0
     for number, cells in rows:
         if any(map(str.strip, cells[len(names) :])):
             yield number, Fault("more cells than the header has. Quote cells that hold the separator")
         elif cells != header:
+            errors += sum(map(_is_error, cells))
+            cells = ["" if _is_error(cell) else cell for cell in cells]
             yield number, dict(zip(names, chain(cells, [""] * len(names)), strict=False))
+    if errors:
+        reading.note(f"Took {errors:,} cell(s) of {file.name} with an error such as #N/A for empty.")
+
+
+def _is_error(cell: str) -> bool:
+    return len(cell) < 12 and bool(ERROR_VALUE.fullmatch(cell.strip()))
 
 
 def read_workbook(file: CorpusFile, reading: Reading) -> Items:
@@ -178,12 +216,14 @@ def _sheet_rows(sheet: Any, file: CorpusFile) -> Iterator[Row]:
 
     sheet.reset_dimensions()  # many programs state them wrongly
     room = MAX_CELLS
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        if (room := room - len(values)) < 0 or number > MAX_ROWS:
+    for number, values in enumerate(sheet.iter_rows(), 1):
+        room -= len(values)
+        if room < 0 or number > MAX_ROWS:
             raise UserError(
                 f"{file.name} spans over {MAX_CELLS:,} cells or {MAX_ROWS:,} rows. Save it as CSV."
             )
-        cells = ["" if value is None else unescape(str(value)).replace("\r\n", "\n") for value in values]
+        texts = ("" if cell.value is None else shown(cell.value, cell.number_format) for cell in values)
+        cells = [text and unescape(text).replace("\r\n", "\n") for text in texts]
         while cells and not cells[-1].strip():
             cells.pop()
         if cells:

@@ -2,12 +2,12 @@
 
 import html
 import re
-import unicodedata
 from functools import reduce
 
 from jaxlm.corpus.formats.items import Items, Reading, Segment
 from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
+from jaxlm.unicode import WIDE
 
 MAX_CHARACTERS, MAX_CUE_CHARACTERS = 1 << 26, 10_000
 
@@ -40,8 +40,4 @@ def read_subtitles(file: CorpusFile, reading: Reading) -> Items:
 
 def _join(before: str, line: str) -> str:
     """A cue is broken to fit the screen. Chinese and Japanese have no space where it was."""
-    is_wide = all(
-        unicodedata.east_asian_width(each) in "WF" and not "가" <= each <= "힣"
-        for each in before[-1:] + line[0]
-    )
-    return before + line if not before or is_wide else f"{before} {line}"
+    return before + line if not before or re.fullmatch(WIDE * 2, before[-1] + line[0]) else f"{before} {line}"

@@ -1,5 +1,6 @@
 """Plain text, cut into documents."""
 
+import io
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 
@@ -8,20 +9,47 @@ from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.streams import CorpusFile, too_long
 from jaxlm.errors import UserError
 
+PIECE_CHARACTERS = 1 << 22
+
 Numbered = tuple[int, str]
 
 
 def read_text(file: CorpusFile, config: CorpusConfig) -> Iterator[Numbered]:
-    lines = file.lines(config.encoding, config.max_document_characters)
+    """Each document, with the line that it starts on."""
+    limit = config.max_document_characters
+    if config.unit != "document":
+        return _units(file.lines(config.encoding, limit), file, config)
+    return split_text(_join(enumerate(file.pieces(config.encoding), 1), file, limit)[1], file, config)
+
+
+def split_text(text: str, file: CorpusFile, config: CorpusConfig) -> Iterator[Numbered]:
+    if config.unit != "document":
+        return _units(enumerate(io.StringIO(text), 1), file, config)
+    return iter([(1, text)] if text and not text.isspace() else [])
+
+
+def read_in_pieces(file: CorpusFile, config: CorpusConfig) -> Iterator[Numbered]:
+    """A file of any length, cut where a paragraph ends, or else a line or a word."""
+    line, held = 1, ""
+    for piece in file.pieces(config.encoding, PIECE_CHARACTERS):
+        if len(held) > PIECE_CHARACTERS // 2:
+            ends = (held.rfind(mark, len(held) // 2) + len(mark) for mark in ("\n\n", "\n", "。", " "))
+            end = next((each for each in ends if each > 2), len(held))
+            yield line, held[:end]
+            line, held = line + held.count("\n", 0, end), held[end:]
+        held += piece
+    if held and not held.isspace():
+        yield line, held
+
+
+def _units(lines: Iterable[Numbered], file: CorpusFile, config: CorpusConfig) -> Iterator[Numbered]:
     if config.unit == "lines":
         yield from ((number, line.removesuffix("\n")) for number, line in lines if line.strip())
-    elif config.unit == "paragraphs":
-        for blank, paragraph in groupby(lines, lambda numbered: numbered[1].isspace()):
-            if not blank:
-                number, text = _join(paragraph, file, config.max_document_characters)
-                yield number, text.removesuffix("\n")
-    elif (text := _join(lines, file, config.max_document_characters)[1]) and not text.isspace():
-        yield 1, text
+        return
+    for blank, paragraph in groupby(lines, lambda numbered: numbered[1].isspace()):
+        if not blank:
+            number, text = _join(paragraph, file, config.max_document_characters)
+            yield number, text.removesuffix("\n")
 
 
 def all_lines(file: CorpusFile, config: CorpusConfig) -> list[str]:
@@ -37,7 +65,7 @@ def all_lines(file: CorpusFile, config: CorpusConfig) -> list[str]:
 def count_lines(file: CorpusFile, config: CorpusConfig) -> int:
     """Up to the last that holds text."""
     ended = count = 0
-    for piece in file.pieces(config.encoding, 1 << 20):
+    for piece in file.pieces((file.config or config).encoding, 1 << 20):
         if filled := piece.rstrip():
             count = ended + filled.count("\n") + 1
         ended += piece.count("\n")

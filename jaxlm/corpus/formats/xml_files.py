@@ -47,6 +47,17 @@ def read_xliff(file: CorpusFile, reading: Reading) -> Items:
         reading.note(f'Passed over {untranslatable:,} unit(s) of {file.name} marked translate="no".')
 
 
+def parse_xml(data: bytes) -> Any:
+    """A part of a document. A ValueError says what is wrong with it."""
+    try:
+        root = etree.fromstring(data, etree.XMLParser(remove_comments=True, remove_pis=True, **_SAFE))
+    except etree.XMLSyntaxError as error:
+        raise ValueError(f"its XML is damaged, or past a limit ({error}). Save it again") from error
+    if (declared := root.getroottree().docinfo.internalDTD) is not None and declared.entities():
+        raise ValueError("it declares XML entities, which jaxlm does not expand. Save it again")
+    return root
+
+
 def check_xml(stream: IO[bytes], name: str) -> None:
     """Holds XML that another parser will read to the same limits."""
 
@@ -88,7 +99,7 @@ def _units(file: CorpusFile, root: str, *names: str) -> Iterator[Any]:
                         _check_root(element, root, file)
                     if (held := held + 1) > MAX_UNIT_ELEMENTS:
                         raise UserError(f"{file.name} has a unit of over {held - 1:,} elements. Split it.")
-                elif _name(element) in names:
+                elif local_name(element) in names:
                     yield element
                     held = 0
                     _forget(element)
@@ -98,8 +109,10 @@ def _units(file: CorpusFile, root: str, *names: str) -> Iterator[Any]:
 def _check_root(element: Any, root: str, file: CorpusFile) -> None:
     if (declared := element.getroottree().docinfo.internalDTD) is not None and declared.entities():
         raise _declares_entities(file.name)
-    if _name(element) != root:
-        raise NoText(f"{file.name} opens with <{_name(element)}>, not <{root}>. Export it as TMX or XLIFF.")
+    if local_name(element) != root:
+        raise NoText(
+            f"{file.name} opens with <{local_name(element)}>, not <{root}>. Export it as TMX or XLIFF."
+        )
 
 
 def _forget(unit: Any) -> None:
@@ -121,7 +134,7 @@ def _declares_entities(name: str) -> UserError:
     return UserError(f"{name} declares XML entities, which jaxlm does not expand. Export it without them.")
 
 
-def _name(element: Any) -> str:
+def local_name(element: Any) -> str:
     return str(element.tag).rpartition("}")[2]
 
 
@@ -131,7 +144,7 @@ def _label(element: Any) -> str | None:
 
 def _prose(element: Any) -> str:
     def words(element: Any) -> str:
-        inner = ((GAP if _name(each) in CODES else words(each)) + (each.tail or "") for each in element)
+        inner = ((GAP if local_name(each) in CODES else words(each)) + (each.tail or "") for each in element)
         return (element.text or "") + "".join(inner)
 
     return "" if element is None else without_markup(close_gaps(words(element))).strip()
