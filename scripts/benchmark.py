@@ -17,14 +17,25 @@ import benchmark_torch as peer
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxlm.data import shift
-from jaxlm.generate import GenerationConfig, Sampler, decode, first_token, prefill
+from jaxlm.generate import GenerationConfig, Sampler, decode, first_token, generate, prefill
 from jaxlm.kernels import check
-from jaxlm.model import KVCache, ModelConfig, choose_kernel, cross_entropy, flops_per_token, init_params
+from jaxlm.kernels.compiler import compiler_options
+from jaxlm.model import (
+    KVCache,
+    LanguageModel,
+    ModelConfig,
+    choose_kernel,
+    flops_per_token,
+    init_params,
+)
 from jaxlm.model.kernel_choice import attention_shapes, for_decoding
+from jaxlm.model.layout import lay_out
 from jaxlm.model.sharding import MeshConfig, make_mesh
-from jaxlm.train import OptimizerConfig, TrainConfig, Trainer, init_state, make_optimizer, train_step
+from jaxlm.tokenizers import load_tokenizer
+from jaxlm.train import OptimizerConfig, TrainConfig, Trainer
 from jaxlm.train.allocator import reuse_step_memory
 from jaxlm.train.throughput import peak_tflops
 from jaxlm.train.tuning import tune
@@ -40,7 +51,7 @@ LLAMA_1B = ModelConfig(
     vocab_size=128256, context=2048, layers=16, width=2048, heads=32, kv_heads=8, mlp_width=8192
 )
 TINY = {
-    "vocab_size": 256,
+    "vocab_size": 272,
     "context": 160,
     "layers": 1,
     "width": 64,
@@ -52,6 +63,8 @@ TINY = {
 OPTIMIZER = OptimizerConfig(learning_rate=1e-4, warmup_steps=0, final_fraction=1)
 PROMPT_TOKENS, NEW_TOKENS = 8, 120
 MEAN_DOCUMENT = 400
+LONG_RUN = 100_000
+"""Steps, so that the model is computed as a long run would compute it."""
 
 
 def turn_about(contenders, seconds):
@@ -105,7 +118,7 @@ def kernels(configs, seconds):
     """The kernel that a run would take. On a CPU it is the TPU's, interpreted."""
     on_cpu, names, errors = jax.default_backend() == "cpu", {}, {}
     for case, config in configs.items():
-        names[case] = "splash" if on_cpu else choose_kernel(config, config.context)
+        names[case] = "splash" if on_cpu else choose_kernel(config, config.context, per_batch=True)
         errors[case] = check.kernel_error(names[case], *attention_shapes(config), config.context)
     match = all(errors[case] <= check.tolerance(config.compute_dtype) for case, config in configs.items())
     return {"kernel": names, "errors": errors, "match": match}
@@ -115,20 +128,17 @@ def training(config, rows, seconds, packed=False):
     """Checked on rows of one document, which is all that PyTorch gets. `packed` times ours on several."""
     random, tokens = np.random.default_rng(0), rows * config.context
     ids = random.integers(config.vocab_dim, size=(rows, config.context + 1))
-    batch = jax.device_put(shift(ids, np.ones_like(ids)))
+    batch = shift(ids, np.ones_like(ids))
     documents = 1 + np.cumsum(random.random(ids.shape) < packed / MEAN_DOCUMENT, axis=1)
     mesh = make_mesh(MeshConfig(), jax.devices()[:1])
-    trainer = Trainer(config, OPTIMIZER, TrainConfig(batch_size=rows), mesh)
-    config = tune(trainer, config.context, lambda *_: shift(ids, documents)).model
-    params, optimizer = init_params(config, jax.random.key(0)), make_optimizer(OPTIMIZER, 1)
-    steps = peer.training_steps(config, params, OPTIMIZER, jax.device_get(batch)) if has_peer() else {}
-    state = jax.jit(functools.partial(init_state, optimizer=optimizer))(params)
-    loss = functools.partial(cross_entropy, config)
-    compiled = jax.jit(functools.partial(train_step, loss, optimizer), donate_argnums=0)
+    trainer = tune(Trainer(config, OPTIMIZER, TrainConfig(steps=LONG_RUN, batch_size=rows), mesh), batch)
+    config, params = trainer.model, init_params(config, jax.random.key(0))
+    steps = peer.training_steps(config, params, OPTIMIZER, batch) if has_peer() else {}
+    state, batch = trainer.init(params), jax.device_put(batch)
 
     def step():
         nonlocal state
-        state, metrics = compiled(state, batch)
+        state, metrics = trainer.step(state, batch)
         return metrics.loss_sum / metrics.targets, metrics.gradient_norm
 
     contenders = {name: repeated(each) for name, each in {"jaxlm": step, **steps}.items()}
@@ -143,7 +153,7 @@ def training(config, rows, seconds, packed=False):
     peak = peak_tflops(jax.devices()[0].device_kind)
     return {
         "kernel": config.kernel,
-        "products": config.products,
+        "layer_loop": config.layer_loop,
         "tokens_per_step": tokens,
         "ms_per_step": {name: 1000 * each for name, each in times.items()},
         "speedup": speedup(times),
@@ -155,21 +165,25 @@ def training(config, rows, seconds, packed=False):
 
 def decoding(config, seconds):
     """Greedy, at batch 1. The time includes one pass over the short prompt, which gives the first token."""
-    config = for_decoding(config, on_one_device=True)
-    params = jax.tree.map(
-        lambda leaf: leaf.astype(config.compute_dtype), init_params(config, jax.random.key(0))
+    params = jax.jit(lambda key: optax.tree.cast(init_params(config, key), config.compute_dtype))(
+        jax.random.key(0)
     )
+    model, config = (
+        LanguageModel(config, params, load_tokenizer("bytes")),
+        for_decoding(config, on_one_device=True),
+    )
+    laid_out = lay_out(config, params)
     prompt = np.random.default_rng(0).integers(config.vocab_dim, size=(1, PROMPT_TOKENS))
     sampler = Sampler.create(GenerationConfig(temperature=0), config.vocab_dim)
 
-    @jax.jit
-    def generate(params, sampler, prompt):
+    @functools.partial(jax.jit, compiler_options=compiler_options("decoding"))
+    def greedy(params, sampler, prompt):
         logits, cache = prefill(config, params, KVCache.empty(config, 1, PROMPT_TOKENS + NEW_TOKENS), prompt)
         state, first = first_token(sampler, cache, logits, NEW_TOKENS)
         return jax.tree.map(jnp.append, first, decode(config, params, sampler, state, NEW_TOKENS - 1)[1])
 
-    runs = {"jaxlm": lambda: generate(params, sampler, prompt).ids.tolist()}
-    ours = jax.device_get(generate(params, sampler, prompt))
+    runs = {"jaxlm": lambda: greedy(laid_out, sampler, prompt).ids.tolist()}
+    ours = jax.device_get(greedy(laid_out, sampler, prompt))
     if has_peer():
         theirs, log_probs = peer.decoding_runs(config, params, prompt, NEW_TOKENS)
         runs |= theirs
@@ -184,10 +198,14 @@ def decoding(config, seconds):
                 f"the best tokens and those of {name}", scores.max(1), scores[places, ids], tolerance
             )
     times = turn_about({name: repeated(run) for name, run in runs.items()}, seconds)
+    through_generate = [
+        generate(model, [1] * PROMPT_TOKENS, max_new_tokens=129).tokens_per_second for _ in range(6)
+    ]
     weight_bytes, bandwidth = sum(leaf.nbytes for leaf in jax.tree.leaves(params)), memory_bandwidth()
     return {
         "tokens_per_second": {name: NEW_TOKENS / each for name, each in times.items()},
         "speedup": speedup(times),
+        "tokens_per_second_through_generate": np.median(through_generate[1:]),
         "weight_bytes": weight_bytes,
         "bandwidth": bandwidth,
         "share_of_bandwidth": weight_bytes * NEW_TOKENS / times["jaxlm"] / bandwidth,

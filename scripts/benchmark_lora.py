@@ -13,8 +13,8 @@ import jax
 import numpy as np
 
 from jaxlm.data import shift
+from jaxlm.doctor.timing import median_seconds
 from jaxlm.kernels.memory import planned_bytes
-from jaxlm.kernels.timing import median_seconds
 from jaxlm.model import ModelConfig
 from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.train import AdaptConfig, OptimizerConfig, TrainConfig, Trainer
@@ -23,7 +23,7 @@ from jaxlm.train.allocator import reuse_step_memory
 SMOLLM2_135M = {"vocab_size": 49152, "width": 576, "heads": 9, "kv_heads": 3, "mlp_width": 1536}
 
 
-def stepping(trainer, compiled, batch):
+def stepping(trainer, batch):
     """A call that takes one more step."""
     random = np.random.default_rng(0)
 
@@ -37,7 +37,7 @@ def stepping(trainer, compiled, batch):
 
     def step():
         nonlocal state
-        state, metrics = compiled(state, batch)
+        state, metrics = trainer.step(state, batch)
         return metrics
 
     return step
@@ -66,10 +66,10 @@ def main():
         name: Trainer(model, OptimizerConfig(), config, mesh, AdaptConfig(lora_rank=rank))
         for name, rank in {"full": None, "lora": given.rank}.items()
     }
-    steps = {name: each.step.lower(each.abstract_state, batch).compile() for name, each in trainers.items()}
+    steps = {name: each.lower(batch).compile() for name, each in trainers.items()}
     found = {"bytes": with_ratio({name: planned_bytes(step) for name, step in steps.items()})}
     if not given.memory_only:
-        calls = {name: stepping(trainers[name], step, batch) for name, step in steps.items()}
+        calls = {name: stepping(trainer, batch) for name, trainer in trainers.items()}
         found["seconds"] = with_ratio(median_seconds(calls))
     print(json.dumps(vars(given) | {"device": jax.devices()[0].device_kind} | found))
 

@@ -76,7 +76,7 @@ def test_float32_asks_for_the_highest_precision_in_every_product(platform, progr
     elif program == "step":
         mesh = make_mesh(MeshConfig(), jax.devices()[:1])
         trainer = Trainer(config, OptimizerConfig(name="muon"), TrainConfig(batch_size=2), mesh)
-        module = lowered(trainer.step, platform, trainer.abstract_state, shift(ones, ones))
+        module = trainer.lower(shift(ones, ones), platform=platform).as_text()
     else:
         module = lowered(generate, platform, params, Sampler.create(GenerationConfig(), 32))
     assert len(precisions(module)) > 10 and all(precisions(module))

@@ -13,10 +13,10 @@ import optax
 from jaxlm.data import Batch, shift
 from jaxlm.generate import Drafter, GenerationConfig, Sampler, generate
 from jaxlm.generate.sampling import probabilities
-from jaxlm.kernels import attention, check, experts, loss, pointwise, products
+from jaxlm.kernels import attention, check, experts, loss, pointwise, products, rules
 from jaxlm.kernels.check import AttentionShape, difference, tolerance
 from jaxlm.kernels.masks import Mask
-from jaxlm.model import LanguageModel, ModelConfig, Params, choose_kernel, forward, init_params
+from jaxlm.model import LanguageModel, ModelConfig, Params, choose_kernel, forward, parameter_shapes
 from jaxlm.model.sharding import MeshConfig, make_mesh, parameter_shardings
 from jaxlm.tokenizers import load_tokenizer
 from jaxlm.train import OptimizerConfig, TrainConfig, Trainer
@@ -44,8 +44,8 @@ def comparisons() -> list[Comparison]:
     usual, exact = tolerance(dtype), tolerance(FLOAT32)
     backend = jax.default_backend()
     # The TPU's kernel can be interpreted anywhere.
-    kernels = [name for name in check.CANDIDATES.get(backend, ["splash"]) if name != "plain"]
-    kernels += [check.FOR_CACHE[backend]] if backend in check.FOR_CACHE else []
+    kernels = [*rules.ON_BACK_END.get(backend, ["splash"]), *filter(None, [rules.FOR_CACHE.get(backend)])]
+    kernels += ["cudnn_causal"] if "cudnn" in kernels else []
     meshes = {"one device": MeshConfig()}
     if devices > 1:
         tensor = 2 if devices % 2 == 0 else 1
@@ -63,6 +63,7 @@ def comparisons() -> list[Comparison]:
             Comparison(f"sharded step: {name}", partial(step_error, m), 3 * usual)
             for name, m in meshes.items()
         ),
+        Comparison("scan over layers", partial(step_error, MeshConfig(), "scan"), 3 * usual),
         Comparison("sampling", sampling_error, exact),
         Comparison("cached decoding", partial(decoding_error, None), usual),
         Comparison("speculative decoding", partial(decoding_error, 3), usual),
@@ -143,14 +144,14 @@ def pointwise_error() -> float:
     return difference(found, expected)
 
 
-def step_error(mesh: MeshConfig) -> float:
-    """A real step, with the kernel that a run would take, fused products and two micro-batches.
+def step_error(mesh: MeshConfig, layer_loop: str = "unrolled") -> float:
+    """A real step, with the kernel that a run would take and two micro-batches.
 
     Its optimiser subtracts the gradient, so that the new weights show it.
     """
     rows = 2 * jax.device_count()
     config = TrainConfig(steps=1, batch_size=rows, micro_batch_size=rows // 2)
-    model = MODEL.model_copy(update={"kernel": choose_kernel(MODEL, MODEL.context), "products": "fused"})
+    model = MODEL.model_copy(update={"kernel": choose_kernel(MODEL, MODEL.context), "layer_loop": layer_loop})
     optimizer = OptimizerConfig(name=f"{__name__}:subtract_gradient", clip=0, warmup_steps=0)
     trainer = Trainer(model, optimizer, config, make_mesh(mesh))
     params, batch = _params(), _batch(rows)
@@ -227,7 +228,7 @@ def _plain_gradient(params: Params, batch: Batch) -> Any:
 
 def _params() -> Params:
     """Drawn on the host, so that no check depends on the device's random numbers."""
-    random, shapes = np.random.default_rng(0), jax.eval_shape(lambda: init_params(EXACT, jax.random.key(0)))
+    random, shapes = np.random.default_rng(0), parameter_shapes(EXACT)
     return jax.tree.map(
         lambda leaf: random.normal(leaf.ndim == 1, MODEL.init_std, leaf.shape).astype(np.float32), shapes
     )

@@ -20,7 +20,17 @@ from jaxlm.progress import progress_bar
 from jaxlm.storage import read_record, write_record
 
 FORMAT_VERSION = 1
-PACKAGES = ("jaxlm", "jax", "jaxlib", "flax", "optax", "tokamax", "libtpu", "nvidia-cudnn-cu13")
+PACKAGES = (
+    "jaxlm",
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "tokamax",
+    "libtpu",
+    "nvidia-cudnn-cu12",
+    "nvidia-cudnn-cu13",
+)
 
 
 @dataclass(frozen=True)

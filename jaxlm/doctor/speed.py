@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxlm.data import shift
+from jaxlm.doctor.timing import median_seconds
 from jaxlm.generate import generate
 from jaxlm.kernels.products import full_precision
-from jaxlm.kernels.timing import median_seconds
 from jaxlm.model import LanguageModel, ModelConfig, flops_per_token, init_params
 from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.tokenizers import load_tokenizer
@@ -37,6 +38,8 @@ DECODED = {
 }
 MEAN_DOCUMENT = 1000
 PROMPT_TOKENS = 16
+LONG_RUN = 100_000
+"""Steps, so that the model is computed as a long run would compute it."""
 
 
 def training_speed() -> dict[str, Any]:
@@ -48,9 +51,9 @@ def training_speed() -> dict[str, Any]:
     ids = random.integers(model.vocab_dim, size=(rows, model.context + 1))
     batch = shift(ids, 1 + np.cumsum(random.random(ids.shape) < 1 / MEAN_DOCUMENT, axis=1))
     read_part = functools.partial(batch_part, batch)
-    config = TrainConfig(batch_size=rows, micro_batch_size="auto")
+    config = TrainConfig(steps=LONG_RUN, batch_size=rows, micro_batch_size="auto")
     trainer = Trainer(model, OptimizerConfig(), config, make_mesh(MeshConfig(), devices))
-    trainer = tune(trainer, model.context, lambda _, part, parts: read_part(part, parts))
+    trainer = tune(trainer, batch)
     state, placed = trainer.init(), trainer.place(read_part)
 
     def step() -> Any:
@@ -76,10 +79,8 @@ def decoding_speed() -> dict[str, Any]:
     config, tokens = ModelConfig.parse(LLAMA | sizes), 17 if _kind() == "cpu" else 225
     stated = peak_bandwidth(jax.devices()[0].device_kind)
     bandwidth = stated or measured_bandwidth()
-    # Values change no time, and to draw a billion takes longer than all the rest.
-    random, shapes = np.random.default_rng(0), jax.eval_shape(lambda: init_params(config, jax.random.key(0)))
-    drawn = random.normal(0, config.init_std, 2**20 + 1).astype(config.compute_dtype)
-    params = jax.tree.map(lambda leaf: jax.device_put(np.resize(drawn, leaf.shape)), shapes)
+    draw = jax.jit(lambda key: optax.tree.cast(init_params(config, key), config.compute_dtype))
+    params = draw(jax.random.key(0))
     model = LanguageModel(config, params, load_tokenizer("bytes"))
     runs = [generate(model, [1] * PROMPT_TOKENS, max_new_tokens=tokens).tokens_per_second for _ in range(6)]
     rate = statistics.median(each or 0 for each in runs[1:])

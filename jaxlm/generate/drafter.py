@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxlm.errors import UserError
-from jaxlm.generate.compiled import compiled_for, compiled_with_draft_model
+from jaxlm.generate.compiled import Runner, compiled_with_draft_model
 from jaxlm.generate.loop import DecodeState, Sampled
 from jaxlm.generate.prefix import Prefix, feed
 from jaxlm.generate.sampling import Sampler
@@ -34,11 +34,11 @@ class Drafter:
 
 
 class NoDrafts:
-    def __init__(self, model: LanguageModel, sampler: Sampler, batch_size: int) -> None:
-        self.model, self.sampler, self.compiled = model, sampler, compiled_for(model, batch_size)
+    def __init__(self, runner: Runner, sampler: Sampler) -> None:
+        self.compiled, self.params, self.sampler = runner.compiled, runner.params, sampler
 
     def decode(self, state: DecodeState, texts: Texts, steps: int) -> tuple[DecodeState, Sampled]:
-        return self.compiled.decode(self.model.params, self.sampler, state, steps)
+        return self.compiled.decode(self.params, self.sampler, state, steps)
 
     def prefix(self, fed: Texts) -> Prefix | None:
         """The small model's cache, if there is one."""
@@ -46,8 +46,8 @@ class NoDrafts:
 
 
 class NgramDrafts(NoDrafts):
-    def __init__(self, model: LanguageModel, sampler: Sampler, batch_size: int, count: int) -> None:
-        super().__init__(model, sampler, batch_size)
+    def __init__(self, runner: Runner, sampler: Sampler, count: int) -> None:
+        super().__init__(runner, sampler)
         self.count, self.shortest_match = count, np.int32(decode_forms().shortest_match)
 
     def decode(self, state: DecodeState, texts: Texts, steps: int) -> tuple[DecodeState, Sampled]:
@@ -56,7 +56,7 @@ class NgramDrafts(NoDrafts):
             padded[: len(row)] = row
         ngrams = NgramState(text, self.shortest_match)  # type: ignore[arg-type]
         state, ngrams, sampled = self.compiled.decode_with_ngrams(
-            self.model.params, self.sampler, state, ngrams, steps, self.count
+            self.params, self.sampler, state, ngrams, steps, self.count
         )
         self.shortest_match = np.int32(ngrams.shortest_match)
         return state, sampled
@@ -67,28 +67,27 @@ class ModelDrafts(NoDrafts):
 
     def __init__(
         self,
-        model: LanguageModel,
+        runner: Runner,
         sampler: Sampler,
         prompts: Texts,
-        small: LanguageModel,
+        small: Runner,
         count: int,
         prefix: Prefix | None,
     ) -> None:
-        super().__init__(model, sampler, len(prompts))
+        super().__init__(runner, sampler)
         self.small, self.count = small, count
-        self.small_compiled = compiled_for(small, len(prompts))
-        self.cache = feed(small, prompts, prefix, small.config.context)[1]
+        self.cache = feed(small, prompts, prefix, small.model.config.context)[1]
 
     def decode(self, state: DecodeState, texts: Texts, steps: int) -> tuple[DecodeState, Sampled]:
-        capacity = min(state.cache.capacity, self.small.config.context)
+        capacity = min(state.cache.capacity, self.small.model.config.context)
         room = capacity + 1 - np.array([len(row) for row in texts], np.int32)
         budget = np.clip(room, 0, np.asarray(state.budget))
         if not budget.any():
             return super().decode(state, texts, steps)
         if capacity != self.cache.capacity:
-            self.cache = self.small_compiled.resize(self.cache, capacity)
-        state, self.cache, sampled = compiled_with_draft_model(self.compiled, self.small_compiled)(
-            self.model.params,
+            self.cache = self.small.compiled.resize(self.cache, capacity)
+        state, self.cache, sampled = compiled_with_draft_model(self.compiled, self.small.compiled)(
+            self.params,
             self.sampler,
             state._replace(budget=budget),  # type: ignore[arg-type]
             self.small.params,
@@ -100,23 +99,26 @@ class ModelDrafts(NoDrafts):
 
     def prefix(self, fed: Texts) -> Prefix:
         read = [row[:length] for row, length in zip(fed, self.cache.lengths.tolist(), strict=True)]
-        return Prefix.of(self.small, self.cache, read)
+        return Prefix.of(self.small.model, self.cache, read)
 
 
 def start_drafts(
-    drafter: Drafter | None, model: LanguageModel, sampler: Sampler, prompts: Texts, prefix: Prefix | None
+    drafter: Drafter | None, runner: Runner, sampler: Sampler, prompts: Texts, prefix: Prefix | None
 ) -> NoDrafts:
-    """A rejected draft moves a cache's length back, so a cache that cannot go back gets none."""
-    small = drafter.model if drafter else None
-    if small and small.tokenizer.fingerprint != model.tokenizer.fingerprint:
+    """A rejected draft rewinds the cache, so a model with a recurrent state gets none."""
+    if (
+        drafter
+        and drafter.model
+        and drafter.model.tokenizer.fingerprint != runner.model.tokenizer.fingerprint
+    ):
         raise UserError("The draft model has another tokenizer. Take one of the same family, or n-grams.")
-    models = [model, small] if small else [model]
-    if drafter is None or not all(compiled_for(each, len(prompts)).rewindable for each in models):
-        return NoDrafts(model, sampler, len(prompts))
-    if small is None:
-        return NgramDrafts(model, sampler, len(prompts), drafter.tokens or decode_forms().ngram_drafts)
-    if max(map(len, prompts)) >= small.config.context:
-        return NoDrafts(model, sampler, len(prompts))
+    if drafter is None or not runner.compiled.rewindable:
+        return NoDrafts(runner, sampler)
+    if drafter.model is None:
+        return NgramDrafts(runner, sampler, drafter.tokens or decode_forms().ngram_drafts)
+    small = Runner.of(drafter.model, len(prompts), runner.compiled.deterministic)
+    if not small.compiled.rewindable or max(map(len, prompts)) >= small.model.config.context:
+        return NoDrafts(runner, sampler)
     return ModelDrafts(
-        model, sampler, prompts, small, drafter.tokens or MODEL_DRAFTS, prefix and prefix.draft
+        runner, sampler, prompts, small, drafter.tokens or MODEL_DRAFTS, prefix and prefix.draft
     )

@@ -1,7 +1,8 @@
 """Prompts to completions: runs the decode loop in chunks, so that it streams and stops early."""
 
+import numbers
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,16 +10,17 @@ import jax
 import numpy as np
 
 from jaxlm.errors import UserError
-from jaxlm.generate.compiled import compiled_for
+from jaxlm.generate.compiled import Runner
 from jaxlm.generate.completion import Completion, Reply
 from jaxlm.generate.config import GenerationConfig
 from jaxlm.generate.drafter import Drafter, start_drafts
 from jaxlm.generate.loop import Sampled
-from jaxlm.generate.prefix import Prefix, Prompt, capacity_for, feed, prompt_ids
+from jaxlm.generate.prefix import Prefix, Prompt, capacity_for, feed, is_chat, prompt_ids
 from jaxlm.generate.sampling import Sampler
 from jaxlm.kernels.decoding import decode_forms
 from jaxlm.kernels.memory import out_of_memory_says
 from jaxlm.model import LanguageModel
+from jaxlm.tokenizers.chat import terminator_ids
 
 
 @dataclass(frozen=True)
@@ -37,31 +39,50 @@ def generate(
     prompts: Prompt | Sequence[Prompt],
     config: GenerationConfig | None = None,
     *,
+    n: int = 1,
     prefix: Prefix | None = None,
     on_text: Callable[[int, str], None] | None = None,
     drafter: Drafter | None = None,
     chunk: int | None = None,
+    deterministic: bool = False,
     **settings: Any,
 ) -> Generation:
-    """Continue each prompt, given as text or ids. `settings` override fields of `config`.
+    """Continue each prompt, given as text, ids or a chat's messages. `settings` override fields of `config`.
 
+    Each prompt gets `n` completions in a row, which share its prefill.
     `on_text(row, text)` receives text that is final, every `chunk` passes of the model.
-    Neither the chunk nor a `drafter` changes a token.
+    Neither the chunk nor a `drafter` changes a token. `deterministic` makes a GPU repeat bit for bit.
     """
     started = time.perf_counter()
     chunk = decode_forms().steps_at_once if chunk is None else chunk
     if chunk < 1:
         raise UserError(f"A chunk of {chunk} tokens would never finish. Make it 1 or more.")
+    if not isinstance(n, numbers.Integral) or n < 1:
+        raise UserError(f"n is the number of samples for each prompt. Make it 1 or more, not {n!r}.")
     config = GenerationConfig.parse({**(config.model_dump() if config else {}), **settings})
-    context = config.context_of(model)
-    config = config.model_copy(update={"end_ids": config.end_ids_of(model)})
-    ids = [prompt_ids(model, prompt, context) for prompt in _as_batch(prompts)]
-    compiled = compiled_for(model, len(ids))
+    prompts, context = _as_batch(prompts), config.context_of(model)
     vocab, tokenizer = model.config.vocab_dim, model.tokenizer
-    sampler = Sampler.create(config, vocab, [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, vocab)])
+    end_ids = config.end_ids_of(model)
+    if config.end_ids is None and any(map(is_chat, prompts)):
+        end_ids = (*end_ids, *terminator_ids(tokenizer))
+    config = config.model_copy(update={"end_ids": end_ids})
+    distinct = [prompt_ids(model, prompt, context) for prompt in prompts]
+    ids = [row for row in distinct for _ in range(n)]
+    runner = Runner.of(model, len(ids), deterministic)
+    compiled = runner.compiled
+    unused = [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, vocab)]
+    sampler = Sampler.create(config, vocab, [*unused, *model.sampling.get("suppress_tokens", ())])
 
-    source = start_drafts(drafter, model, sampler, ids, prefix)
-    logits, cache, reused = feed(model, ids, prefix, context)
+    source = start_drafts(drafter, runner, sampler, ids, prefix)
+    # Each capacity is a compilation, so the first has room for the reply, unless that may be very long.
+    room = min(config.max_new_tokens - 1, decode_forms().reserved_slots)
+    logits, cache, reused = feed(
+        Runner.of(model, len(distinct), deterministic), distinct, prefix, context, room
+    )
+    if n > 1:
+        rows = np.arange(len(ids), dtype=np.int32) // n
+        logits, cache = compiled.fork(logits, cache, rows)
+        reused = [reused[row] for row in rows]
     replies = [Reply(tokenizer, config, row, context) for row in ids]
     seen = np.zeros((len(ids), vocab), bool)
     for row, prompt in enumerate(ids):
@@ -99,7 +120,9 @@ def generate(
 
 
 def _as_batch(prompts: Any) -> Sequence[Prompt]:
+    if isinstance(prompts, Mapping):
+        raise UserError("A chat is a list of messages, each with a role and content. Put this one in a list.")
     if not isinstance(prompts, str) and len(prompts) == 0:
         raise UserError("There is no prompt. Give at least one.")
-    is_one = isinstance(prompts, str) or (not isinstance(prompts[0], str) and np.ndim(prompts[0]) == 0)
-    return [prompts] if is_one else prompts
+    is_one = isinstance(prompts, str) or not isinstance(prompts[0], str | Sequence | np.ndarray | jax.Array)
+    return [prompts] if is_one or getattr(prompts[0], "ndim", 1) == 0 else prompts

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxlm.generate.sampling import Sampler, sample
 from jaxlm.kernels.decoding import decode_forms, only_if
 from jaxlm.model import KVCache, ModelConfig, Params, hidden_states, logits
+from jaxlm.model.layout import lay_out
 
 
 class DecodeState(NamedTuple):
@@ -79,6 +80,7 @@ def decode(
     config: ModelConfig, params: Params, sampler: Sampler, state: DecodeState, steps: int
 ) -> tuple[DecodeState, Sampled]:
     """`decode_step`, `steps` times."""
+    params = lay_out(config, params)
 
     def step(state: DecodeState, _: None) -> tuple[DecodeState, Sampled]:
         feed = functools.partial(decode_step, config, params, sampler)

@@ -2,9 +2,10 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,13 +13,15 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.data import bucket
 from jaxlm.errors import UserError
-from jaxlm.generate.compiled import compiled_for
+from jaxlm.generate.compiled import Runner
 from jaxlm.kernels.decoding import decode_forms
 from jaxlm.model import KVCache, LanguageModel, ModelConfig
+from jaxlm.tokenizers.chat import chat_prompt
 
 SMALLEST_CAPACITY = 128
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+"""Text, token ids, or a chat's messages."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +41,9 @@ class Prefix:
     @classmethod
     def of(cls, model: LanguageModel, cache: KVCache, ids: Sequence[Sequence[int]]) -> "Prefix":
         """The cache may have read past the ids, as after a stop string."""
-        if cache.rewindable:
-            cache = cache.rewind(np.array([len(row) for row in ids], np.int32))
+        if cache.rewindable:  # on the host, since each eager operation would be compiled
+            lengths = np.minimum(jax.device_get(cache.lengths), [len(row) for row in ids], dtype=np.int32)
+            cache = KVCache(cache.layers, jax.device_put(lengths, cache.lengths.sharding))
         return cls(cache, tuple(map(tuple, ids)), model.config, tuple(jax.tree.leaves(model.params)))
 
     def belongs_to(self, model: LanguageModel) -> bool:
@@ -71,12 +75,19 @@ def shared_length(*sequences: Sequence[int]) -> int:
 def remember(model: LanguageModel, prompt: Prompt, prefix: Prefix | None = None) -> Prefix:
     """Prefill a prompt once, for continuations to share."""
     ids = [prompt_ids(model, prompt)]
-    return Prefix.of(model, feed(model, ids, prefix, model.config.context)[1], ids)
+    return Prefix.of(model, feed(Runner.of(model, 1), ids, prefix, model.config.context)[1], ids)
 
 
-def prompt_ids(model: LanguageModel, prompt: Prompt, context: int | None = None) -> list[int]:
-    """Text is framed as the model expects; ids are taken as they are."""
-    ids = model.encode_prompt(prompt) if isinstance(prompt, str) else _as_ids(prompt)
+def is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def prompt_ids(model: LanguageModel, prompt: Any, context: int | None = None) -> list[int]:
+    """Text gets the model's start token, and a chat its template. Ids are taken as they are."""
+    if is_chat(prompt):
+        ids = chat_prompt(model.tokenizer, prompt)
+    else:
+        ids = model.encode_prompt(prompt) if isinstance(prompt, str) else _as_ids(prompt)
     context, vocab = context or model.config.context, model.config.vocab_dim
     if not ids:
         raise UserError("The prompt is empty. Give at least one token.")
@@ -92,16 +103,16 @@ def prompt_ids(model: LanguageModel, prompt: Prompt, context: int | None = None)
 def _as_ids(prompt: Sequence[int]) -> list[int]:
     ids = np.asarray(prompt)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
-        raise UserError("A prompt is neither text nor a list of ids. Give one of these; for turns, use Chat.")
+        raise UserError("A prompt is neither text nor a list of ids or of messages. Give one of these.")
     return ids.tolist()
 
 
 def feed(
-    model: LanguageModel, prompts: Sequence[Sequence[int]], prefix: Prefix | None, context: int
+    runner: Runner, prompts: Sequence[Sequence[int]], prefix: Prefix | None, context: int, room: int = 0
 ) -> tuple[Float[Array, "batch vocab"], KVCache, list[int]]:
-    """The prompts' last logits, a new cache that holds them, and how many tokens of each were reused."""
-    compiled = compiled_for(model, len(prompts))
-    capacity = capacity_for(max(map(len, prompts)), context)
+    """Prefill: the last logits, a new cache with `room` for more, and how many tokens each prompt reused."""
+    model, compiled, params = runner
+    capacity = capacity_for(max(map(len, prompts)) + room, context)
     rows = reused = np.zeros(len(prompts), np.int32)
     if prefix is not None and prefix.belongs_to(model):
         rows, reused = np.array([prefix.longest_match(prompt) for prompt in prompts], np.int32).T
@@ -110,7 +121,7 @@ def feed(
     else:
         cache, reused = compiled.empty(len(prompts), capacity), np.zeros(len(prompts), np.int32)
     for chunk in _chunks([prompt[done:] for prompt, done in zip(prompts, reused.tolist(), strict=True)]):
-        logits, cache = compiled.prefill(model.params, cache, chunk, chunk >= 0)
+        logits, cache = compiled.prefill(params, cache, chunk, chunk >= 0)
     return logits, cache, reused.tolist()
 
 

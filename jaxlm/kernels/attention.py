@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from jaxlm.kernels.arrays import Keys, Queries
 from jaxlm.kernels.fused_attention import FOR_PROMPTS, FOR_STEPS, FUSED, fused_attention, prompt_attention
 from jaxlm.kernels.masks import EVERY, Mask
-from jaxlm.kernels.products import product_per_head
+from jaxlm.kernels.products import FEW_ROWS, product_per_head
 
 Weights = Float[Array, "batch heads time keys"]
 
@@ -17,17 +17,23 @@ QUERIES_AT_ONCE = 512
 """In rows of more than twice this length, so that memory grows with the length and not with its square."""
 STAIRS, SHORTEST_STAIR = 4, 64
 """A shorter row is read in steps, each up to its own last key. Four skip three eighths of the scores."""
+SMALL_CACHE = 1024
+"""Slots in all. An H100 decoded fastest from a cache of 512 with plain attention."""
 
 
 def attend(kernel: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
-    if kernel in FUSED and mask.slots is None and mask.bias is None:
+    if mask.bias is None and mask.slots is None and kernel in FUSED:
         return fused_attention(kernel, queries, keys, values, mask)
-    if kernel in FOR_PROMPTS and mask.slots is not None and mask.bias is None:
-        if 2 * queries.shape[2] >= keys.shape[2]:  # the causal triangle is then no more than these rows
-            return prompt_attention(FOR_PROMPTS[kernel], queries, keys, values, mask)
-        if kernel in FOR_STEPS:
-            return FOR_STEPS[kernel](queries, keys, values, mask)
+    is_large_cache = mask.slots is not None and len(keys) * keys.shape[2] > SMALL_CACHE
+    if mask.bias is None and is_large_cache and kernel in FOR_PROMPTS:
+        return cached_attention(kernel, queries, keys, values, mask)
     return plain_attention(queries, keys, values, mask)
+
+
+def cached_attention(kernel: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
+    if 2 * queries.shape[2] >= keys.shape[2]:  # the causal triangle is then no more than these queries
+        return prompt_attention(FOR_PROMPTS[kernel], queries, keys, values, mask)
+    return FOR_STEPS.get(kernel, plain_attention)(queries, keys, values, mask)
 
 
 def dot_products(queries: Queries, keys: Keys) -> Weights:
@@ -50,6 +56,8 @@ def plain_attention(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Q
     def read(rows: Int[Array, " block"] | slice, end: int | None = None) -> Queries:
         products = dot_products(queries[:, :, rows] * head_size**-0.5, keys[:, :, :end])
         scores = mask.up_to(end).apply(products, rows)
+        if time <= FEW_ROWS and jax.default_backend() != "cpu":  # one launch fewer in a decode step
+            return weighted_values(jax.nn.softmax(scores), values[:, :, :end])
         unnormalised = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
         # Dividing the small result, not the large weights, saves passes over memory both ways.
         mixed = weighted_values(unnormalised, values[:, :, :end]) / unnormalised.sum(axis=-1, keepdims=True)

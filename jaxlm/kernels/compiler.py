@@ -7,14 +7,15 @@ import jax
 
 def compiler_options(
     work: Literal["short", "long", "decoding"] = "short", *, deterministic: bool = False
-) -> dict[str, bool | int]:
+) -> dict[str, bool | int | str]:
     """For `jax.jit(..., compiler_options=...)`, which only an outermost `jit` takes. They act on GPUs alone.
 
     `deterministic` makes a program repeat bit for bit, at some cost in speed.
     """
-    # XLA would join the kernels of products that share an input, and copy them at every step to do so.
-    options: dict[str, bool | int] = {"xla_gpu_dot_merger_threshold_mb": 0}
-    if work != "decoding":  # Triton's products beat cuBLAS's only for a few rows, and are slow to tune
+    options: dict[str, bool | int | str] = {}
+    if work == "decoding":  # the whole loop is then one launch
+        options["xla_gpu_enable_command_buffer"] = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE"
+    else:  # Triton's products beat cuBLAS's only for a few rows, and are slow to tune
         options["xla_gpu_enable_triton_gemm"] = False
     if work == "short" or deterministic:  # autotuning goes by the clock, so its choices vary
         options["xla_gpu_autotune_level"] = 0

@@ -1,14 +1,13 @@
 """cuDNN's flash attention, told about documents in each of the ways that it offers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+from jaxtyping import Array
 
 from jaxlm.kernels.arrays import Keys, Queries
-from jaxlm.kernels.documents import are_contiguous, offsets_and_lengths, opens_document
+from jaxlm.kernels.documents import offsets_and_lengths
 from jaxlm.kernels.masks import Mask
 
 GROUPED_OFFSETS_SINCE = (0, 11, 1)
@@ -21,41 +20,37 @@ def masked(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
 
 
 def causal(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
-    """No matrix, if every row is one document and then padding, which no real token can read."""
+    """No matrix. Each sequence must be one document and then padding, which no real token can read."""
     window = None if mask.window is None else (mask.window - 1, 0)
-    opens_later = (opens_document(mask.segment_ids) & (mask.segment_ids != 0))[:, 1:]
-
-    def run(queries: Queries, keys: Keys, values: Keys) -> Queries:
-        return _causal(queries, keys, values, local_window_size=window)
-
-    return _or_masked(~opens_later.any(), run, queries, keys, values, mask)
+    return _causal(queries, keys, values, local_window_size=window)
 
 
 def packed(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
-    """Each document is a sequence of its own, so no tile between two is computed. Needs Hopper or later."""
-    # cuDNN sets memory aside for every document that a row might hold, so that number must stay small.
-    most = max(8, queries.shape[2] // 128)
-    fits = (opens_document(mask.segment_ids).sum(axis=1) <= most).all() & are_contiguous(mask.segment_ids)
-    offsets, lengths = offsets_and_lengths(mask.segment_ids, most)
+    """Documents go in as offsets, so no tile between two is computed. Needs Hopper or later.
 
-    def run(queries: Queries, keys: Keys, values: Keys) -> Queries:
-        if jax.__version_info__ < GROUPED_OFFSETS_SINCE:
-            keys, values = (each.repeat(queries.shape[1] // each.shape[1], axis=1) for each in (keys, values))
-        mixed = _with_lengths(
-            queries.swapaxes(1, 2),
-            keys.swapaxes(1, 2),
-            values.swapaxes(1, 2),
-            "PADDING_CAUSAL",
-            q_seqlen=lengths,
-            kv_seqlen=lengths,
-            q_offsets=offsets,
-            kv_offsets=offsets,
-            sliding_window_length=mask.window,
-            qkv_layout="BTNH",  # the only one that offsets are scaled for
-        )
-        return mixed.swapaxes(1, 2)
+    A sequence must hold no more than `most_documents`.
+    """
+    offsets, lengths = offsets_and_lengths(mask.segment_ids, most_documents(queries.shape[2]))
+    if jax.__version_info__ < GROUPED_OFFSETS_SINCE:
+        keys, values = (each.repeat(queries.shape[1] // each.shape[1], axis=1) for each in (keys, values))
+    mixed = _with_lengths(
+        queries.swapaxes(1, 2),
+        keys.swapaxes(1, 2),
+        values.swapaxes(1, 2),
+        "PADDING_CAUSAL",
+        q_seqlen=lengths,
+        kv_seqlen=lengths,
+        q_offsets=offsets,
+        kv_offsets=offsets,
+        sliding_window_length=mask.window,
+        qkv_layout="BTNH",  # the only one that offsets are scaled for
+    )
+    return mixed.swapaxes(1, 2)
 
-    return _or_masked(fits, run, queries, keys, values, mask)
+
+def most_documents(length: int) -> int:
+    """cuDNN reserves memory for every document that a sequence might hold, so their number stays small."""
+    return max(8, length // 128)
 
 
 def cached(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
@@ -73,14 +68,6 @@ def cached(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
         kv_seqlen=jnp.where(mask.slots < capacity, mask.slots + 1, 1).max(axis=1).astype(jnp.int32),
         qkv_layout="BNTH",
     )
-
-
-def _or_masked(
-    fits: Bool[Array, ""], run: Callable[..., Queries], queries: Queries, keys: Keys, values: Keys, mask: Mask
-) -> Queries:
-    # Both branches' residuals are kept, whichever runs. The checkpoint keeps the matrix out of them.
-    otherwise = jax.checkpoint(lambda queries, keys, values: masked(queries, keys, values, mask))
-    return jax.lax.cond(fits, run, otherwise, queries, keys, values)
 
 
 def _causal(queries: Queries, keys: Keys, values: Keys, **options: Any) -> Queries:

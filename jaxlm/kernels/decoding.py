@@ -16,10 +16,14 @@ PROBABILITY_BITS = 30
 class DecodeForms(NamedTuple):
     branches: bool
     """Whether a step may skip work. On a GPU the host would wait for the predicate."""
+    lays_out_weights: bool
+    """Whether the layers' kernels are copied, joined and transposed."""
     steps_at_once: int
     """Between two visits to the host."""
     prefill_chunks: tuple[int, ...]
     """Few sizes, since each is compiled once for every capacity."""
+    reserved_slots: int
+    """The most that a new cache sets aside for the reply. It doubles when they run out."""
     bits_at_once: int
     """Of the cut-off of top-k and top-p, in one pass over the vocabulary."""
     ngram_drafts: int
@@ -28,8 +32,26 @@ class DecodeForms(NamedTuple):
 
 
 # A CPU pays for arithmetic. An accelerator pays for reading the weights, for each launch and for the host.
-CPU = DecodeForms(True, 8, (16, 64, 256), bits_at_once=1, ngram_drafts=7, shortest_match=3)
-ACCELERATOR = DecodeForms(False, 32, (64, 512, 2048), bits_at_once=6, ngram_drafts=7, shortest_match=1)
+CPU = DecodeForms(
+    branches=True,
+    lays_out_weights=False,
+    steps_at_once=8,
+    prefill_chunks=(16, 64, 256),
+    reserved_slots=128,
+    bits_at_once=1,
+    ngram_drafts=7,
+    shortest_match=3,
+)
+ACCELERATOR = DecodeForms(
+    branches=False,
+    lays_out_weights=True,
+    steps_at_once=32,
+    prefill_chunks=(64, 512, 2048),
+    reserved_slots=1024,
+    bits_at_once=6,
+    ngram_drafts=7,
+    shortest_match=1,
+)
 
 
 def decode_forms() -> DecodeForms:

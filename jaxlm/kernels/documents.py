@@ -8,13 +8,15 @@ SegmentIds = Int[Array, "batch time"]
 
 
 def opens_document(segment_ids: SegmentIds) -> Bool[Array, "batch time"]:
-    return jnp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1] - 1) != 0
+    xp = segment_ids.__array_namespace__()
+    return xp.diff(segment_ids, axis=1, prepend=segment_ids[:, :1] - 1) != 0
 
 
-def are_contiguous(segment_ids: SegmentIds) -> Bool[Array, ""]:
-    """Whether no document goes on after another, or after padding. In a `Batch` none does."""
-    first = jnp.sort(jnp.where(opens_document(segment_ids), segment_ids, 0), axis=1)
-    return ~((first[:, 1:] == first[:, :-1]) & (first[:, 1:] != 0)).any()
+def are_contiguous(segment_ids: SegmentIds) -> Bool[Array, " batch"]:
+    """Whether no document of a sequence resumes after another, or after padding. In a `Batch` none does."""
+    xp = segment_ids.__array_namespace__()
+    first = xp.sort(xp.where(opens_document(segment_ids), segment_ids, 0), axis=1)
+    return ~((first[:, 1:] == first[:, :-1]) & (first[:, 1:] != 0)).any(axis=1)
 
 
 def document_starts(segment_ids: SegmentIds) -> Int[Array, "batch time"]:

@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jaxtyping import Array
 
 from jaxlm.errors import UserError
 from jaxlm.kernels import cudnn, tokamax
 from jaxlm.kernels.arrays import Kernel, Keys, Queries
+from jaxlm.kernels.documents import are_contiguous, opens_document
 from jaxlm.kernels.masks import Mask
 from jaxlm.kernels.mesh import split
 from jaxlm.kernels.slots import write_slots
@@ -54,6 +57,28 @@ FOR_PROMPTS = {"cudnn_cached": "cudnn_causal", "splash_cached": "splash"}
 """The kernels for a cache, each with the one that reads its prompts. The engine chooses, and no config."""
 FOR_STEPS: dict[str, Kernel] = {"cudnn_cached": cudnn.cached}
 CAN_SOFT_CAP = {"splash", "splash_cached", "tokamax"}
+FALLBACKS = {"cudnn_packed": "cudnn", "cudnn_causal": "cudnn"}
+"""The kernels that take only some batches, each with one that takes all. The host chooses, since a
+branch on the device made an H100's attention 1.7 to 7 times slower."""
+
+
+def rows_that_fit(name: str, segment_ids: Any) -> Any:
+    """For each sequence, whether the kernel can read it. Takes NumPy or JAX arrays."""
+    xp = segment_ids.__array_namespace__()
+    padded = xp.pad(segment_ids, ((0, 0), (0, -segment_ids.shape[1] % TILE)))
+    opens = opens_document(padded)
+    if name == "cudnn_causal":
+        return ~(opens & (padded != 0))[:, 1:].any(axis=1)
+    if name == "cudnn_packed":
+        return (opens.sum(axis=1) <= cudnn.most_documents(padded.shape[1])) & are_contiguous(padded)
+    return xp.ones(len(padded), bool)
+
+
+def unless_misread(name: str, hidden: Array, segment_ids: Array) -> Array:
+    """The hidden states, with NaN for each sequence that the kernel could not read."""
+    if name not in FALLBACKS:
+        return hidden
+    return jnp.where(rows_that_fit(name, segment_ids)[:, None, None], hidden, jnp.nan)
 
 
 def fused_attention(name: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:

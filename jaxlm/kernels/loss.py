@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Int
 
+from jaxlm.kernels.memory import device_bytes
 from jaxlm.kernels.pointwise import soft_cap
-from jaxlm.kernels.products import full_precision, project, project_to_vocabulary, sum_over_rows
+from jaxlm.kernels.products import full_precision, project_to_vocabulary, sum_over_rows
 
 Scalar = Float[Array, ""]
 Hidden = Float[Array, "batch time width"]
@@ -20,6 +21,13 @@ PerToken = Float[Array, "batch time"]
 
 LOGITS_AT_ONCE = 2**27
 """On each device: half a gibibyte."""
+
+
+def logits_that_fit() -> int:
+    """Each chunk passes over the head's whole gradient, so a large accelerator takes larger ones."""
+    if jax.default_backend() == "cpu":
+        return LOGITS_AT_ONCE
+    return max(LOGITS_AT_ONCE, 1 << (device_bytes() // 96).bit_length())
 
 
 def plain_losses(cap: float | None, head: Head, hidden: Hidden, labels: Labels) -> PerToken:
@@ -51,18 +59,8 @@ def _summed_loss_jvp(
     cast_head, head_is_frozen = head.astype(hidden.dtype), isinstance(head_tangent, SymbolicZero)
 
     def add(head_grad: Head | None, chunk: tuple[Array, ...]) -> tuple[Head | None, tuple[Array, Array]]:
-        hidden, labels, weights = chunk
-        # The logits go to memory in the hidden states' dtype. All that is computed from them is float32.
-        logits = soft_cap(project_to_vocabulary(hidden, cast_head, hidden.dtype).astype(jnp.float32), cap)
-        log_sum = jax.nn.logsumexp(logits, axis=1, keepdims=True)
-        losses = log_sum[:, 0] - _label_logits(logits, labels)
-        residuals = _less_labels(jnp.exp(logits - log_sum), labels)
-        if cap is not None:
-            residuals *= 1 - (logits / cap) ** 2
-        logits_grad = (weights[:, None] * residuals).astype(hidden.dtype)
-        if head_grad is not None:
-            head_grad += sum_over_rows(logits_grad, hidden)
-        return head_grad, (losses, project(logits_grad, cast_head))
+        losses, hidden_grad, head_grad = _losses_and_gradients(cap, cast_head, head_grad, *chunk)
+        return head_grad, (losses, hidden_grad)
 
     chunks = _chunks(logits_at_once, head, hidden, labels, weights)
     with full_precision(hidden.dtype):
@@ -76,14 +74,55 @@ def _summed_loss_jvp(
     return jnp.sum(weights * losses), sum(terms, jnp.zeros((), jnp.float32))
 
 
+def _losses_and_gradients(
+    cap: float | None,
+    head: Head,
+    head_grad: Head | None,
+    hidden: Float[Array, "tokens width"],
+    labels: Int[Array, "tokens *draws"],
+    weights: Float[Array, " tokens"],
+) -> tuple[Float[Array, " tokens"], Float[Array, "tokens width"], Head | None]:
+    """One pass exponentiates and sums the logits. The softmax is never formed: small factors are scaled.
+
+    A token's first label is kept apart from its rivals, in float32, so that 1 − p is exact for a very sure
+    token. The shift is the largest logit, which takes a read: with the label's own as the shift, a very
+    wrong token would overflow.
+    """
+    labels, narrow, wide = labels.reshape(len(labels), -1), hidden.dtype, hidden.astype(jnp.float32)
+    is_first = labels == labels[:, :1]
+
+    # The logits go to memory in the hidden states' dtype. All that is computed from them is float32.
+    stored = jax.lax.optimization_barrier(project_to_vocabulary(hidden, head, narrow))
+    first = (head.at[labels[:, 0]].get(mode="fill", wrap_negative_indices=False) * wide).sum(1, keepdims=True)
+    label_logits = soft_cap(jnp.where(is_first, first, jnp.take_along_axis(stored, labels, axis=1)), cap)
+    logits = soft_cap(stored.astype(jnp.float32), cap)
+    rivals = jnp.where(jnp.arange(len(head)) == labels[:, :1], -jnp.inf, logits)
+    shift = jnp.maximum(rivals.max(axis=1, keepdims=True), label_logits[:, :1])
+    odds, label_odds = jnp.exp(rivals - shift), jnp.exp(label_logits - shift)
+    odds, rest = jax.lax.optimization_barrier(
+        ((odds * _cap_slope(logits, cap)).astype(narrow), odds.sum(axis=1, keepdims=True))
+    )
+    total = rest + label_odds[:, :1]
+    losses = (jnp.log(total) + (shift - label_logits)).mean(axis=1)
+
+    # With the labels' entries written in, odds ÷ total is the gradient of the logits.
+    shares = (labels[:, :, None] == labels[:, None]).mean(axis=2)
+    entries = jnp.where(is_first, (1 - shares) * total - rest, label_odds - shares * total)
+    entries = (entries * _cap_slope(label_logits, cap)).astype(narrow)
+    odds = jax.vmap(lambda row, places, values: row.at[places].set(values))(odds, labels, entries)
+    scale = weights[:, None] / total
+    hidden_grad = scale * jnp.matmul(odds, head, preferred_element_type=jnp.float32)
+    if head_grad is not None:
+        head_grad += sum_over_rows(odds, (scale * wide).astype(narrow))
+    return losses, hidden_grad.astype(narrow), head_grad
+
+
+def _cap_slope(capped: Array, cap: float | None) -> Array | float:
+    return 1.0 if cap is None else 1 - (capped / cap) ** 2
+
+
 def _label_logits(logits: Float[Array, "*tokens vocab"], labels: Array) -> Float[Array, " *tokens"]:
     return jnp.take_along_axis(logits, labels.reshape(*logits.shape[:-1], -1), axis=-1).mean(axis=-1)
-
-
-def _less_labels(probabilities: Float[Array, "tokens vocab"], labels: Array) -> Float[Array, "tokens vocab"]:
-    if labels.ndim == 1:  # this fuses with the softmax, and a scatter does not
-        return probabilities - jax.nn.one_hot(labels, probabilities.shape[1])
-    return jax.vmap(lambda row, drawn: row.at[drawn].add(-1 / len(drawn)))(probabilities, labels)
 
 
 def _chunks(logits_at_once: int, head: Head, *arrays: Array) -> tuple[Array, ...]:

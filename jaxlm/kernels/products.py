@@ -7,7 +7,6 @@ a CPU's bfloat16 instructions only for a float32 result, and a left factor that 
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -63,14 +62,30 @@ def project(
     return _project_rows(as_matrix(x), kernel).reshape(*x.shape[:-1], kernel.shape[1])
 
 
-def project_each(
-    x: Float[Array, "... width"], kernels: Sequence[Float[Array, "width _"]], fused: bool = False
-) -> list[Float[Array, "... _"]]:
-    """`x @ kernel` for each kernel. If `fused`, as one product with the kernels side by side."""
-    if not fused:
-        return [project(x, kernel) for kernel in kernels]
-    ends = list(itertools.accumulate(kernel.shape[1] for kernel in kernels))
-    return jnp.split(project(x, jnp.concatenate(kernels, axis=1)), ends[:-1], axis=-1)
+def project_transposed(
+    x: Float[Array, "... width"], kernel: Float[Array, "features width"]
+) -> Float[Array, "... features"]:
+    """`x @ kernel.T`. For a few tokens a GPU is faster so, since each sum runs along memory."""
+    return jnp.einsum("tw,fw->tf", as_matrix(x), kernel).reshape(*x.shape[:-1], len(kernel))
+
+
+def apart(x: Array, count: int) -> Sequence[Array]:
+    """The input of several products. Given one array, XLA on a GPU would join their kernels at every step."""
+    return (x,) * count if jax.default_backend() == "cpu" else _apart(x, count)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _apart(x: Array, count: int) -> Sequence[Array]:
+    return jax.lax.optimization_barrier((x,) * count)
+
+
+_apart.defjvp(lambda count, primals, tangents: (_apart(primals[0], count), tuple(tangents) * count))
+
+
+def finished(product: Float[Array, "batch time features"]) -> Float[Array, "batch time features"]:
+    """A decode step's product, written to memory. A GPU would slowly redo its sum in the cache's write."""
+    is_step = product.ndim == 3 and product.shape[1] <= FEW_ROWS and jax.default_backend() != "cpu"
+    return jax.lax.optimization_barrier(product) if is_step else product
 
 
 def _project_rows(

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 PROJECTION = "projection"
 """The `checkpoint_name` of a linear layer's results."""
@@ -16,6 +17,16 @@ def keep_products(primitive: Any, *inputs: Any, **options: Any) -> bool:
     """A policy that repeats only norms, activations and softmax, which take much memory and little time."""
     is_per_head = primitive is jax.lax.dot_general_p and any(options["dimension_numbers"][1])
     return is_per_head or _is_projection(primitive, *inputs, **options)
+
+
+def lean(function: Callable[..., Array], x: Array, *others: Array | None) -> Array:
+    """`function(x, *others)`, which on an accelerator keeps only its inputs for the backward pass.
+
+    Autodiff would keep a norm's or an activation's float32 intermediates, which are cheaper to redo.
+    """
+    if jax.default_backend() == "cpu":
+        return function(x, *others)
+    return jax.checkpoint(function)(x, *others)
 
 
 def rematerialised(

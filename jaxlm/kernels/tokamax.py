@@ -27,5 +27,5 @@ def ranged(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
     for name in ("mosaic_gpu", "triton") if jax.default_backend() == "gpu" else ("xla",):
         with suppress(KeyError, NotImplementedError):
             mixed = api.IMPLEMENTATIONS[name](*arrays, mask=ranges, logits_soft_cap=mask.soft_cap)
-            return jnp.where(are_contiguous(mask.segment_ids), mixed.swapaxes(1, 2), jnp.nan)
+            return jnp.where(are_contiguous(mask.segment_ids).all(), mixed.swapaxes(1, 2), jnp.nan)
     raise NotImplementedError("tokamax has no kernel for this GPU and shape")

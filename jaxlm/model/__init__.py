@@ -10,7 +10,7 @@ from jaxlm.model.config import ModelConfig, RopeScaling
 from jaxlm.model.decoder import Decoder, Params, forward, hidden_states, init_params, logits
 from jaxlm.model.experts import Experts, balancing_loss
 from jaxlm.model.flops import flops_per_token
-from jaxlm.model.kernel_choice import choose_kernel
+from jaxlm.model.kernel_choice import choose_kernel, for_batch
 from jaxlm.model.language_model import LanguageModel
 from jaxlm.model.layers import MLP, Norm, Positions, Rotary, apply_rope
 from jaxlm.model.linear import dense
@@ -49,6 +49,7 @@ __all__ = [
     "dense",
     "document_mask",
     "flops_per_token",
+    "for_batch",
     "for_work",
     "forward",
     "hidden_states",

@@ -171,9 +171,9 @@ class ModelConfig(Config):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the computation: `auto` is float32 on CPU, bfloat16 elsewhere. Training keeps float32 weights."""
     kernel: Literal["auto", "plain", "cudnn", "cudnn_packed", "cudnn_causal", "tokamax", "splash"] = "auto"
-    """For attention. `auto` takes the fastest that matches `plain`. Only `plain` holds after training."""
+    """For attention. `auto` takes one by rule, if it matches `plain`. Only `plain` holds after training."""
     products: Literal["auto", "separate", "fused"] = "auto"
-    """`fused` makes one product of Q, K and V, and one of the MLP's gate and up."""
+    """`fused` decodes from a copy of the weights with Q, K and V joined. `auto` does on an accelerator."""
     layer_loop: Literal["auto", "scan", "unrolled"] = "auto"
     """`scan` compiles one layer for all, and `unrolled` runs faster. `auto` goes by the amount of work."""
     remat: bool = False

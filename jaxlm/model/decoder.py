@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxlm.data import positions_in_document
 from jaxlm.errors import UserError
+from jaxlm.kernels.fused_attention import unless_misread
 from jaxlm.kernels.masks import Mask
 from jaxlm.kernels.pointwise import soft_cap
 from jaxlm.kernels.products import full_precision, project_to_vocabulary
@@ -47,7 +48,7 @@ class Decoder(nn.Module):
                 self.sow("intermediates", "hidden", x)
 
         if cache is None:
-            return x, None
+            return unless_misread(config.kernel, x, segment_ids), None
         cache = KVCache(layer_caches, cache.lengths + real.sum(axis=1))
         invalid_rows = cache.overflowed(config.context) | cache.refuse_packed(segment_ids)
         return jnp.where(invalid_rows[:, None, None], jnp.nan, x), cache

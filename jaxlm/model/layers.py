@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.kernels.pointwise import gelu, standardise
 from jaxlm.kernels.products import as_matrix as as_matrix
+from jaxlm.kernels.remat import lean
 from jaxlm.model.config import ModelConfig
 from jaxlm.model.linear import dense, dense_group
 from jaxlm.model.parts import Part, make_part
@@ -37,19 +38,27 @@ class Norm(Part):
 
 
 def rms_norm(part: Part, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-    config, x = part.config, x.astype(jnp.float32)
+    config = part.config
     offset = 1 if config.norm == "offset_rms" else 0
-    scale = offset + part.param("scale", nn.initializers.constant(1 - offset), x.shape[-1:]).astype(x.dtype)
-    inverse_rms = jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + config.norm_epsilon)
-    return (x * (inverse_rms * scale)).astype(config.compute_dtype)
+
+    def normalise(x: Array, scale: Array) -> Array:
+        x, scale = x.astype(jnp.float32), offset + scale.astype(jnp.float32)
+        inverse_rms = jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + config.norm_epsilon)
+        return (x * inverse_rms * scale).astype(config.compute_dtype)
+
+    return lean(normalise, x, part.param("scale", nn.initializers.constant(1 - offset), x.shape[-1:]))
 
 
 def layer_norm(part: Part, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
-    config, rows = part.config, as_matrix(x).astype(jnp.float32)
-    y = standardise(rows, config.norm_epsilon) * part.param("scale", nn.initializers.ones, x.shape[-1:])
-    if config.bias == "all":
-        y += part.param("bias", nn.initializers.zeros, x.shape[-1:])
-    return y.astype(config.compute_dtype).reshape(x.shape)
+    config = part.config
+
+    def normalise(x: Array, scale: Array, bias: Array | None) -> Array:
+        y = standardise(x.astype(jnp.float32), config.norm_epsilon) * scale
+        return (y if bias is None else y + bias).astype(config.compute_dtype)
+
+    scale = part.param("scale", nn.initializers.ones, x.shape[-1:])
+    bias = part.param("bias", nn.initializers.zeros, x.shape[-1:]) if config.bias == "all" else None
+    return lean(normalise, as_matrix(x), scale, bias).reshape(x.shape)
 
 
 def norm(config: ModelConfig, name: str) -> Norm:
@@ -63,9 +72,9 @@ class MLP(Part):
         config, activation = self.config, ACTIVATIONS[self.config.mlp]
         if config.is_gated:
             up, gate = dense_group(config, x, {"up": config.mlp_dim, "gate": config.mlp_dim})
-            hidden = activation(gate) * up
+            hidden = lean(lambda gate, up: activation(gate) * up, gate, up)
         else:
-            hidden = activation(dense(config, config.mlp_dim, "up")(x))
+            hidden = lean(activation, dense(config, config.mlp_dim, "up")(x))
         return dense(config, config.width, "down", residual=True)(hidden)
 
 

@@ -1,22 +1,27 @@
 """The linear layer."""
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 from flax import linen as nn
 from flax.traverse_util import flatten_dict
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxlm.kernels.products import as_matrix, project, project_each
+from jaxlm.kernels.products import apart, as_matrix, finished, project, project_transposed
 from jaxlm.kernels.remat import PROJECTION
 from jaxlm.model.config import ModelConfig
 from jaxlm.model.randomness import normal_param
 
 Inputs = Float[Array, "... inputs"]
 Outputs = Float[Array, "... features"]
+
+LAID_OUT = "laid_out"
+"""Stands for `kernel` in the weights that `layout.lay_out` gives."""
 
 
 class Linear(nn.Module):
@@ -29,11 +34,9 @@ class Linear(nn.Module):
 
     def __call__(self, x: Inputs) -> Outputs:
         x = x.astype(self.dtype)
+        if self.has_variable("params", LAID_OUT):
+            return self.add_rest(x, project_transposed(x, self.get_variable("params", LAID_OUT)))
         return self.add_rest(x, project(x, self.kernel(x.shape[-1])))
-
-    @property
-    def has_adapter(self) -> bool:
-        return self.has_variable("params", "lora_a")
 
     @nn.compact
     def kernel(self, inputs: int) -> Float[Array, "inputs features"]:
@@ -41,7 +44,7 @@ class Linear(nn.Module):
 
     @nn.compact
     def add_rest(self, x: Inputs, y: Outputs) -> Outputs:
-        if self.has_adapter:
+        if self.has_variable("params", "lora_a"):
             a: Array = self.get_variable("params", "lora_a")
             b: Array = self.get_variable("params", "lora_b")
             b = b * self.get_variable("params", "lora_scale", 1)
@@ -71,9 +74,10 @@ def dense_group(
     """The outputs of several linear layers, by name and size, that read the same input."""
     x = x.astype(config.compute_dtype)
     layers = [dense(config, size, name, bias=bias) for name, size in features.items()]
-    # Joined kernels are a copy that the backward pass keeps, which would undo much of what LoRA saves.
-    fused = config.products == "fused" and not any(layer.has_adapter for layer in layers)
-    products = project_each(x, [layer.kernel(x.shape[-1]) for layer in layers], fused)
+    if not layers[0].has_variable("params", LAID_OUT):
+        return [finished(layer(each)) for layer, each in zip(layers, apart(x, len(layers)), strict=True)]
+    joined = finished(project_transposed(x, layers[0].get_variable("params", LAID_OUT)))
+    products = jnp.split(joined, list(itertools.accumulate(features.values()))[:-1], axis=-1)
     return [layer.add_rest(x, y) for layer, y in zip(layers, products, strict=True)]
 
 

@@ -9,7 +9,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxlm.data import Batch
 from jaxlm.errors import UserError
-from jaxlm.kernels.loss import LOGITS_AT_ONCE, PerToken, Scalar, chunked_losses, summed_loss
+from jaxlm.kernels.loss import LOGITS_AT_ONCE as LOGITS_AT_ONCE
+from jaxlm.kernels.loss import PerToken, Scalar, chunked_losses, logits_that_fit, summed_loss
 from jaxlm.model.config import ModelConfig
 from jaxlm.model.decoder import Decoder, Params, head_matrix
 from jaxlm.model.layers import Hidden, Ids
@@ -26,11 +27,11 @@ def loss_and_metrics(
     params: Params,
     batch: Batch,
     dropout_key: PRNGKeyArray | None = None,
-    logits_at_once: int = LOGITS_AT_ONCE,
+    logits_at_once: int | None = None,
 ) -> tuple[Scalar, Scalar, Metrics]:
     """`cross_entropy`, and what the model's parts log. A loss of your own takes the first four arguments."""
     arguments, weights, recorded = _read(config, params, batch, dropout_key)
-    total = summed_loss(logits_at_once, *arguments, weights)
+    total = summed_loss(logits_at_once or logits_that_fit(), *arguments, weights)
     terms = loss_terms(recorded, weights)
     metrics: dict[str, Any] = {
         name: sum(sums) / len(sums) for name, sums in _weighted(recorded.get(METRICS, {}), weights).items()
@@ -47,7 +48,7 @@ def cross_entropy(
     params: Params,
     batch: Batch,
     dropout_key: PRNGKeyArray | None = None,
-    logits_at_once: int = LOGITS_AT_ONCE,
+    logits_at_once: int | None = None,
 ) -> tuple[Scalar, Scalar]:
     """The summed loss and the number of scored labels. With a key, as in training, parts' terms count too."""
     return loss_and_metrics(config, params, batch, dropout_key, logits_at_once)[:2]
@@ -58,7 +59,7 @@ def token_losses(
     params: Params,
     batch: Batch,
     dropout_key: PRNGKeyArray | None = None,
-    logits_at_once: int = LOGITS_AT_ONCE,
+    logits_at_once: int | None = None,
 ) -> PerToken:
     """Each label's negative log-probability in nats, times its weight."""
     return token_losses_and_records(config, params, batch, dropout_key, logits_at_once)[0]
@@ -69,10 +70,10 @@ def token_losses_and_records(
     params: Params,
     batch: Batch,
     dropout_key: PRNGKeyArray | None = None,
-    logits_at_once: int = LOGITS_AT_ONCE,
+    logits_at_once: int | None = None,
 ) -> tuple[PerToken, Records]:
     arguments, weights, recorded = _read(config, params, batch, dropout_key)
-    return weights * chunked_losses(logits_at_once, *arguments), recorded
+    return weights * chunked_losses(logits_at_once or logits_that_fit(), *arguments), recorded
 
 
 def hidden_and_records(

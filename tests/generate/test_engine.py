@@ -7,6 +7,8 @@ import pytest
 from jaxlm.errors import UserError
 from jaxlm.generate import generate, remember
 from jaxlm.generate.compiled import compiled_for
+from jaxlm.kernels import decoding
+from jaxlm.tokenizers.chat import chat_prompt, terminator_ids
 
 PROMPTS = [[7], [1, 2, 3, 4], [9, 8, 7, 6, 5, 4, 3, 2, 1]]
 
@@ -22,7 +24,8 @@ def assert_same(first, second):
 
 
 @pytest.mark.parametrize("length", [1, 17, 120], ids=["one token", "two chunks", "the cache grows"])
-def test_tokens_and_log_probabilities_equal_a_pass_without_the_cache(model, recomputed, length):
+def test_tokens_and_log_probabilities_equal_a_pass_without_the_cache(model, recomputed, length, monkeypatch):
+    monkeypatch.setattr(decoding, "CPU", decoding.CPU._replace(reserved_slots=0))
     prompt = np.random.default_rng(length).integers(256, size=length)
     completion = reply(model, prompt, max_new_tokens=20)
     expected = recomputed(prompt, completion.ids)[:, : model.tokenizer.vocab_size]
@@ -37,6 +40,32 @@ def test_unequal_prompts_in_a_batch_equal_their_solo_runs_though_one_ends_early(
     assert {completion.finish_reason for completion in together} == {"end", "length"}
     for prompt, completion in zip(PROMPTS, together, strict=True):
         assert_same(completion, reply(model, prompt, end_ids=end_ids))
+
+
+def test_n_samples_equal_the_prompt_given_n_times(model):
+    settings = {"temperature": 1.5, "max_new_tokens": 12}
+    shared = generate(model, [PROMPTS[2]], n=3, **settings).completions
+    for first, second in zip(shared, generate(model, [PROMPTS[2]] * 3, **settings).completions, strict=True):
+        assert_same(first, second)
+    assert len({each.ids for each in shared}) == 3
+
+
+def test_samples_stand_in_the_order_of_their_prompts(scripted):
+    completions = generate(scripted([]), [[1], [1, 2]], n=2, max_new_tokens=1).completions
+    assert [each.prompt_tokens for each in completions] == [1, 1, 2, 2]
+
+
+def test_a_chat_is_laid_out_by_the_template_and_ends_with_its_turn(scripted, tokenizer):
+    chat = [{"role": "user", "content": "Hi"}]
+    ids, said = chat_prompt(tokenizer, chat), [*tokenizer.encode("ok"), *terminator_ids(tokenizer)]
+    model = replace(scripted(said, after=len(ids)), end_ids=())
+    for prompts in chat, [chat]:
+        completion = reply(model, prompts)
+        assert (completion.text, completion.finish_reason, completion.prompt_tokens) == (
+            "ok",
+            "end",
+            len(ids),
+        )
 
 
 def test_a_prompt_may_be_a_jax_array(model):
@@ -133,7 +162,8 @@ def test_a_full_context_ends_the_reply_and_says_so(scripted, prompt, new):
         ([[1], []], {}, "The prompt is empty"),
         ([], {}, "There is no prompt"),
         ([1.5], {}, "neither text nor a list of ids"),
-        ([{"role": "user", "content": "Hi"}], {}, "use Chat"),
+        ({"role": "user", "content": "Hi"}, {}, "list of messages"),
+        ([1], {"n": 0}, "Make it 1 or more"),
         ([1], {"stop": ""}, "Bad stop"),
         ([1], {"temperature": float("nan")}, "Bad temperature"),
         ([1], {"temprature": 1}, "Did you mean temperature"),

@@ -10,10 +10,9 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as private
 
 from jaxlm.generate import compiled, generate
-from jaxlm.kernels import check, cudnn, documents, fused_attention
+from jaxlm.kernels import attention, documents, fused_attention, rules
 from jaxlm.kernels.check import AttentionShape, kernel_error
-from jaxlm.kernels.masks import Mask
-from jaxlm.model import LanguageModel, ModelConfig, init_params
+from jaxlm.model import LanguageModel, ModelConfig, for_batch, hidden_states, init_params, parameter_shapes
 from jaxlm.tokenizers import load_tokenizer
 
 SHAPE = AttentionShape(4, 2, 8, jnp.dtype("float32"))
@@ -71,7 +70,7 @@ def test_offsets_lengths_and_starts_equal_a_plain_loop():
         assert starts[index].tolist() == np.repeat(begins, sizes).tolist()
     contiguous = jax.jit(documents.are_contiguous)
     cases = [1, 1, 2, 0], [0, 2, 0, 1], [1, 2, 1, 1], [1, 0, 1, 0]
-    assert [bool(contiguous(np.array([row]))) for row in cases] == [True, True, False, False]
+    assert contiguous(np.array(cases)).tolist() == [True, True, False, False]
 
 
 @pytest.mark.slow
@@ -92,21 +91,28 @@ def test_splash_reads_a_prompt_from_the_cache_as_plain_attention_does(monkeypatc
 @pytest.mark.parametrize(
     ("kernel", "row", "needs_matrix"),
     [
-        (cudnn.causal, [1] * 9 + [0] * 3, False),
-        (cudnn.causal, [1] * 9 + [2] * 3, True),
-        (cudnn.causal, [0] * 9 + [1] * 3, True),
-        (cudnn.packed, [1, 2, 3, 4, 5, 6, 7, 7, 7, 0, 0, 0], False),
-        (cudnn.packed, [1, 2, 3, 4, 5, 6, 7, 8, 8, 0, 0, 0], True),
-        (cudnn.packed, [1] * 4 + [2] * 4 + [1] * 4, True),
+        ("cudnn_causal", [1] * 9 + [0] * 3, False),
+        ("cudnn_causal", [1] * 9 + [2] * 3, True),
+        ("cudnn_causal", [0] * 9 + [1] * 3, True),
+        ("cudnn_packed", [1, 2, 3, 4, 5, 6, 7, 7, 7, 0, 0, 0], False),
+        ("cudnn_packed", [1, 2, 3, 4, 5, 6, 7, 8, 8, 0, 0, 0], True),
+        ("cudnn_packed", [1, 2, 3, 4, 5, 6, 7, 8, 8, 8, 8, 8], True),  # padding to a tile is a ninth
+        ("cudnn_packed", [1] * 4 + [2] * 4 + [1] * 4, True),
     ],
 )
-def test_the_matrix_is_used_only_where_nothing_else_can_say_the_same(monkeypatch, kernel, row, needs_matrix):
-    monkeypatch.setattr(cudnn, "masked", lambda queries, *_: queries * 0)
-    monkeypatch.setattr(cudnn, "_causal", lambda queries, *_, **__: queries)
-    monkeypatch.setattr(cudnn, "_with_lengths", lambda queries, *_, **__: queries)
-    ones = np.ones((1, 1, 12, 1), np.float32)
-    found = jax.jit(lambda ids: kernel(ones, ones, ones, Mask(ids)))(np.array([row]))
-    assert found.any() != needs_matrix
+def test_the_host_takes_the_matrix_only_where_nothing_else_can_say_the_same(kernel, row, needs_matrix):
+    config = ModelConfig(kernel=kernel)
+    assert for_batch(config, np.array([[1] * 12, row])).kernel == ("cudnn" if needs_matrix else kernel)
+    assert for_batch(config, None).kernel == "cudnn"
+
+
+def test_a_sequence_that_the_kernel_cannot_read_gives_nan_with_no_branch(without_a_gpu):
+    config = ModelConfig(vocab_size=16, layers=1, width=8, heads=1, kernel="cudnn_packed")
+    params = jax.tree.map(lambda leaf: jnp.ones(leaf.shape), parameter_shapes(config))
+    rows = np.array([[1] * 12, range(1, 13)])
+    run = jax.jit(lambda rows: hidden_states(config, params, rows, segment_ids=rows)[0])
+    assert np.isfinite(run(rows)).all(axis=(1, 2)).tolist() == [True, False]
+    assert "stablehlo.case" not in run.lower(rows).as_text()
 
 
 @pytest.mark.slow
@@ -116,17 +122,15 @@ def test_tokamax_is_handed_ranges_that_mean_the_plain_result():
 
 
 @pytest.mark.slow
-def test_the_engine_decodes_with_the_cache_kernel_once_it_has_passed(without_a_gpu, monkeypatch):
+def test_the_engine_decodes_with_the_cache_kernel_once_it_has_passed(without_a_gpu, monkeypatch, tmp_path):
     config = ModelConfig(vocab_size=272, layers=1, width=32, heads=4, kv_heads=2, init_std=0.3)
     model = LanguageModel(config, init_params(config, jax.random.key(0)), load_tokenizer("bytes"))
     (expected,) = generate(model, [1, 2, 3], max_new_tokens=9).completions
-    monkeypatch.setitem(check.FOR_CACHE, "cpu", "cudnn_cached")
+    monkeypatch.setitem(rules.FOR_CACHE, "cpu", "cudnn_cached")
+    monkeypatch.setattr(attention, "SMALL_CACHE", 0)
     monkeypatch.setattr(compiled, "_compiled", compiled._compile)
-    check.choose_for_cache.cache_clear()
-    try:
-        assert compiled.compiled_for(model, 1).config.kernel == "cudnn_cached"
-        (found,) = generate(model, [1, 2, 3], max_new_tokens=9).completions
-    finally:
-        check.choose_for_cache.cache_clear()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert compiled.compiled_for(model, 1).config.kernel == "cudnn_cached"
+    (found,) = generate(model, [1, 2, 3], max_new_tokens=9).completions
     assert found.ids == expected.ids
     np.testing.assert_allclose(found.log_probs, expected.log_probs, atol=1e-5)

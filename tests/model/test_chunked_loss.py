@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxlm.data import shift
+from jaxlm.kernels.check import difference
 from jaxlm.kernels.loss import summed_loss
 from jaxlm.model import ModelConfig, cross_entropy, init_params, token_losses
 from scripts.benchmark_loss_memory import plain_cross_entropy, temporary_bytes
@@ -69,3 +70,38 @@ def test_a_scored_label_past_the_vocabulary_is_never_a_finite_loss(params):
 def test_a_large_vocabulary_takes_at_most_a_quarter_of_the_plain_memory():
     config = ModelConfig(vocab_size=200_000, context=1024, layers=1, width=256)
     assert temporary_bytes(cross_entropy, config, 8) <= temporary_bytes(plain_cross_entropy, config, 8) / 4
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def loss_and_gradients(cap, *arguments):
+    return jax.value_and_grad(functools.partial(summed_loss, 200, cap), (0, 1))(*arguments)
+
+
+def in_float64(cap, head, hidden, labels, weights):
+    head, hidden, labels = np.float64(head), np.float64(hidden), labels.reshape(*weights.shape, -1)
+    logits = hidden @ head.T if cap is None else cap * np.tanh(hidden @ head.T / cap)
+    log_probs = logits - np.logaddexp.reduce(logits, axis=-1, keepdims=True)
+    targets = np.eye(len(head))[labels].mean(axis=2)
+    of_logits = (
+        weights[..., None] * (np.exp(log_probs) - targets) * (1 if cap is None else 1 - (logits / cap) ** 2)
+    )
+    loss = -(weights[..., None] * targets * log_probs).sum()
+    return loss, (np.einsum("btv,btd->vd", of_logits, hidden), of_logits @ head)
+
+
+@pytest.mark.parametrize(("cap", "draws"), [(None, ()), (5.0, ()), (None, (6,)), (5.0, (6,))])
+@pytest.mark.parametrize("scale", [1, 100], ids=["usual", "wrong by hundreds of nats"])
+def test_the_loss_equals_float64_with_caps_several_labels_and_any_weights(cap, draws, scale):
+    random = np.random.default_rng(0)
+    head, hidden, weights = (random.normal(size=shape).astype("f") for shape in [(20, 8), (2, 9, 8), (2, 9)])
+    arguments = cap, head, scale * hidden, random.integers(20, size=(2, 9, *draws)), weights
+    found, expected = loss_and_gradients(*arguments), in_float64(*arguments)
+    assert difference(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize("draws", [(), (4,)])
+def test_a_very_sure_token_keeps_its_small_gradient_in_bfloat16(draws):
+    head, labels = np.eye(8, dtype="f"), np.full((1, 1, *draws), 3)
+    arguments = None, head, jnp.asarray(20 * head[None, [3]], jnp.bfloat16), labels, np.ones((1, 1), "f")
+    (_, found), (_, expected) = loss_and_gradients(*arguments), in_float64(*arguments)
+    assert np.abs(expected[1]).max() < 1e-7 and difference(found, expected) < 0.01

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 from jaxlm.data import pack
 from jaxlm.errors import UserError
-from jaxlm.kernels import attention, check, fused_attention
+from jaxlm.kernels import attention, check, fused_attention, rules
 from jaxlm.model import (
     Mask,
     ModelConfig,
@@ -24,6 +24,11 @@ from jaxlm.model.sharding import parameter_shardings, sharding
 
 GROUPED = ModelConfig(vocab_size=32, layers=1, width=32, heads=4, kv_heads=2, init_std=0.3)
 WINDOWED = GROUPED.model_copy(update={"window": 9})
+
+
+@pytest.fixture(autouse=True)
+def no_remembered_checks(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
 def kernel_error(name, config, length):
@@ -103,16 +108,52 @@ def test_a_faulty_kernel_asked_for_by_name_is_refused(monkeypatch, fault):
 
 def test_auto_takes_a_kernel_only_if_it_matches_on_every_host(monkeypatch, capsys):
     assert choose_kernel(WINDOWED, 40) == "plain"
-    monkeypatch.setitem(check.CANDIDATES, "cpu", ["cudnn", "plain"])
-    monkeypatch.setattr(check, "fastest", lambda what, calls: next(iter(calls)))
+    monkeypatch.setitem(rules.ON_BACK_END, "cpu", ["splash"])
+    monkeypatch.setitem(fused_attention.FUSED, "splash", lambda *_: {}["a driver's refusal"])
     assert choose_kernel(WINDOWED, 40) == "plain"
     assert "does not run here" in capsys.readouterr().err
 
-    monkeypatch.setitem(fused_attention.FUSED, "cudnn", textbook)
-    assert choose_kernel(WINDOWED, 40) == "cudnn"
+    monkeypatch.setitem(fused_attention.FUSED, "splash", textbook)
+    assert choose_kernel(WINDOWED, 40) == "splash"
     monkeypatch.setattr(check.multihost_utils, "process_allgather", lambda mine: np.array([mine, True]))
     assert choose_kernel(WINDOWED, 40) == "plain"
     assert "on another host" in capsys.readouterr().err
+
+
+def test_a_check_is_made_once_for_a_device_its_libraries_and_a_shape(monkeypatch, tmp_path):
+    checked, config = [], GROUPED.model_copy(update={"kernel": "cudnn"})
+    monkeypatch.setattr(check, "kernel_error", lambda *arguments: checked.append(arguments) or 0.0)
+
+    def checks(config, length=40):
+        checked.clear()
+        assert choose_kernel(config, length) == "cudnn"
+        return len(checked)
+
+    assert [checks(config), checks(config), checks(config, 41)] == [1, 0, 1]
+    assert checks(config.model_copy(update={"window": 9})) == 1
+    monkeypatch.setattr(check, "_environment", lambda: "another driver")
+    assert [checks(config), checks(config)] == [1, 0]
+    for file in (tmp_path / "jaxlm/kernels").iterdir():
+        file.write_text("")
+    assert checks(config) == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "length", "per_batch", "expected"),
+    [
+        ({}, 1024, True, "cudnn_packed"),
+        ({}, 1024, False, "cudnn"),
+        ({"kernel": "cudnn_packed"}, 1024, False, "cudnn"),
+        ({"layer_loop": "scan"}, 1024, True, "cudnn"),
+        ({"layer_loop": "scan"}, 256, True, "plain"),
+        ({"dtype": "float32"}, 1024, True, "plain"),
+        ({"attention_soft_cap": 50.0}, 1024, True, "plain"),
+    ],
+)
+def test_a_gpu_takes_its_kernel_by_rule(monkeypatch, changes, length, per_batch, expected):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(check, "kernel_error", lambda name, *_: float(name == "tokamax"))
+    assert choose_kernel(GROUPED.model_copy(update=changes), length, per_batch=per_batch) == expected
 
 
 @pytest.mark.slow

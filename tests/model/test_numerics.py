@@ -29,7 +29,7 @@ def from_logits(config, params):
 
 @pytest.mark.slow
 def test_the_chunked_loss_and_splash_keep_the_caps_and_the_scale(random_params):
-    fused = CAPPED.model_copy(update={"kernel": "splash", "products": "fused"})
+    fused = CAPPED.model_copy(update={"kernel": "splash"})
     losses = (
         functools.partial(from_logits, CAPPED),
         lambda params: cross_entropy(fused, params, BATCH, logits_at_once=100)[0],
