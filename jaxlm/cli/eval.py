@@ -1,5 +1,6 @@
 """`jaxlm eval`: bits per byte, pairs, tasks and wording, each with its interval."""
 
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,8 +25,13 @@ Many = list[str] | None
 
 def command(
     model: ModelArgument,
-    files: Annotated[Many, Argument(help="Files, folders, globs or corpora such as ntrex128.")] = None,
-    against: Annotated[str | None, Option(help="Another model, to score on the same items.")] = None,
+    files: Annotated[
+        Many,
+        Argument(help="More models to rank, and then files, folders, globs or corpora such as ntrex128."),
+    ] = None,
+    against: Annotated[
+        Many, Option(help="Another model, to score on the same items. Repeat it to rank.")
+    ] = None,
     pairs: Annotated[Many, Option(help="A table of minimal pairs, with columns good and bad.")] = None,
     task: Annotated[
         Many,
@@ -83,16 +89,20 @@ def command(
     trust_code: TrustCodeFlag = False,
     json: JsonFlag = False,
 ) -> None:
-    """Score a model on text, minimal pairs, tasks, wording and replies, alone or against another."""
+    """Score a model on text, minimal pairs, tasks, wording and replies, or compare and rank several."""
     from jaxlm.evaluate import EvaluationConfig
     from jaxlm.evaluate.tasks import names_task
     from jaxlm.report.card import claim_folder, write_card
     from jaxlm.report.card_tables import summary
-    from jaxlm.run.report_card import report_card
+    from jaxlm.run.report_card import names_model, report_card
 
     further = [name for name in files or () if task and names_task(name)]  # as in --task a b
+    words = [name for name in files or () if name not in further]
+    has_items = any([task, pairs, wording, terms, replies])
+    rivals = list(takewhile(names_model, words if has_items else words[:-1]))
+    others = [*rivals, *(against or ())]
     settings: dict[str, Any] = {
-        "files": [name for name in files or () if name not in further],
+        "files": words[len(rivals) :],
         "tasks": [each for name in task or () for each in comma_list(name)] + further,
         "pairs": pairs or (),
         "replies": replies or None,
@@ -116,12 +126,13 @@ def command(
         "run_generated_code": run_generated_code,
     }
     fields = {"text_field": text_field, "prompt_field": prompt_field, "response_field": response_field}
-    if out := out and out.expanduser():
+    out = out and out.expanduser()
+    if out:
         claim_folder(out)
     card = report_card(
         model,
         EvaluationConfig.parse(settings),
-        against,
+        others if rivals or len(others) != 1 else others[0],
         reading={"unit": unit.value, "encoding": encoding, **fields} | ({"format": format} if format else {}),
         load_model=lambda name: load_model(name, dtype, trust_code, mesh),
     )

@@ -1,18 +1,20 @@
-"""Questions whose answer is the likeliest of some texts. Minimal pairs are the simplest."""
+"""Multiple-choice tasks, scored by the log-likelihood of each choice. Minimal pairs are the simplest."""
 
 import math
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
-from itertools import islice
+from itertools import compress, islice
+from typing import Self
 
 import regex
 
 from jaxlm.evaluate.chat_form import ChatForm
 from jaxlm.evaluate.journal import Journal
 from jaxlm.evaluate.scoring import Pair, document_start, encode_choices, prompt_start, score
-from jaxlm.evaluate.task import Row, result_row
+from jaxlm.evaluate.task import Row, result_row, telling
 from jaxlm.intervals import Items
 from jaxlm.model import LanguageModel
 from jaxlm.storage import fingerprint
@@ -36,6 +38,23 @@ class Question:
     @property
     def solved(self) -> str:
         return self.context + self.choices[self.answer]
+
+    @property
+    def key(self) -> str:
+        """Questions that differ only in their wrong choices are not independent either."""
+        return _squeezed(self.solved).casefold()
+
+
+def without_repeats(questions: Iterable[Question]) -> list[Question]:
+    """Each question of a group once, whatever its spacing and the order of its choices."""
+    distinct: dict[Hashable, Question] = {}
+    for each in questions:
+        distinct.setdefault((each.key, frozenset(map(_squeezed, each.choices)), each.group), each)
+    return list(distinct.values())
+
+
+def _squeezed(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def after(context: str, text: str) -> str:
@@ -68,8 +87,17 @@ class ChoiceTask:
 
     def texts(self) -> Iterator[str]:
         for question in self.questions:
-            yield from (question.context, *question.choices)
-            yield from (question.context + choice for choice in question.choices if question.context)
+            yield from (question.context + choice for choice in question.choices)
+            if question.context:
+                yield from (question.context, *telling(question.choices))
+            if question.article and question.context.startswith(question.article):  # a passage
+                yield question.article
+
+    def item_texts(self) -> list[list[str]]:
+        return [[each.solved, *telling([each.choices[each.answer]])] for each in self.questions]
+
+    def keeping(self, is_kept: Sequence[bool]) -> Self:
+        return replace(self, questions=list(compress(self.questions, is_kept)))
 
     def run(self, model: LanguageModel, window: int, journal: Journal) -> list[Row]:
         log_probs = self._log_probs(model, window, journal, None)
@@ -118,7 +146,7 @@ class ChoiceTask:
         questions = [self.questions[index] for index in kept]
         unit = "pairs" if self.is_pairs else "questions"
         items = Items([credits[i] for i in kept], [1] * len(kept), unit, self.fingerprint, is_share=True)
-        items = items.grouped((q.article or i for i, q in enumerate(questions)), "articles")
+        items = items.grouped((each.article or each.key for each in questions), "articles")
         majority = None
         if len({frozenset(each.choices) for each in questions}) == 1 and not self.is_pairs:
             majority = max(Counter(each.choices[each.answer] for each in questions).values()) / len(kept)

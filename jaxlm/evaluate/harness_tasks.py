@@ -18,7 +18,7 @@ from jaxlm.errors import UserError
 from jaxlm.evaluate.config import EvaluationConfig
 from jaxlm.evaluate.harness import HarnessModel
 from jaxlm.evaluate.journal import Journal
-from jaxlm.evaluate.task import Row, result_row
+from jaxlm.evaluate.task import Row, result_row, telling
 from jaxlm.intervals import Items
 from jaxlm.languages import find_language
 from jaxlm.model import LanguageModel
@@ -49,10 +49,9 @@ class HarnessTasks:
     def texts(self) -> Iterator[str]:
         for task in self.loaded["tasks"].values():
             for document in islice(task.eval_docs, self.config.limit):
-                parts = [task.doc_to_text(document), task.doc_to_target(document)]
-                if task.OUTPUT_TYPE == "multiple_choice":
-                    parts += task.doc_to_choice(document)
-                yield from (part for part in parts if isinstance(part, str))
+                question, *answers = _parts(task, document)
+                yield from [question] if isinstance(question, str) else ()
+                yield from telling(answer for answer in answers if isinstance(answer, str))
 
     def run(self, model: LanguageModel, window: int, journal: Journal) -> list[Row]:
         config, groups = self.config, self.loaded.get("groups", {})
@@ -99,6 +98,12 @@ def _manager(names: Sequence[str], folders: Sequence[str]) -> TaskManager:
     raise UserError(f"{unknown[0]} is no file, and no task of jaxlm or of the harness. {remedy}")
 
 
+def _parts(task: Any, document: Any) -> list[Any]:
+    """A document's question, its target and any choices."""
+    choices = task.doc_to_choice(document) if task.OUTPUT_TYPE == "multiple_choice" else []
+    return [task.doc_to_text(document), task.doc_to_target(document), *choices]
+
+
 def _task_rows(name: str, task: Any, samples: Sequence[dict[str, Any]], shots: int | None) -> list[Row]:
     measured = defaultdict(list)
     for sample in samples:
@@ -109,9 +114,9 @@ def _task_rows(name: str, task: Any, samples: Sequence[dict[str, Any]], shots: i
     rows = []
     for (metric, answer_filter), each in measured.items():
         data = fingerprint([[sample["doc_hash"], sample["target_hash"]] for sample in each])
-        items = _items(
-            metric, [sample[metric] for sample in each], task.aggregation().get(metric, mean), data
-        )
+        questions = [str(_parts(task, sample["doc"])) for sample in each]
+        aggregate = task.aggregation().get(metric, mean)
+        items = _items(metric, [sample[metric] for sample in each], questions, aggregate, data)
         items = replace(items, higher_is_better=task.higher_is_better().get(metric) is not False)
         baselines = _baselines(task, each) if metric.startswith("acc") else {}
         label = metric if answer_filter == "none" else f"{metric},{answer_filter}"
@@ -132,14 +137,21 @@ def _baselines(task: Any, samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _items(metric: str, values: Sequence[Any], aggregate: Callable[[list[Any]], float], data: str) -> Items:
+def _items(
+    metric: str,
+    values: Sequence[Any],
+    questions: Sequence[str],
+    aggregate: Callable[[list[Any]], float],
+    data: str,
+) -> Items:
+    """The figure stays the harness's, and the copies of a question are one item of its interval."""
     if aggregate is not mean:
-        return Items.of_statistic(
-            lambda kept: float(aggregate([values[i] for i in kept])), range(len(values)), data
-        )
+        return Items.of_statistic(lambda kept: float(aggregate([values[i] for i in kept])), questions, data)
     totals = list(map(float, values))
     is_share = metric.startswith(SHARES) and all(0 <= total <= 1 for total in totals)
-    return Items(totals, [1] * len(totals), "questions", data, is_share=is_share)
+    return Items(totals, [1] * len(totals), "questions", data, is_share=is_share).grouped(
+        questions, "questions"
+    )
 
 
 def _group_rows(group: Any, groups: dict[str, Any], rows: dict[str, list[Row]]) -> list[Row]:

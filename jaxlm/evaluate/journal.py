@@ -1,4 +1,4 @@
-"""Work in progress, kept on disk line by line, so that an evaluation that is killed goes on where it was."""
+"""A journal of partial results on disk, from which a killed evaluation resumes."""
 
 import json
 import zlib
@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jaxlm.model import LanguageModel
+from jaxlm.model.config import HOW_COMPUTED
 from jaxlm.storage import cache_folder, fingerprint
 from jaxlm.tokenizers import start_id
 
@@ -32,14 +33,15 @@ class Journal:
 
     @classmethod
     def of(cls, model: LanguageModel, job: Any) -> Self:
-        """In the cache folder, for these weights and this `job`, which is anything that JSON can hold."""
+        """The journal of these weights and this `job`, which is anything that JSON can hold."""
         # Hosts must compute alike though their disks differ, and a user's own code may have changed.
         if jax.process_count() > 1 or model.config.user_code:
             return cls()
         name = fingerprint([metadata.version("jaxlm"), _identity(model), job])
         with suppress(OSError):  # a home folder that cannot be written costs only the resuming
-            (folder := cache_folder() / "scores").mkdir(parents=True, exist_ok=True)
-            (path := folder / f"{name}.v{VERSION}").touch()
+            path = cache_folder() / "scores" / f"{name}.v{VERSION}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
             return cls(path)
         return cls()
 
@@ -51,7 +53,8 @@ class Journal:
                 file.write(b"\n%d %s" % (zlib.crc32(content), content))
 
     def once(self, question: Any, compute: Callable[[], Any]) -> Any:
-        if (key := fingerprint(question)) not in self.entries:
+        key = fingerprint(question)
+        if key not in self.entries:
             self.add({key: compute()})
         return self.entries[key]
 
@@ -64,4 +67,4 @@ def _identity(model: LanguageModel) -> list[Any]:
     config, tokenizer = model.config, model.tokenizer
     weights = [zlib.crc32(np.asarray(leaf).tobytes()) for leaf in jax.tree.leaves(model.params)]
     framing = [tokenizer.fingerprint, tokenizer.chat_template, start_id(tokenizer), model.adds_start]
-    return [config.model_dump(mode="json"), weights, framing, model.end_ids]
+    return [config.model_dump(mode="json", exclude=set(HOW_COMPUTED)), weights, framing, model.end_ids]

@@ -1,8 +1,11 @@
-"""Log-probabilities of given tokens. Short sequences are packed together; long ones slide."""
+"""Log-probabilities of given tokens, for every evaluation. Short texts are packed; long ones slide.
+
+Two programs serve all text and any weights of one shape: one for the final hidden states, one for the head.
+"""
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -14,15 +17,27 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxlm.data import Batch, bucket
 from jaxlm.data.documents import TokenizedDocuments
-from jaxlm.data.layouts import best_fit, document_spans, gather
+from jaxlm.data.layouts import best_fit, document_spans, in_batches
 from jaxlm.errors import UserError
+from jaxlm.kernels.compiler import compiler_options
 from jaxlm.kernels.memory import out_of_memory_says
-from jaxlm.model import LanguageModel, ModelConfig, Params, hidden_states, logits
+from jaxlm.model import LanguageModel, ModelConfig, Params, for_work, hidden_states, logits
 
-SHORTEST_ROW = 256
 TOKENS_PER_BATCH = 1024
 LABELS_PER_CHUNK = 256
+BYTES_PER_TOKEN = 2
+"""Roughly, and counting what a sliding window reads twice."""
 LESS_MEMORY = "Score with a smaller context, or split the model over devices with a mesh."
+
+Marked = tuple[Sequence[int], Sequence[bool]]
+"""A sequence's ids, and whether each is scored."""
+
+
+class Reach(NamedTuple):
+    window: int
+    """The most tokens that are read at once."""
+    length: int
+    """What a full window is padded to, so that different windows can share a program."""
 
 
 class Score(NamedTuple):
@@ -49,16 +64,15 @@ class Window(NamedTuple):
 @out_of_memory_says(LESS_MEMORY)
 def score_tokens(
     model: LanguageModel,
-    sequences: Sequence[tuple[Sequence[int], Sequence[bool]]],
-    context: int | None = None,
+    sequences: Sequence[Marked],
+    reach: Reach,
     advance: Callable[[int], None] = lambda tokens: None,
 ) -> list[TokenScores]:
     """Score the marked tokens of each sequence, each once. No sequence reads another."""
-    context = window_of(model, context)
-    windows = [window for index, each in enumerate(sequences) for window in slide(index, *each, context)]
+    windows = [window for index, each in enumerate(sequences) for window in slide(index, *each, reach.window)]
     offsets = np.cumsum([0, *(sum(window.scored) for window in windows)])
     log_probs, is_greedy = np.zeros(offsets[-1]), np.zeros(offsets[-1], bool)
-    for batch, destinations in _batches(windows, offsets, context):
+    for batch, destinations in _batches(windows, offsets, reach.length):
         places = np.flatnonzero(batch.weights)
         hidden, to = _hidden(model.config, model.params, batch), destinations.flat[places]
         log_probs[to], is_greedy[to] = score_labels(model, hidden, places, np.ravel(batch.labels)[places])
@@ -67,11 +81,18 @@ def score_tokens(
     return [TokenScores(log_probs[start:stop], is_greedy[start:stop]) for start, stop in pairwise(cuts)]
 
 
-def for_scoring(model: LanguageModel) -> LanguageModel:
-    """In float32 unless a dtype was chosen, so that scores do not depend on the hardware."""
-    if model.config.dtype != "auto":
-        return model
-    return replace(model, config=model.config.model_copy(update={"dtype": "float32"}))
+def for_scoring(model: LanguageModel, texts: Iterable[str] | None = None) -> LanguageModel:
+    """In float32 unless a dtype was chosen, so that scores do not depend on the hardware.
+
+    The amount of `texts` decides whether layers are scanned. Training's settings are reset, so that a base
+    and the model that was trained from it compile once.
+    """
+    dtype = "float32" if model.config.dtype == "auto" else model.config.dtype
+    config = model.config.model_copy(update={"dtype": dtype, "dropout": 0.0, "remat": False})
+    if texts is not None:
+        tokens = sum(len(text.encode(errors="replace")) for text in texts) // BYTES_PER_TOKEN
+        config = for_work(config, tokens, calls=1 + tokens // TOKENS_PER_BATCH)
+    return replace(model, config=config)
 
 
 def window_of(model: LanguageModel, context: int | None) -> int:
@@ -82,17 +103,18 @@ def window_of(model: LanguageModel, context: int | None) -> int:
 
 def score_labels(
     model: LanguageModel,
-    hidden: Float[Array, "batch time width"],
+    hidden: Float[Array, "place width"],
     places: Int[np.ndarray, " label"],
     labels: Int[np.ndarray, " label"],
+    size: int = LABELS_PER_CHUNK,
 ) -> TokenScores:
-    """Logits are made for a few places at a time, since a large vocabulary's would fill the memory."""
+    """Score labels at these places, a chunk at a time: a large vocabulary's logits fill the memory."""
     if labels.max(initial=0) >= model.config.vocab_dim:
         raise UserError("An id is outside the model's vocabulary. Use the model's own tokenizer.")
     log_probs, is_greedy = np.zeros(len(places)), np.zeros(len(places), bool)
-    for first in range(0, len(places), LABELS_PER_CHUNK):
-        chunk = np.arange(first, min(first + LABELS_PER_CHUNK, len(places)))
-        padded = np.resize(chunk, bucket(len(chunk), 32))
+    for first in range(0, len(places), size):
+        chunk = np.arange(first, min(first + size, len(places)))
+        padded = np.resize(chunk, size)
         found = _label_log_probs(model.config, model.params, hidden, places[padded], labels[padded])
         log_probs[chunk], is_greedy[chunk] = (array[: len(chunk)] for array in jax.device_get(found))
     if not np.isfinite(log_probs).all():
@@ -111,40 +133,37 @@ def slide(sequence: int, ids: Sequence[int], scored: Sequence[bool], context: in
 
 
 def _batches(
-    windows: Sequence[Window], offsets: Int[np.ndarray, " window+1"], context: int
+    windows: Sequence[Window], offsets: Int[np.ndarray, " window+1"], longest: int
 ) -> Iterator[tuple[Batch, Int[np.ndarray, "batch time"]]]:
-    """Each batch, with each label's place among all scored tokens. Rows are only as long as they need be."""
+    """Each batch, with each label's place among all scored tokens. Only a long window adds a shape."""
     by_length = defaultdict(list)
     for window, offset in zip(windows, offsets, strict=False):
-        by_length[min(context, bucket(len(window.ids) - 1, SHORTEST_ROW))].append((window, offset))
+        by_length[min(longest, bucket(len(window.ids) - 1, TOKENS_PER_BATCH))].append((window, offset))
     for length, group in by_length.items():
         stream = TokenizedDocuments.from_lists([w.ids for w, _ in group], [w.scored for w, _ in group])
         places = np.concatenate([offset - 1 + np.cumsum(w.scored) for w, offset in group])
-        owners = TokenizedDocuments(places, stream.offsets)
         plan, size = best_fit(document_spans(stream.offsets), length), max(1, TOKENS_PER_BATCH // length)
-        rows = [plan[row] for row in range(len(plan))] + [np.empty((0, 2), int)] * (-len(plan) % size)
-        for first in range(0, len(rows), size):
-            batch, owned = (
-                gather([(source, spans) for spans in rows[first : first + size]], length)
-                for source in (stream, owners)
-            )
-            yield batch, np.asarray(owned.labels)
+        batches, destinations = (
+            in_batches([(source, plan[number]) for number in range(len(plan))], size, length)
+            for source in (stream, TokenizedDocuments(places, stream.offsets))
+        )
+        yield from zip(batches, (np.asarray(each.labels) for each in destinations), strict=True)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _hidden(config: ModelConfig, params: Params, batch: Batch) -> Float[Array, "batch time width"]:
+@functools.partial(jax.jit, static_argnums=0, compiler_options=compiler_options())
+def _hidden(config: ModelConfig, params: Params, batch: Batch) -> Float[Array, "place width"]:
     inputs, _, positions, segment_ids, _ = map(jnp.asarray, batch)
-    return hidden_states(config, params, inputs, positions, segment_ids)[0]
+    return hidden_states(config, params, inputs, positions, segment_ids)[0].reshape(inputs.size, -1)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0, compiler_options=compiler_options())
 def _label_log_probs(
     config: ModelConfig,
     params: Params,
-    hidden: Float[Array, "batch time width"],
+    hidden: Float[Array, "place width"],
     places: Int[Array, " chunk"],
     labels: Int[Array, " chunk"],
 ) -> tuple[Float[Array, " chunk"], Bool[Array, " chunk"]]:
-    scores = logits(config, params, hidden.reshape(-1, hidden.shape[-1])[places])
+    scores = logits(config, params, hidden[places])
     chosen = scores[jnp.arange(len(places)), labels]
     return chosen - jax.nn.logsumexp(scores, axis=-1), chosen >= scores.max(axis=-1)

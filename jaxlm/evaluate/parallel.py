@@ -1,9 +1,10 @@
 """Tasks that any parallel corpus gives, so that every language in it has some."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from typing import NamedTuple
+from itertools import compress
+from typing import NamedTuple, Self
 
 from jaxlm.corpus import language_label, language_name, load_parallel
 from jaxlm.errors import UserError
@@ -85,9 +86,11 @@ def _translations(corpus: str, config: EvaluationConfig, encoding: str) -> dict[
 
 def _split(name: str, lines: Sequence[Line], shots: int, limit: int | None) -> tuple[list[Line], list[Line]]:
     """The lines to ask, and the last ones as shots. No article is on both sides, if there are others."""
+    lines = list({(line.context, line.text): line for line in lines}.values())  # a repeat counts once
     shown, rest = list(lines[len(lines) - shots :]), lines[: max(0, len(lines) - shots)]
     articles = {line.article for line in shown}
-    if not (asked := [line for line in rest if line.article not in articles] or list(rest)):
+    asked = [line for line in rest if line.article not in articles] or rest
+    if not asked:
         raise UserError(f"{name} has {len(lines)} lines to use, and {shots} shots. Give more lines.")
     return spread(asked, limit), shown
 
@@ -136,6 +139,12 @@ class TranslationTask:
     def texts(self) -> Iterator[str]:
         for line in self.lines:
             yield from (_original(line), line.text)
+
+    def item_texts(self) -> list[list[str]]:
+        return [[line.text] for line in self.lines]
+
+    def keeping(self, is_kept: Sequence[bool]) -> Self:
+        return replace(self, lines=list(compress(self.lines, is_kept)))
 
     def run(self, model: LanguageModel, window: int, journal: Journal) -> list[Row]:
         from sacrebleu.metrics import CHRF  # slow to import

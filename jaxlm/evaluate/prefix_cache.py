@@ -1,7 +1,8 @@
-"""Log-probabilities of sequences that begin group. What they share goes through the KV cache once.
+"""Log-probabilities of sequences with a common prefix, which goes through the KV cache only once.
 
-Sorted, a sequence shares most with the one before it. So each row of the cache takes a run of them, rewinds
-to what the next one shares, and feeds only the rest. What all share (the shots) is fed once and forked.
+Once sorted, a sequence shares most with the one before it. So each lane of the cache takes a run of them,
+rewinds to what the next one shares, and feeds only the rest. The stem that all share (the shots) is fed
+once and forked. Few-shot tasks are several times faster this way than packed.
 """
 
 import functools
@@ -17,13 +18,16 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.evaluate.log_probs import Score, score_labels
 from jaxlm.generate.prefix import shared_length
+from jaxlm.kernels.compiler import compiler_options
 from jaxlm.model import KVCache, LanguageModel, ModelConfig, Params, hidden_states
 from jaxlm.model.cache import cache_bytes
 
 TOKENS_PER_STEP = 256
-MOST_ROWS = 16
+MOST_LANES = 16
 CACHE_BYTES = 2**31
 SHORTEST_STEM = 32
+LABELS_PER_CHUNK = 64
+"""Most of what a task feeds is context."""
 
 
 class Request(NamedTuple):
@@ -33,7 +37,7 @@ class Request(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """What one row feeds in one step."""
+    """What one lane feeds in one step."""
 
     start: int
     tokens: Sequence[int]
@@ -43,19 +47,20 @@ class Chunk(NamedTuple):
 
 class Schedule(NamedTuple):
     stem: Sequence[int]
-    rows: list[list[Chunk]]
+    lanes: list[list[Chunk]]
     capacity: int
 
     @property
     def tokens_computed(self) -> int:
-        return len(self.stem) + TOKENS_PER_STEP * max(map(len, self.rows))
+        return len(self.stem) + TOKENS_PER_STEP * max(map(len, self.lanes))
 
 
 def families(requests: Sequence[Request]) -> Iterator[list[Request]]:
-    """The requests in order, apart where many share a stem of their own, as each subject's shots are."""
+    """The sorted requests, with a group for each stem that many share, such as one subject's shots."""
     others: list[Request] = []
     for _, group in groupby(sorted(requests), lambda request: request.ids[:SHORTEST_STEM]):
-        if len(family := list(group)) >= 2 * MOST_ROWS:
+        family = list(group)
+        if len(family) >= 2 * MOST_LANES:
             yield family
         else:
             others += family
@@ -69,15 +74,15 @@ def schedule(config: ModelConfig, family: Sequence[Request]) -> Schedule:
     longest = max(len(each.ids) - 1 for each in family)
     capacity = min(config.context, math.ceil(longest / TOKENS_PER_STEP) * TOKENS_PER_STEP)
     fitting = CACHE_BYTES // max(1, cache_bytes(config, capacity))
-    count = min(MOST_ROWS, 2 ** (max(1, fitting).bit_length() - 1))
+    count = min(MOST_LANES, 2 ** (max(1, fitting).bit_length() - 1))
 
     contexts = [list(group) for _, group in groupby(family, lambda each: each.ids[: each.given])]
     work = np.cumsum([each[0].given - stem + sum(len(r.ids) - r.given for r in each) for each in contexts])
     runs: list[list[Request]] = [[] for _ in range(count)]
     for requests, done in zip(contexts, work, strict=True):
         runs[(done - 1) * count // work[-1]] += requests
-    rows = [_chunks(run, family[0].ids[:stem], TOKENS_PER_STEP // count) for run in runs]
-    return Schedule(family[0].ids[:stem], rows, capacity)
+    lanes = [_chunks(run, family[0].ids[:stem], TOKENS_PER_STEP // count) for run in runs]
+    return Schedule(family[0].ids[:stem], lanes, capacity)
 
 
 def _chunks(requests: Sequence[Request], stem: Sequence[int], size: int) -> list[Chunk]:
@@ -97,23 +102,27 @@ def _chunks(requests: Sequence[Request], stem: Sequence[int], size: int) -> list
 
 
 def score_shared(model: LanguageModel, plan: Schedule) -> Iterator[dict[Request, Score]]:
-    """The requests that each step finishes."""
+    """Run a schedule, and yield the scores of the requests that each step finishes."""
     cache = KVCache.empty(model.config, 1, plan.capacity)
     for start in range(0, len(plan.stem), TOKENS_PER_STEP):
         _, cache = _feed_step(model, cache, [Chunk(start, plan.stem[start : start + TOKENS_PER_STEP], [])])
-    cache = cache.fork(jax.numpy.zeros(len(plan.rows), int))
+    cache = cache.fork(jax.numpy.zeros(len(plan.lanes), int))
 
     # By identity, since hashing a request reads its whole context.
     scores: dict[int, Score] = defaultdict(lambda: Score(0.0, True))
-    waiting = Counter(id(request) for row in plan.rows for chunk in row for *_, request in chunk.labels)
-    for step in zip_longest(*plan.rows, fillvalue=Chunk(0, (), [])):
+    waiting = Counter(id(request) for lane in plan.lanes for chunk in lane for *_, request in chunk.labels)
+    for step in zip_longest(*plan.lanes, fillvalue=Chunk(0, (), [])):
         hidden, cache = _feed_step(model, cache, step)
-        wanted = [(row, *label) for row, chunk in enumerate(step) for label in chunk.labels]
-        places = np.array([row * hidden.shape[1] + offset for row, offset, _, _ in wanted], int)
-        found = score_labels(model, hidden, places, np.array([label for _, _, label, _ in wanted], int))
+        wanted = [(lane, *label) for lane, chunk in enumerate(step) for label in chunk.labels]
+        places = np.array(
+            [lane * (TOKENS_PER_STEP // len(step)) + offset for lane, offset, _, _ in wanted], int
+        )
+        labels = np.array([label for _, _, label, _ in wanted], int)
+        found = score_labels(model, hidden, places, labels, LABELS_PER_CHUNK)
         finished = {}
         for (*_, request), log_prob, is_greedy in zip(wanted, *(a.tolist() for a in found), strict=True):
-            so_far = scores[key := id(request)]
+            key = id(request)
+            so_far = scores[key]
             scores[key] = Score(so_far.log_prob + log_prob, so_far.is_greedy and is_greedy)
             waiting[key] -= 1
             if not waiting[key]:
@@ -123,15 +132,15 @@ def score_shared(model: LanguageModel, plan: Schedule) -> Iterator[dict[Request,
 
 def _feed_step(
     model: LanguageModel, cache: KVCache, step: Sequence[Chunk]
-) -> tuple[Float[Array, "batch time width"], KVCache]:
+) -> tuple[Float[Array, "place width"], KVCache]:
     tokens, real = np.zeros((2, len(step), TOKENS_PER_STEP // len(step)), np.int32)
-    for row, chunk in enumerate(step):
-        tokens[row, : len(chunk.tokens)], real[row, : len(chunk.tokens)] = chunk.tokens, 1
+    for lane, chunk in enumerate(step):
+        tokens[lane, : len(chunk.tokens)], real[lane, : len(chunk.tokens)] = chunk.tokens, 1
     starts = np.array([chunk.start for chunk in step], np.int32)
     return _feed(model.config, model.params, cache, starts, tokens, real)
 
 
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=2, compiler_options=compiler_options())
 def _feed(
     config: ModelConfig,
     params: Params,
@@ -139,5 +148,6 @@ def _feed(
     starts: Int[Array, " batch"],
     tokens: Int[Array, "batch time"],
     real: Int[Array, "batch time"],
-) -> tuple[Float[Array, "batch time width"], KVCache | None]:
-    return hidden_states(config, params, tokens, None, real, cache.rewind(starts))
+) -> tuple[Float[Array, "place width"], KVCache | None]:
+    hidden, filled = hidden_states(config, params, tokens, None, real, cache.rewind(starts))
+    return hidden.reshape(tokens.size, -1), filled

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from jaxlm.errors import UserError
 from jaxlm.evaluate.journal import Journal
-from jaxlm.evaluate.log_probs import LESS_MEMORY, Score, for_scoring, score_tokens, window_of
+from jaxlm.evaluate.log_probs import LESS_MEMORY, Reach, Score, for_scoring, score_tokens, window_of
 from jaxlm.evaluate.prefix_cache import Request, families, schedule, score_shared
 from jaxlm.generate.prefix import shared_length
 from jaxlm.kernels.memory import out_of_memory_says
@@ -46,7 +46,8 @@ def score(
 
 
 def document_start(tokenizer: Tokenizer) -> list[int]:
-    if (start := start_id(tokenizer)) is None:
+    start = start_id(tokenizer)
+    if start is None:
         raise UserError("The tokenizer has no start or end token to open a document. Use one that has.")
     return [start]
 
@@ -54,9 +55,9 @@ def document_start(tokenizer: Tokenizer) -> list[int]:
 def encode_choices(
     tokenizer: Tokenizer, start: list[int], context: str, choices: Sequence[str]
 ) -> list[Pair]:
-    """Each text is encoded whole, as the model would meet it, and all are cut at one place.
+    """Encode (context, choice) pairs: each text whole, as the model would meet it, and all cut at one place.
 
-    That is before any token that joins the context's end to a choice, so that the choices compete fairly.
+    The cut lies before any token that joins the context's end to a choice, so that choices compete fairly.
     """
     wholes = [start + tokenizer.encode(context + choice) for choice in choices]
     cut = shared_length(start + tokenizer.encode(context), *wholes)
@@ -83,19 +84,18 @@ def _request(model: LanguageModel, pair: str | tuple[Text, Text]) -> Request:
 def _score_requests(
     model: LanguageModel, requests: Sequence[Request], context: int
 ) -> Iterator[dict[Request, Score]]:
-    """Through the cache where that saves work, and otherwise packed."""
+    """Score through the KV cache where shared prefixes save work, and otherwise in packed batches."""
     packed = [request for request in requests if len(request.ids) > context + 1]
     rewinds = bool(requests) and can_rewind(model.config)  # a recurrent state cannot
     for family in families([request for request in requests if len(request.ids) <= context + 1]):
         plan = schedule(model.config, family)
-        if rewinds and CACHE_OVERHEAD * plan.tokens_computed < sum(
-            len(request.ids) - 1 for request in family
-        ):
+        unshared = sum(len(request.ids) - 1 for request in family)
+        if rewinds and CACHE_OVERHEAD * plan.tokens_computed < unshared:
             yield from score_shared(model, plan)
         else:
             packed += family
     for first in range(0, len(packed), REQUESTS_PER_SAVE):
         group = packed[first : first + REQUESTS_PER_SAVE]
         marked = [(ids, [place >= given for place in range(len(ids))]) for ids, given in group]
-        found = score_tokens(model, marked, context)
+        found = score_tokens(model, marked, Reach(context, context))
         yield {request: tokens.total() for request, tokens in zip(group, found, strict=True)}

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxlm.corpus import Row, language_label, read_rows
 from jaxlm.errors import UserError
-from jaxlm.evaluate.choices import ChoiceTask, Question, after
+from jaxlm.evaluate.choices import ChoiceTask, Question, after, without_repeats
 from jaxlm.evaluate.task import spread
 from jaxlm.unicode import well_formed
 
@@ -86,7 +86,8 @@ def _required(row: Row, names: Sequence[str]) -> str:
     if not any(name in row.cells for name in names):
         found = ", ".join(map(repr, list(row.cells)[:12]))
         raise UserError(f"{row.place} has no column {names[0]!r} among {found}. Name one so.")
-    if not (text := _optional(row, names)):
+    text = _optional(row, names)
+    if not text:
         raise UserError(f"{row.place} has nothing under {names[0]!r}. Fill it in, or remove the row.")
     return text
 
@@ -94,7 +95,9 @@ def _required(row: Row, names: Sequence[str]) -> str:
 def _choices(row: Row) -> dict[str, str]:
     """By the letter or the number in their column's name. An empty one keeps its place."""
     listed = next((row.cells[name] for name in LISTED if name in row.cells), None)
-    if isinstance(listed := listed.get("text") if isinstance(listed, dict) else listed, list):  # as in ARC
+    if isinstance(listed, dict):  # as in ARC
+        listed = listed.get("text")
+    if isinstance(listed, list):
         cells = dict(zip(string.ascii_uppercase, listed, strict=False))
     else:
         names = next((each for each in (NUMBERED, LETTERED) if row.cells.keys() & each), LETTERS)
@@ -137,6 +140,7 @@ def _by_language(found: Sequence[tuple[str | None, Question]]) -> dict[str | Non
     languages: dict[str | None, list[Question]] = {}
     for label, question in found:
         languages.setdefault(language_label(label) if label else None, []).append(question)
+    languages = {language: without_repeats(each) for language, each in languages.items()}
     # One context for all is a prompt, and ties nothing together.
     return {
         language: [replace(q, article=None) for q in each] if len({q.article for q in each}) == 1 else each

@@ -1,14 +1,15 @@
-"""What pairs, tasks and the wording test have in common: they are read first, and give rows."""
+"""The protocol of a task, such as minimal pairs or a benchmark, and the rows of results that it gives."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar, runtime_checkable
 
 from jaxlm.corpus import find_among, language_label
 from jaxlm.errors import UserError
 from jaxlm.evaluate.journal import Journal
 from jaxlm.intervals import FEWEST_ITEMS, Items
 from jaxlm.model import LanguageModel
+from jaxlm.prepare.search import SHORT
 from jaxlm.progress import console
 
 T = TypeVar("T")
@@ -26,6 +27,21 @@ class Task(Protocol):
     def run(self, model: LanguageModel, window: int, journal: Journal) -> list[Row]: ...
 
 
+@runtime_checkable
+class Itemised(Protocol):
+    """A task that can leave out the items that were trained on."""
+
+    def item_texts(self) -> list[list[str]]:
+        """For each item, those of `texts()` that give it away."""
+
+    def keeping(self, is_kept: Sequence[bool]) -> Self: ...
+
+
+def telling(answers: Iterable[str]) -> list[str]:
+    """The answers that are test text without their question. A label such as `Yes` is not."""
+    return [answer for answer in answers if len(answer.encode()) >= SHORT]
+
+
 def result_row(
     task: str,
     language: str | None,
@@ -38,7 +54,7 @@ def result_row(
     group: str | None = None,
     **details: Any,
 ) -> Row:
-    """`majority` is the score of always giving the commonest answer, which must be beaten too."""
+    """A row of results. `majority` is the score of always giving the commonest answer."""
     interval, above_chance = items.interval, None
     if chance is not None and interval and len(items) >= FEWEST_ITEMS:
         above_chance = interval[0] > max(chance, majority or 0)
@@ -48,13 +64,13 @@ def result_row(
 
 
 def spread(items: Sequence[T], limit: int | None) -> list[T]:
-    """At even steps, since files are often sorted by article, group or answer."""
+    """Up to `limit` items at even steps, since files are often sorted by article, group or answer."""
     count = min(limit or len(items), len(items))
     return [items[index * len(items) // count] for index in range(count)]
 
 
 def choose_languages(name: str, wanted: Sequence[str], available: Sequence[str]) -> list[str]:
-    """One list of languages serves all tasks, so a task takes those that it has."""
+    """The wanted languages that a task has. One list serves all tasks, so some may be missing."""
     found = {each: find_among(each, available) for each in wanted}
     missing = ", ".join(language_label(each) for each in wanted if not found[each])
     if wanted and not any(found.values()):

@@ -1,4 +1,4 @@
-"""Settings → pairs, tasks and the wording test, read and checked before any model is loaded."""
+"""Reading the tasks that a config names, before any model is loaded, and running them."""
 
 import importlib.util
 import re
@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Bool
 
 from jaxlm.corpus.named import is_named
 from jaxlm.errors import UserError
@@ -17,8 +18,9 @@ from jaxlm.evaluate.journal import Journal
 from jaxlm.evaluate.log_probs import for_scoring, window_of
 from jaxlm.evaluate.parallel import next_sentence, translate, true_translation
 from jaxlm.evaluate.replies import read_reply_test
+from jaxlm.evaluate.seen import MOST_LEFT_OUT, Seen, is_leaked, trained_on
 from jaxlm.evaluate.tables import read_pairs, read_questions
-from jaxlm.evaluate.task import Row, Task
+from jaxlm.evaluate.task import Itemised, Row, Task
 from jaxlm.evaluate.wording import read_wording
 from jaxlm.model import LanguageModel
 
@@ -78,9 +80,28 @@ def read_tasks(config: EvaluationConfig, encoding: str = "utf-8") -> list[Task]:
 def run_task(
     model: LanguageModel, task: Task, context: int | None = None, journal: Journal | None = None
 ) -> list[Row]:
-    model, window = for_scoring(model), window_of(model, context)
+    model, window = for_scoring(model, task.texts()), window_of(model, context)
     method = {"window": window, "dtype": np.dtype(model.config.compute_dtype).name}
     return [row | method for row in task.run(model, window, journal or Journal())]
+
+
+def task_rows(
+    model: LanguageModel, task: Task, context: int | None, journal: Journal, own: Seen, by_any: Seen
+) -> list[Row]:
+    """Run a task without the items that are seen `by_any` model, and say how many this one trained on."""
+    items = task.item_texts() if isinstance(task, Itemised) else [[text] for text in task.texts()]
+
+    def leaks(seen: Seen) -> Bool[np.ndarray, " item"]:
+        return np.array([any(is_leaked(text, seen) for text in texts) for texts in items] or [False])
+
+    marks, leaked = {"trained_on": trained_on(float(leaks(own).mean()), own), "left_out": 0.0}, leaks(by_any)
+    if isinstance(task, Itemised) and 0 < leaked.mean() <= MOST_LEFT_OUT:
+        task, marks["left_out"] = task.keeping((~leaked).tolist()), float(leaked.mean())
+    # The wording test has a `left_out` of its own, for terms.
+    return [
+        row | {key: row.get(key, mark) for key, mark in marks.items()}
+        for row in run_task(model, task, context, journal)
+    ]
 
 
 def names_task(name: str) -> bool:

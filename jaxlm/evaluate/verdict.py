@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxlm.data import TokenizedDocuments
-from jaxlm.evaluate.log_probs import score_tokens
+from jaxlm.evaluate.log_probs import Reach, score_tokens
 from jaxlm.generate import generate
 from jaxlm.intervals import Items, compare_rows, is_contaminated, pair_rows
 from jaxlm.model import LanguageModel, ModelConfig
@@ -90,7 +90,7 @@ def reply_scores(
         growth = max(
             len(ids) - stored for (ids, _), stored in zip(marked, held_out.lengths.tolist(), strict=True)
         )
-        scores = score_tokens(model, marked, min(length + growth, model.config.context))
+        scores = score_tokens(model, marked, Reach(*[min(length + growth, model.config.context)] * 2))
         items = Items(
             totals=[-float(score.log_probs.sum()) / math.log(2) for score in scores],
             weights=[max(1, len(tokenizer.decode(ids).encode())) for ids in replies],

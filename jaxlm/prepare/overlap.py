@@ -118,13 +118,18 @@ class Passages:
     def stretches(self, held: Chosen) -> list[list[Span]]:
         """For each scored text, the characters that lie in these passages."""
         is_held = held[self._patterns.numbers]
-        return _stretches(self.texts, self._offsets, self._starts[is_held], self._ends[is_held], gap=0)
+        return _stretches(self.texts, self._offsets, self._starts[is_held], self._ends[is_held], SHORTEST)
 
     def stretches_in(self, documents: Sequence[str], chosen: Chosen) -> list[list[Span]]:
-        """For each other document, the characters that lie in these passages, or in scraps between them."""
+        """For each other document, the stretches of scored text that have one of these passages in them."""
         letters = Letters.of(documents)
         numbers, starts, ends = self._patterns.search(letters)
-        return _stretches(documents, letters.offsets, starts[chosen[numbers]], ends[chosen[numbers]], SHORT)
+        # Far apart, so that no stretch joins two documents.
+        shifts = 2 * SHORT * (letters.offsets.searchsorted(starts, "right") - 1)
+        firsts, _ = _merged(starts + shifts, ends + shifts, SHORT)
+        stretch = firsts.searchsorted(starts + shifts, "right")
+        goes = np.isin(stretch, stretch[chosen[numbers]])
+        return _stretches(documents, letters.offsets, starts[goes], ends[goes], SHORT)
 
     def _shares(self, held: Chosen, owners: Numbers, count: int) -> Float[np.ndarray, "owners"]:
         lengths = (self._ends - self._starts) * self._is_own
@@ -166,8 +171,12 @@ def _passage_spans(letters: Letters) -> tuple[Places, Places]:
         breaks = letters.breaks(*kinds)
         return np.stack([breaks[:-1], breaks[1:]])[:, np.diff(breaks) < below]
 
-    sentences = between(SENTENCE_END, LINE_END), between(SENTENCE_END)
-    starts, ends = np.hstack([*sentences, between(LINE_END, below=LONGEST), between(below=LONGEST)])
+    sentences, line_ends = between(SENTENCE_END, LINE_END), letters.breaks(LINE_END)
+    # A short sentence also opens a window, or a line of short sentences would have nothing distinctive.
+    short = sentences[0, sentences[1] - sentences[0] < SHORT]
+    runs = np.stack([short, np.minimum(short + LONGEST, line_ends[line_ends.searchsorted(short, "right")])])
+    wholes = between(LINE_END, below=LONGEST), between(below=LONGEST)
+    starts, ends = np.hstack([sentences, between(SENTENCE_END), runs, *wholes])
     lengths = ends - starts
     counts = (lengths >= SHORTEST) * (1 + np.maximum(lengths - LONGEST + SHORT - 1, 0) // SHORT)
     # Windows overlap by half, and the last one ends with its sentence.

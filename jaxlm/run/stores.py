@@ -1,12 +1,14 @@
-"""Finding the tokens that a run trains on. They are known by their fingerprint, whatever their name."""
+"""Finding the token stores that a run and its ancestors trained on, by their fingerprints."""
 
 from collections.abc import Iterator
 from contextlib import suppress
 
 from jaxlm.errors import UserError
+from jaxlm.evaluate.seen import Trained
 from jaxlm.prepare import TokenStore
 from jaxlm.prepare.store import MANIFEST, fetch_manifest
-from jaxlm.run.folder import PREPARED, RunFolder
+from jaxlm.run.folder import PREPARED, Base, RunFolder
+from jaxlm.run.loading import find_run
 from jaxlm.run.staging import open_shared_store
 from jaxlm.storage import as_damage
 from jaxlm.storage.places import place_at
@@ -25,7 +27,7 @@ class LostStore(UserError):
 def find_store(
     folder: RunFolder, wanted: str, tokenizer: Tokenizer, prepared: str | None, given: str | None
 ) -> TokenStore | None:
-    """Looks at the store that a config has `given`, in `prepared`, in the run and in the sweep above it."""
+    """The store with this fingerprint: the one `given`, or in `prepared`, the run or the sweep above it."""
     above = f"{str(folder).rpartition('/')[0]}/{PREPARED}"
     for location in _stores(given, prepared, folder.prepared, above):
         found = None
@@ -42,12 +44,39 @@ def reachable_store(folder: RunFolder) -> TokenStore | None:
     return find_store(folder, record.store, folder.read_tokenizer(), None, record.config.store)
 
 
-def trained_stores(folder: RunFolder) -> list[TokenStore | None]:
-    """The run's own store, and that of `replay.files` if it drew on them. None for one that is gone."""
-    record, stores = folder.read_record(), [reachable_store(folder)]
-    if record.replay_store and record.config.replay.share:
-        stores.append(find_store(folder, record.replay_store, folder.read_tokenizer(), None, None))
+def trained_stores(model: str | None, described: Base | None = None) -> Trained:
+    """The stores that MODEL and its ancestors trained on, each with its tokenizer, newest first.
+
+    None stands for text that cannot be read: a published model's, or that of a lost store or run.
+    `described` is what the run that has MODEL as its base recorded of it.
+    """
+    stores: list[tuple[TokenStore, Tokenizer] | None] = []
+    visited = set()
+    while model:
+        folder = _run_of(model, described)
+        if folder is None or str(folder) in visited:
+            return [*stores, None]
+        visited.add(str(folder))
+        record, tokenizer = folder.read_record(), folder.read_tokenizer()
+        own = [find_store(folder, record.store, tokenizer, None, record.config.store)]
+        if record.replay_store and record.config.replay.share:
+            own.append(find_store(folder, record.replay_store, tokenizer, None, None))
+        if described and not described.store:  # the folder may hold another run by now
+            own.append(None)
+        stores += [store and (store, tokenizer) for store in own]
+        model, described = record.config.base, record.base
     return stores
+
+
+def _run_of(model: str, described: Base | None) -> RunFolder | None:
+    """The run where it was recorded or, if the folders have moved, where its name leads now."""
+    wanted = described and described.store
+    for name in filter(None, [described and described.run, model]):
+        with suppress(UserError):
+            found = find_run(name)
+            if found and wanted in (None, found[0].read_record().store):
+                return found[0]
+    return None
 
 
 def store_fingerprint(location: str) -> str:

@@ -103,7 +103,7 @@ def test_text_that_the_tokenizer_loses_is_marked(model):
 
 
 def test_a_limit_on_bytes_cuts_between_characters(model):
-    (row,) = bits_per_byte(model, {"cats": ["猫猫", "猫猫", "猫"]}, max_bytes=10)
+    (row,) = bits_per_byte(model, {"cats": ["猫猫", "狗狗", "猫"]}, max_bytes=10)
     assert (row.documents, row.bytes, row.lossy_documents) == (2, 9, 0)
 
 

@@ -138,6 +138,12 @@ def test_a_test_question_goes_however_often_it_is_asked(store_without, prose, an
     assert (store.report["dropped"], store.report["documents_kept"]) == ({"test_text": len(asked)}, 9)
 
 
+def test_a_question_of_short_sentences_goes(store_without, prose):
+    question = "Tom has 13 apples. Ann has 12 pears. He eats one. How many are left?"
+    records = [{"prompt": text, "response": prose[0]} for text in (question, "How many are left?")]
+    assert store_without(records, [question]).report["dropped"] == {"test_text": 1}
+
+
 def test_an_idiom_or_a_label_of_a_test_chat_costs_no_chat(store_without, prose):
     idiom = "Let me know if you have any other questions!"
     tests = [
@@ -149,12 +155,12 @@ def test_an_idiom_or_a_label_of_a_test_chat_costs_no_chat(store_without, prose):
     assert store.report["dropped"] == {"test_text": 2}
 
 
-def test_boilerplate_of_the_test_text_stays_in_training(store_without, prose):
+def test_boilerplate_of_the_test_text_is_held_but_not_worth_removing(prose):
     pages = [
         f"Home\nNews\n{text}\nAll text on this site may be shared\nunder a free licence" for text in prose
     ]
-    store = store_without(pages[:100], pages[100:])
-    assert store.report["bytes_kept"] == store.report["bytes_read"]
+    passages = Passages(pages[100:])
+    assert not len(passages.find(pages[:100])) and len(passages.held_by(pages[:100]))
 
 
 @pytest.mark.parametrize("kind", ["a collection", "overlapping chunks"])

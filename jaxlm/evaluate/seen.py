@@ -1,0 +1,83 @@
+"""Contamination: which stretches of the scored text a model trained on, so that scores can leave them out."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypedDict
+
+import numpy as np
+from jaxtyping import Bool
+
+from jaxlm.prepare import TokenStore
+from jaxlm.prepare.contamination import held_passages
+from jaxlm.prepare.letters import Span, byte_spans
+from jaxlm.prepare.overlap import Chosen, Passages
+from jaxlm.storage import fingerprint
+from jaxlm.tokenizers import Tokenizer, well_formed
+
+MOST_LEFT_OUT = 0.9
+"""If training holds more of a row's text, the rest says nothing about it. All is then scored, and marked."""
+
+Trained = Sequence[tuple[TokenStore, Tokenizer] | None]
+"""The stores that a model and its ancestors trained on. None stands for text that cannot be read."""
+
+
+class Seen(TypedDict):
+    """What training holds of some scored texts, which are named by fingerprint. JSON can hold it."""
+
+    stretches: dict[str, list[Span]]
+    """The characters of each text that training holds, if there are any."""
+    leaked: dict[str, bool]
+    """The texts that it gives away, beyond an idiom or an instruction that they share."""
+    unchecked: bool
+    """Whether there is more training text, which could not be searched."""
+
+
+def seen_in_training(texts: Iterable[str], models: Sequence[Trained]) -> list[Seen]:
+    """What each model has seen of these texts, and last what any of them has. Each store is read once."""
+    stores = {each[0].fingerprint: each for trained in models for each in trained if each}
+    passages = Passages(list(dict.fromkeys(texts)) if stores else [])
+    held = {name: held_passages(*each, passages) for name, each in stores.items()}
+    names = list(map(_name, passages.texts))
+
+    def seen(trained: Trained) -> Seen:
+        chosen: Chosen = np.zeros(len(passages), bool)
+        for store, _ in filter(None, trained):
+            chosen |= held[store.fingerprint]
+        stretches, leaked = passages.stretches(chosen), passages.are_leaked(chosen)
+        return Seen(
+            stretches={name: spans for name, spans in zip(names, stretches, strict=True) if spans},
+            leaked={name: True for name, is_leaked in zip(names, leaked, strict=True) if is_leaked},
+            unchecked=not all(trained),
+        )
+
+    return [*map(seen, models), seen([each for trained in models for each in trained])]
+
+
+def stretches_of(text: str, seen: Seen | None) -> list[Span]:
+    return seen["stretches"].get(_name(text), []) if seen and seen["stretches"] else []
+
+
+def seen_bytes(text: str, seen: Seen | None) -> Bool[np.ndarray, " byte"]:
+    """Whether training holds each byte of a text."""
+    is_seen, spans = np.zeros(len(text.encode()), bool), stretches_of(text, seen)
+    for start, end in byte_spans(text, spans) if spans else ():
+        is_seen[start:end] = True
+    return is_seen
+
+
+def seen_share(texts: Sequence[str], seen: Seen | None) -> float:
+    """The share of these texts' bytes that training holds."""
+    flags = [seen_bytes(text, seen) for text in texts]
+    return sum(int(each.sum()) for each in flags) / max(1, sum(map(len, flags)))
+
+
+def is_leaked(text: str, seen: Seen) -> bool:
+    return _name(text) in seen["leaked"]
+
+
+def trained_on(share: float, seen: Seen) -> float | None:
+    """A row's `trained_on`. To find nothing proves nothing, while some training text is unknown."""
+    return None if seen["unchecked"] and not share else share
+
+
+def _name(text: str) -> str:
+    return fingerprint(well_formed(text))
