@@ -17,7 +17,9 @@ class Dtype(StrEnum):
     bfloat16 = "bfloat16"
 
 
-ModelArgument = Annotated[str, Argument(help="A run folder, a Hugging Face folder or a hub id.")]
+ModelArgument = Annotated[
+    str, Argument(help="A run folder, a Hugging Face folder or hub id, a PEFT adapter or a .gguf file.")
+]
 TrustCodeFlag = Annotated[bool, Option("--trust-code", help="Import the module:object that a run names.")]
 MeshOption = Annotated[str | None, Option(help="Split the model over devices, as in tensor=4,fsdp=2.")]
 DtypeOption = Annotated[

@@ -72,9 +72,9 @@ def stage_seconds(
     fitted, searches = config.adapt.fit_tokens, config.optimizer.learning_rate == "auto"
     stages = {
         "Sampling the replay": sampled and seconds(sampled, max(256, sampled / SAMPLED_AT_ONCE)),
-        "Scoring the base": scoring if config.base else 0,
-        "Fitting the new embeddings": fitted and seconds(fitted, fitted / 1024, FITTING_PASSES),
         "Labelling the replay": config.replay.divergence and sampled and seconds(sampled, sampled / 1024),
+        "Fitting the new embeddings": fitted and seconds(fitted, fitted / 1024, FITTING_PASSES),
+        "Scoring the base": scoring if config.base else 0,
         "Searching for the rate": searches and RATE_TRIALS * training(min(MOST_TRIAL_STEPS, steps / 10)),
         "Training": training(steps) + seconds(validations * held_out_tokens, 0),
         "Scoring the model": scoring,

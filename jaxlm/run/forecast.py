@@ -1,94 +1,91 @@
-"""A dry run: sizes, memory and epochs, from shapes and file sizes. It reads no text and writes nothing."""
+"""A dry run: a config's tokens, memory and time, from shapes and a sample of its text."""
 
 import math
-from typing import Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-
-from jaxlm.adapt.defaults import DatasetStats, fill_defaults
+from jaxlm.adapt.defaults import DatasetStats, fill_defaults, with_setting
 from jaxlm.config import require_trust
-from jaxlm.corpus import CorpusConfig
-from jaxlm.corpus.files import find_files
-from jaxlm.corpus.named import is_named
 from jaxlm.errors import UserError
+from jaxlm.evaluate import EvaluationConfig
 from jaxlm.hub import read_model_config
-from jaxlm.model import ModelConfig, flops_per_token
-from jaxlm.model.loss import LOGITS_AT_ONCE
-from jaxlm.model.params import without
+from jaxlm.model import LanguageModel, flops_per_token
 from jaxlm.model.sharding import devices_along, imagined_mesh
+from jaxlm.prepare import TokenStore
 from jaxlm.prepare.store import MANIFEST, VERSION
 from jaxlm.run.base import trusted_code
 from jaxlm.run.config import RunConfig
+from jaxlm.run.costs import stage_seconds
 from jaxlm.run.folder import Base
 from jaxlm.run.loading import find_run
-from jaxlm.run.plan import trunk_choices
+from jaxlm.run.memory import peak_memory, planned_trainer
+from jaxlm.run.plan import fill_plan_defaults, trunk_choices
 from jaxlm.run.rate import with_rate
 from jaxlm.run.resolve import computes_as_base, resolve
+from jaxlm.run.text import Text
+from jaxlm.run.text_sample import write_sample
 from jaxlm.storage import as_damage, read_record
 from jaxlm.storage.places import place_at
-from jaxlm.tokenizers import load_tokenizer
-from jaxlm.train import Trainer
+from jaxlm.tokenizers import Tokenizer, load_tokenizer
+from jaxlm.train.throughput import named_device, this_device
 
-BYTES_PER_TOKEN = 4
-PARQUET_RATIO, COMPRESSION_RATIO = 1.6, 2.7
 CHARACTERS = 256
 """A guess at the vocabulary of a tokenizer that has yet to find its size in the text."""
 
 
-def forecast(config: RunConfig, trust_code: bool = False) -> dict[str, Any]:
-    """For the mesh that the config names, whatever devices are here. `estimated` lists what is not exact."""
-    base = _base(config, trust_code)
-    vocab_size, vocabulary_is_known = _vocab_size(config, base)
-    try:
-        data_tokens, unknown = _data_tokens(config), None
-    except UserError as error:
-        data_tokens, unknown = None, str(error)
+class _Tokens(NamedTuple):
+    train: int | None
+    held_out: int = 0
+    why_unknown: str | None = None
 
-    def epoch_steps(config: RunConfig) -> float:
-        if data_tokens is None:
-            raise UserError(f"The steps of an epoch are unknown. {unknown}")
-        return data_tokens / (config.train.batch_size * config.row_length)
 
-    is_extended = bool(base and vocab_size > base.model.vocab_dim)
-    config = resolve(config, vocab_size, base)
-    as_base = not is_extended and computes_as_base(config.model, base)
-    material = DatasetStats(data_tokens or 0, epoch_steps, has_new_tokens=is_extended, starts_as_base=as_base)
-    config = with_rate(fill_defaults(config, material, trunk_choices(config))[0])
-    mesh = imagined_mesh(config.mesh)
-    trainer = Trainer(config.model, config.optimizer, config.train, mesh, config.adapt)
-    state, length = trainer.abstract_state, config.row_length
-    tokens = config.train.steps * config.train.batch_size * length
-    rows = trainer.micro_batch_size // devices_along(mesh, "batch")
-    accumulates = trainer.micro_batch_size < config.train.batch_size
-    memory = {
-        "weights": _bytes_per_device(state.params),
-        "optimizer": _bytes_per_device(state.optimizer),
-        "gradients": _bytes_per_device(without(state.params, trainer.frozen)) * (1 + accumulates),
-        "activations": _activation_bytes(config.model, rows, length, devices_along(mesh, "heads")),
-    }
-    if config.mesh.fsdp > 1:  # the embedding is gathered whole, and so is its gradient
-        memory["activations"] += 2 * 4 * config.model.vocab_dim * config.model.width // config.mesh.tensor
+class _Sample(NamedTuple):
+    tokenizer: Tokenizer
+    store: TokenStore
+    scale: float
+    """How many times larger the corpus is."""
+    base: Base | None
+
+
+def forecast(config: RunConfig, trust_code: bool = False, accelerator: str | None = None) -> dict[str, Any]:
+    """Forecast a run on the config's mesh, of this machine's device or of a named `accelerator`.
+
+    `estimated` lists the sizes that are not exact. Times never are.
+    """
+    device = named_device(accelerator) if accelerator else this_device()
+    base = _describe_base(config, trust_code)
+    with TemporaryDirectory(prefix="jaxlm-") as scratch:
+        config, data = _with_defaults(config, base, Path(scratch))
+    trainer = planned_trainer(with_rate(config), imagined_mesh(config.mesh), device)
+    mesh, tokens = trainer.mesh, config.train.steps * config.train.batch_size * config.row_length
+    planned = config.model_copy(update={"model": trainer.model})
+    seconds = stage_seconds(planned, data.held_out, device, mesh.size)
+    has_size = config.tokenizer and (config.tokenizer.name or isinstance(config.tokenizer.vocab_size, int))
     return {
         "parameters": trainer.parameters,
         "learning_parameters": trainer.learning_parameters,
         "vocab_size": config.model.vocab_dim,
+        "device": device.name,
+        "device_bytes": round(device.memory),
         "mesh": dict(mesh.shape),
-        "rows_per_device": rows,
-        "bytes_per_device": memory | {"total": sum(memory.values())},
+        "rows_per_device": trainer.micro_batch_size // devices_along(mesh, "batch"),
+        "bytes_per_device": peak_memory(planned, trainer, device),
+        "stage_seconds": seconds,
+        "seconds": sum(seconds.values()),
         "steps": config.train.steps,
         "tokens": tokens,
-        "flops": tokens * flops_per_token(config.model, length),
-        "data_tokens": data_tokens,
-        "epochs": tokens / data_tokens if data_tokens else None,
-        "why_no_epochs": unknown,
+        "flops": tokens * flops_per_token(config.model, config.row_length),
+        "data_tokens": data.train,
+        "epochs": (1 - config.replay.share) * tokens / data.train if data.train else None,
+        "why_no_epochs": data.why_unknown,
         "estimated": ["activations"]
-        + ["epochs"] * bool(config.corpus and data_tokens)
-        + ["vocab_size"] * (not vocabulary_is_known),
+        + ["epochs"] * bool(config.corpus and data.train)
+        + ["vocab_size"] * bool(config.tokenizer and not has_size),
     }
 
 
-def _base(config: RunConfig, trust_code: bool) -> Base | None:
+def _describe_base(config: RunConfig, trust_code: bool) -> Base | None:
     if config.base is None:
         return None
     found = find_run(config.base)
@@ -97,53 +94,81 @@ def _base(config: RunConfig, trust_code: bool) -> Base | None:
     return Base(model=model, weights="")
 
 
-def _vocab_size(config: RunConfig, base: Base | None) -> tuple[int, bool]:
-    """And whether it is certain. A tokenizer is loaded only if the config does not say."""
-    tokenizer = config.tokenizer
-    if isinstance(size := config.model.vocab_size or (tokenizer and tokenizer.vocab_size), int):
-        return size, True
-    if tokenizer and tokenizer.name:
-        return load_tokenizer(tokenizer.name).vocab_size, True
-    return (base.model.vocab_dim, tokenizer is None) if base else (CHARACTERS, False)
+def _with_defaults(config: RunConfig, base: Base | None, scratch: Path) -> tuple[RunConfig, _Tokens]:
+    """The config as the run would fill it in, and the size of its text."""
+    sample = None
+    try:
+        if config.store:
+            data = _stored_tokens(config.store)
+        else:
+            sample = _prepare_sample(config, base, scratch)
+    except UserError as error:  # a config for a cluster can be sized where its text cannot be reached
+        data = _Tokens(None, why_unknown=str(error))
+    if sample is None:
+        return _filled_from_counts(config, base, data), data
+
+    tokenizer, store, scale, base = sample
+    is_extended = bool(base and tokenizer.vocab_size > (base.tokenizer_size or 0))
+    config = resolve(config, max(tokenizer.vocab_size, _stated_size(config) or 0), base, is_extended)
+    config, _ = fill_plan_defaults(config, tokenizer, store, base, scale=scale)
+    counts = (sum(len(each.tokens) for each in split.values()) for split in (store.train, store.validation))
+    train, held_out = (round(scale * count) for count in counts)
+    # A sample holds out a whole document, however small its share of the limit is.
+    limit = len(store.validation) * config.prepare.max_validation_bytes
+    return config, _Tokens(train, min(held_out, limit))
 
 
-def _bytes_per_device(tree: Any) -> int:
-    return sum(
-        math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
-        for leaf in jax.tree.leaves(tree)
-    )
+def _prepare_sample(config: RunConfig, base: Base | None, scratch: Path) -> _Sample:
+    """Clean and tokenize a sample of the corpus as the run would, training any tokenizer on it."""
+    assert config.corpus is not None
+    corpus, scale = write_sample(config.corpus, scratch / "sample.jsonl", config.prepare.skip_malformed)
+    config = config.model_copy(update={"corpus": corpus, "evaluate": EvaluationConfig()})
+    held_out_bytes = math.ceil(config.prepare.max_validation_bytes / scale)
+    config = with_setting(config, "prepare.max_validation_bytes", held_out_bytes)
+    if config.train.epochs or not (config.train.tokens or "steps" in config.train.model_fields_set):
+        # An extension's size follows from how much text is trained on.
+        config = with_setting(config, "train.epochs", (config.train.epochs or 1) * scale)
+
+    weightless = None
+    if base:
+        found = find_run(str(config.base))
+        own = found[0].read_tokenizer() if found else load_tokenizer(str(config.base))
+        weightless = LanguageModel(base.model, {}, own)
+        base = base.model_copy(update={"tokenizer_size": own.vocab_size})
+    text = Text(config, str(scratch / "prepared"))
+    tokenizer = text.make_tokenizer(weightless)
+    return _Sample(tokenizer, text.make_store(tokenizer), scale, base)
 
 
-def _activation_bytes(config: ModelConfig, rows: int, length: int, tensor: int) -> int:
-    """What the backward pass keeps. Unless the config says otherwise: bfloat16, and fused attention."""
-    size = jnp.dtype("bfloat16" if config.dtype == "auto" else config.dtype).itemsize
-    heads = 2 * config.head_dim * (config.heads + config.num_kv_heads)
-    mlp = (3 if config.is_gated else 2) * config.active_mlp_dim
-    scores = config.heads * length * (4 + size) if config.kernel == "plain" else 0
-    block = size * 4 * config.width + (size * (heads + mlp) + scores) // tensor
-    blocks = config.layers * size * config.width + block if config.remat else config.layers * block
-    logits = min(rows * length * config.vocab_dim // tensor, LOGITS_AT_ONCE)
-    return rows * length * blocks + 2 * 4 * logits
-
-
-def _data_tokens(config: RunConfig) -> int:
-    if config.corpus:
-        kinds = {config.tokenizer.name, config.tokenizer.kind} if config.tokenizer else set()
-        kept = 1 - config.prepare.validation_fraction
-        return round(
-            kept * _text_bytes(config.corpus) / (1 if kinds & {"bytes", "char"} else BYTES_PER_TOKEN)
-        )
-    path = place_at(str(config.store)).fetch(MANIFEST)
+def _stored_tokens(store: str) -> _Tokens:
+    """Count a store's tokens from its manifest, since opening it would read it through."""
+    path, counts = place_at(store).fetch(MANIFEST), {"train": 0, "validation": 0}
     with as_damage(path):
-        groups = read_record(path, "store", VERSION)["groups"]
-        return sum(group["tokens"][1] - group["tokens"][0] for group in groups if group["split"] == "train")
+        for group in read_record(path, "store", VERSION)["groups"]:
+            start, end = group["tokens"]
+            counts["train" if group["split"] == "train" else "validation"] += end - start
+    return _Tokens(counts["train"], counts["validation"])
 
 
-def _text_bytes(corpus: CorpusConfig) -> float:
-    if named := [name for name in corpus.files if is_named(name)]:
-        raise UserError(f"The size of {named[0]} is known once it is read. A run prints it before it trains.")
-    return sum(
-        file.size
-        * (PARQUET_RATIO if file.format == "parquet" else COMPRESSION_RATIO if file.compression else 1)
-        for file in find_files(corpus)
-    )
+def _filled_from_counts(config: RunConfig, base: Base | None, data: _Tokens) -> RunConfig:
+    """Fill in the defaults without seeing the text, as if it were raw and packed."""
+
+    def epoch_steps(config: RunConfig) -> float:
+        if data.train is None:
+            raise UserError(f"The steps of an epoch are unknown. {data.why_unknown}")
+        return data.train / (config.train.batch_size * config.row_length)
+
+    vocab_size = config.model.vocab_size or _stated_size(config)
+    if not vocab_size and config.tokenizer and config.tokenizer.name:
+        vocab_size = load_tokenizer(config.tokenizer.name).vocab_size
+    vocab_size = vocab_size or (base.model.vocab_dim if base else CHARACTERS)
+    is_extended = bool(base and vocab_size > base.model.vocab_dim)
+    config = resolve(config, vocab_size, base)
+    as_base = not is_extended and computes_as_base(config.model, base)
+    stats = DatasetStats(data.train or 0, epoch_steps, has_new_tokens=is_extended, starts_as_base=as_base)
+    return fill_defaults(config, stats, trunk_choices(config))[0]
+
+
+def _stated_size(config: RunConfig) -> int | None:
+    size = config.tokenizer and config.tokenizer.vocab_size
+    return size if isinstance(size, int) else None

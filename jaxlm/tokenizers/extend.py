@@ -10,7 +10,8 @@ from tokenizers import models
 
 from jaxlm.errors import UserError
 from jaxlm.tokenizers.characters import dearer_after_a_space, is_split, with_characters
-from jaxlm.tokenizers.hugging_face import FALLBACK_BYTE, HuggingFaceTokenizer
+from jaxlm.tokenizers.decoding import FALLBACK_BYTE
+from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.merges import Merge, MergeLearner, own_merges, with_merges
 from jaxlm.tokenizers.protocol import Tokenizer
 from jaxlm.tokenizers.sentence_piece import SentencePieceTokenizer

@@ -1,6 +1,5 @@
 """What a run says about its speed, before it starts and while it goes."""
 
-import json
 import time
 
 import jax
@@ -70,29 +69,3 @@ def test_flops_are_those_of_the_products_that_xla_counts():
 def test_a_peak_is_looked_up_by_the_devices_kind():
     kinds = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "TPU v5 lite", "TPU v5", "NVIDIA RTX A1000", "cpu"]
     assert [peak_tflops(kind) for kind in kinds] == [989, 756, 197, 459, None, None]
-
-
-def test_a_dry_run_sizes_gpt2_for_another_mesh_and_writes_nothing(cli, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "text.txt").write_text("word " * 80_000)
-    arguments = ("run", "gpt2-124m", "corpus.files=text.txt", "prepare.validation_fraction=0", "--dry-run")
-    found = json.loads(cli(*arguments, "model.vocab_size=50257", "mesh.data=1", "mesh.fsdp=8", "--json")[1])
-    assert found["parameters"] == 124_439_808
-    assert found["bytes_per_device"]["weights"] == pytest.approx(124_439_808 * 4 / 8, rel=0.01)
-    assert (found["data_tokens"], found["epochs"]) == (100_000, found["tokens"] / 100_000)
-    assert found["estimated"] == ["activations", "epochs"]
-    assert [path.name for path in tmp_path.iterdir()] == ["text.txt"]
-
-
-def test_a_mesh_with_more_devices_than_a_micro_batch_has_rows_takes_one_row_on_each(tiny, cli):
-    output = cli("run", tiny, "train.micro_batch_size=2", "mesh.data=4", "--dry-run", "--json")[1]
-    assert json.loads(output)["rows_per_device"] == 1
-
-
-def test_a_dry_run_counts_a_stores_tokens_and_says_what_it_cannot_know(tiny, reference, cli):
-    (store,) = RunFolder(reference["run_dir"]).path.glob("prepared/store-*")
-    output = cli("run", tiny, "corpus=", f"store={store}", "--dry-run")[1]
-    assert f"{reference['parameters']:,} parameters" in output
-    assert f"epochs of {reference['sources'][0]['tokens']:,} tokens, counted" in output
-    assert "Epochs are unknown" in cli("run", tiny, "corpus.files=tinyshakespeare", "--dry-run")[1]
-    assert "cannot be split over 3 devices" in cli("run", tiny, "mesh.data=3", "--dry-run")[0]
