@@ -2,8 +2,8 @@
 
 python scripts/compare_checkouts.py OTHER [PART ...] [--rounds N] [--model ID]
 
-The parts are the work that benchmark.py and benchmark_decoding.py time, without their peers. Each checkout
-has a process of its own, which waits while the other is timed. A speedup above 1 favours this one.
+Each checkout has a process of its own, which waits while the other is timed. A speedup above 1 favours
+this one.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 GPT = {"positions": "learned", "norm": "layer", "mlp": "gelu", "vocab_size": 65}
+SMOLLM2 = {"vocab_size": 49152, "width": 576, "heads": 9, "kv_heads": 3, "mlp_width": 1536}
 PROMPT = "The history of the printing press begins in"
 
 
@@ -28,7 +29,7 @@ def seconds(work, count=1):
     return (time.perf_counter() - start) / count
 
 
-def training(rows, steps, model, **sizes):
+def training(rows, steps, model, draws=None, **sizes):
     import jax
     import numpy as np
 
@@ -37,9 +38,12 @@ def training(rows, steps, model, **sizes):
     from jaxlm.train.allocator import reuse_step_memory
 
     reuse_step_memory()
-    config, optimizer = jaxlm.ModelConfig(**GPT, **sizes), make_optimizer(OptimizerConfig(), 1000)
+    config, optimizer = jaxlm.ModelConfig(**sizes), make_optimizer(OptimizerConfig(), 1000)
     ids = np.random.default_rng(0).integers(config.vocab_size, size=(rows, config.context + 1))
-    batch = jax.device_put(jaxlm.shift(ids, np.ones_like(ids)))
+    batch = jaxlm.shift(ids, np.ones_like(ids))
+    if draws:  # several labels for each token, as replay has
+        batch = batch._replace(labels=(batch.labels[..., None] + np.arange(draws) % 9) % config.vocab_size)
+    batch = jax.device_put(batch)
     state = init_state(jaxlm.init_params(config, jax.random.key(0)), optimizer)
     loss = functools.partial(jaxlm.cross_entropy, config)
     compiled = jax.jit(functools.partial(train_step, loss, optimizer), donate_argnums=0)
@@ -82,8 +86,10 @@ def generating(batch, model):
 
 
 PARTS = {
-    "train-shakespeare": functools.partial(training, 12, 8, context=64, layers=4, width=128, heads=4),
-    "train-6x384": functools.partial(training, 4, 1, context=256, layers=6, width=384, heads=6),
+    "train-shakespeare": functools.partial(training, 12, 8, **GPT, context=64, layers=4, width=128, heads=4),
+    "train-6x384": functools.partial(training, 4, 1, **GPT, context=256, layers=6, width=384, heads=6),
+    "train-llama": functools.partial(training, 1, 1, **SMOLLM2, layers=3),
+    "train-replay": functools.partial(training, 1, 1, **SMOLLM2, layers=1, draws=64),
     "decode": decoding,
     "generate-1": functools.partial(generating, 1),
     "generate-8": functools.partial(generating, 8),
