@@ -15,35 +15,38 @@ from flax.traverse_util import flatten_dict
 
 import jaxlm
 from jaxlm.adapt.copying import with_copying
-from jaxlm.adapt.extension import distil, draw_fitting_text, with_fitted_head
+from jaxlm.adapt.extension import distil, draw_fitting_text, mixture_streams, with_fitted_head
+from jaxlm.adapt.replay import with_replay
 from jaxlm.adapt.vocabulary import grow_vocabulary
 from jaxlm.intervals import compare_rows
-from jaxlm.run.base import mixture_streams
 from jaxlm.run.folder import RunFolder
+from jaxlm.run.job import Job
 from jaxlm.run.measure import scoring_window
-from jaxlm.run.pipeline import Run
-from jaxlm.run.plan import Plan
-from jaxlm.run.replay import with_replay
+from jaxlm.run.start import open_job, start_run
 from jaxlm.tokenizers import new_token_pieces, start_id
 from jaxlm.train.allocator import reuse_step_memory
 
 
-def stages(plan: Plan, base: jaxlm.LanguageModel) -> Iterator[tuple[str, dict]]:
+def stages(run: jaxlm.RunContext, base: jaxlm.LanguageModel) -> Iterator[tuple[str, dict]]:
     """Each adds one idea to the one before."""
-    model, adapt, seed = plan.config.model, plan.config.adapt, plan.config.train.seed
-    pieces, streams = new_token_pieces(base.tokenizer, plan.tokenizer), mixture_streams(plan)
-    start = start_id(plan.tokenizer)
+    model, adapt, seed = run.config.model, run.config.adapt, run.config.train.seed
+    pieces, streams = new_token_pieces(base.tokenizer, run.tokenizer), mixture_streams(run.mixture)
+    start = start_id(run.tokenizer)
     snippets, repeats = draw_fitting_text(model, pieces, streams, start, adapt.fit_tokens, seed)
 
     means = grow_vocabulary(base.params, pieces, model.vocab_dim)
     means |= {"head": means["embedding"]}
     yield "rows are the mean of their pieces", means
 
-    params, states = distil(model, means, frozenset(flatten_dict(means, sep="/")), pieces, snippets)
+    def distilled(frozen: frozenset[str]) -> tuple:
+        run.cached.place.remove("stages")  # or the fit would resume from the one before
+        return distil(run, model, means, frozen, pieces, snippets)
+
+    params, states = distilled(frozenset(flatten_dict(means, sep="/")))
     yield "input rows are distilled", params
     yield "head rows are fitted", with_fitted_head(model, params, pieces, snippets, states, streams, 0, seed)
 
-    params, states = distil(model, means, frozenset(), pieces, snippets)
+    params, states = distilled(frozenset())
     for idea, labels in ("layers are distilled too", 0), ("labels come from n-grams", adapt.label_tokens):
         fitted = with_fitted_head(model, params, pieces, snippets, states, streams, labels, seed)
         yield idea, fitted
@@ -56,14 +59,13 @@ def main() -> None:
     folder = RunFolder(parser.parse_args().run)
 
     reuse_step_memory()
-    run = Run(jaxlm.read_config(folder.path / "config.toml"), folder)
-    run.start()
-    plan = with_replay(run.plan, folder, run.base, list)
+    run = start_run(open_job(Job(jaxlm.read_config(folder.path / "config.toml"), folder)))
+    plan, context = run.plan, with_replay(run.context, run.plan.replay, list)
     before = folder.read_result("before")["scores"][0]
     texts = plan.store.validation_texts(before["source"])
 
     rows = {}
-    for idea, params in stages(plan, run.base()):
+    for idea, params in stages(context, run.base()):
         model = plan.with_weights(params)
         window = scoring_window(plan, model, texts)
         (score,) = jaxlm.bits_per_byte(model, {"": texts}, window, plan.config.evaluate.max_bytes)

@@ -51,6 +51,8 @@ class DatasetStats:
     longest_chat: int = 0
     """In tokens, or 0 for raw text."""
     has_new_tokens: bool = False
+    may_untie: bool = True
+    """False for families whose untied head other programs would ignore."""
     has_pairs: bool = False
     starts_as_base: bool = False
     """Whether the first weights compute what the base does."""
@@ -59,7 +61,7 @@ class DatasetStats:
 def fill_defaults(
     config: RunConfig, stats: DatasetStats, kept: Mapping[str, Any] | None = None
 ) -> tuple[RunConfig, tuple[str, ...]]:
-    """The config with its steps and defaults filled in, and the keys so chosen. `kept` are earlier choices."""
+    """The config with its steps and defaults filled in, and the keys so chosen. `kept` values come first."""
     given, chosen, kept = config, [], kept or {}
 
     def choose(key: str, value: Any) -> None:
@@ -101,7 +103,7 @@ def fill_defaults(
     if is_text and config.replay.share and not config.replay.files:
         choose("replay.divergence", DIVERGENCE)
     budget = budget or train.steps * config.train.batch_size * config.row_length
-    if stats.has_new_tokens and is_text:
+    if stats.has_new_tokens and stats.may_untie and is_text:
         choose("adapt.fit_tokens", min(MOST_FIT_TOKENS, round(FIT_SHARE * budget)))
     config = with_steps(_untied(config), stats)
 
@@ -127,7 +129,7 @@ def fill_defaults(
 
 
 def usual_rate(config: RunConfig, has_new_tokens: bool = False) -> float:
-    """The learning rate for a trained model: lower for a wider one, and higher with a larger batch or a boost."""
+    """The learning rate for a trained model. It falls with the width, and rises with the batch."""
     batch = min(4, max(0.5, math.sqrt(config.train.batch_size * config.row_length / STEP_TOKENS)))
     lora = LORA_BOOST if config.adapt.lora_rank else 1
     rate = float(f"{min(3e-3, RATE_TIMES_WIDTH / config.model.width * batch * lora):.1g}")

@@ -192,7 +192,7 @@ def _student(base: Params, new: Int[Array, " new"] | np.ndarray, learnt: Params)
 
 
 def _batches(snippets: int, devices: int = 1) -> Int[np.ndarray, "steps batch"]:
-    """Each step's snippets. A longer fit takes more at once, since the noise of many steps moves layers far."""
+    """Each step's snippets. A longer fit takes more at once, since many noisy steps move the layers far."""
     size = min(MOST_AT_ONCE, SNIPPETS_AT_ONCE * max(1, round(math.sqrt(snippets / SHORT_FIT_SNIPPETS))))
     size = devices * math.ceil(size / devices)
     return np.arange(snippets - max(1, snippets // size) * size, snippets).reshape(-1, size) % snippets

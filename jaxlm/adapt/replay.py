@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from jaxlm.data import TokenizedDocuments
 from jaxlm.data.mixture import Mixture
-from jaxlm.generate import generate
-from jaxlm.model import LanguageModel
+from jaxlm.generate import GenerationConfig, generate
+from jaxlm.model import LanguageModel, for_work
 from jaxlm.objectives.replay_kl import REPLAY
 from jaxlm.prepare import TokenStore, holds_test_text
 from jaxlm.prepare.framing import boundaries
@@ -34,7 +34,8 @@ def with_replay(run: RunContext, files: TokenStore | None, test_texts: Callable[
 
     def sample() -> dict[str, Samples]:
         tokens = config.replay.share * config.train.steps * config.train.batch_size * config.row_length
-        samples = sample_base(run.base(), min(MOST_SAMPLED_TOKENS, max(1, round(tokens))), config.train.seed)
+        tokens = min(MOST_SAMPLED_TOKENS, max(1, round(tokens)))
+        samples = sample_base(run.base(), tokens, config.train.seed, config.train.deterministic)
         is_test_text = holds_test_text(test_texts())
         return {"samples": [each for each in samples if not is_test_text(each[0])]}
 
@@ -46,15 +47,18 @@ def with_replay(run: RunContext, files: TokenStore | None, test_texts: Callable[
 
 
 @stage("Sampling the replay")
-def sample_base(base: LanguageModel, tokens: int, seed: int) -> Samples:
+def sample_base(base: LanguageModel, tokens: int, seed: int, deterministic: bool = False) -> Samples:
     """Sample at temperature 1, so that the loss on the samples is lowest at the base's own weights."""
     length = min(SAMPLE_TOKENS, base.config.context - 1)
-    prompts = [base.encode_prompt("")] * min(MOST_AT_ONCE, max(FEWEST_AT_ONCE, tokens // length // 2))
+    at_once = min(MOST_AT_ONCE, max(FEWEST_AT_ONCE, tokens // length // 2))
+    config = for_work(base.config, tokens, calls=tokens // at_once, cached_tokens=at_once * length)
+    base, prompts = replace(base, config=config), [base.encode_prompt("")] * at_once
+    settings = GenerationConfig(temperature=1, max_new_tokens=length)
     samples: Samples = []
     with progress_bar("Sampling", tokens) as advance:
         while tokens > 0:
             seed = (seed + 1) % 2**32
-            for each in generate(base, prompts, temperature=1, max_new_tokens=length, seed=seed).completions:
+            for each in generate(base, prompts, settings, seed=seed, deterministic=deterministic).completions:
                 text = each.text.partition("\ufffd")[0]  # broken bytes would be replayed as that character
                 samples.append((text, each.finish_reason == "end" and text == each.text))
                 tokens -= len(each.ids) + 1

@@ -29,7 +29,7 @@ def overlay(params: Params, changed: Params) -> Params:
 
 
 def matching(names: Sequence[str], patterns: Sequence[str], setting: str) -> set[str]:
-    """The paths that match any pattern: a glob over whole steps of a path: `mlp`, `layer_[0-3]` or `attention/query`."""
+    """The paths that match a glob over whole steps, such as `mlp`, `layer_[0-3]` or `attention/query`."""
     matched: set[str] = set()
     for pattern in patterns:
         found = {name for name in names if fnmatch.fnmatchcase(f"/{name}/", f"*/{pattern}/*")}
@@ -47,7 +47,9 @@ def weights_fingerprint(params: Params, mantissa_bits: int = 23) -> str:
 
     With 7 `mantissa_bits`, float32 weights and their bfloat16 rounding have the same one.
     """
-    sums = jax.device_get(_checksums(params, np.int32(23 - mantissa_bits)))
+    dropped = np.int32(23 - mantissa_bits)
+    # Part by part, so that all layers share one program.
+    sums = jax.device_get({name: _checksums(part, dropped) for name, part in params.items()})
     return fingerprint({name: int(total) for name, total in flatten_dict(sums, sep="/").items()})
 
 

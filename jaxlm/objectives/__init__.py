@@ -20,7 +20,7 @@ BUILT_IN: dict[str, type[Objective]] = {"next_token": NextToken, "dpo": Dpo, "di
 
 
 def make_objective(config: "RunConfig", has_pairs: bool) -> Objective:
-    """The objective that `[objective]` names, with what `train.loss`, `[dpo]` and `[replay]` say for short."""
+    """The objective that `[objective]` names, with the shorthands `train.loss`, `[dpo]` and `[replay]`."""
     name, options = config.objective.name, config.objective.options
     if name == "auto":
         name = "dpo" if has_pairs else "next_token"

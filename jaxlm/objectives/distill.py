@@ -5,6 +5,7 @@ samples, which is on-policy distillation (Agarwal et al. 2024).
 """
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, Literal
 
 import jax
@@ -19,6 +20,7 @@ from jaxlm.model import LanguageModel, ModelConfig, Params, cross_entropy, hidde
 from jaxlm.model.loss import hidden_and_records, loss_terms
 from jaxlm.model.params import weights_fingerprint
 from jaxlm.objectives.sampling import prompts_at, roll_out
+from jaxlm.tokenizers import Tokenizer, new_token_pieces
 from jaxlm.train.context import RunContext
 from jaxlm.train.objective import Objective, Shard
 from jaxlm.train.step import LossResult
@@ -68,7 +70,7 @@ class Distill(Objective):
     def check(self, run: RunContext) -> None:
         if run.has_pairs:
             raise UserError("Distillation takes text or chats, not preference pairs. Set objective.name=dpo.")
-        if run.load_tokenizer(self.teacher).fingerprint != run.tokenizer.fingerprint:
+        if not _encode_alike(run.load_tokenizer(self.teacher), run.tokenizer):
             raise UserError(
                 f"The teacher {self.teacher} has another tokenizer than the student. "
                 "Choose a teacher of the base's family, or name the teacher's tokenizer in tokenizer.name."
@@ -146,3 +148,10 @@ class Distill(Objective):
         by_time = tuple(array.swapaxes(0, 1) for array in (student, teacher, labels))
         kl, cross = jax.lax.map(at_position, by_time, batch_size=min(positions, labels.shape[1]))
         return kl.T, cross.T
+
+
+def _encode_alike(first: Tokenizer, second: Tokenizer) -> bool:
+    """Whether two tokenizers give the same ids, whatever files they came from."""
+    with suppress(UserError):
+        return first.vocab_size == second.vocab_size and not new_token_pieces(first, second)
+    return False

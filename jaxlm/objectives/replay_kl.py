@@ -22,7 +22,7 @@ from jaxlm.progress import stage
 from jaxlm.storage import fingerprint
 from jaxlm.train.context import RunContext
 from jaxlm.train.objective import Objective, Shard
-from jaxlm.train.step import LossResult
+from jaxlm.train.step import LossResult, Metrics
 
 REPLAY = "replay"
 """The name of the base's samples in the mixture."""
@@ -87,11 +87,12 @@ class ReplayKL(Objective):
         result = self.objective.loss(config, params, frozen, own, key)
         if replayed is None:
             return result
-        total, count, *metrics = result
+        total, count, *rest = result
+        metrics: Metrics = dict(*rest)
         penalty, weight = cross_entropy(config, params, replayed, key)
         # Metrics are divided by the whole count, and should still be means over the objective's own.
         scale = (count + weight) / jnp.where(count > 0, count, 1)
-        return total + penalty, count + weight, {name: each * scale for name, each in dict(*metrics).items()}
+        return total + penalty, count + weight, {name: each * scale for name, each in metrics.items()}
 
 
 def cached_labels(run: RunContext) -> Labels:

@@ -1,11 +1,11 @@
-"""Rollouts for on-policy objectives: prompts from the corpus, and the model's own continuations as a batch."""
+"""Rollouts for on-policy objectives: prompts from the corpus, and the model's continuations of them."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from jaxlm.data import Batch, pad
-from jaxlm.generate import generate
+from jaxlm.generate import GenerationConfig, generate
 from jaxlm.generate.completion import Completion
 from jaxlm.model import LanguageModel
 from jaxlm.train.context import RunContext
@@ -14,7 +14,7 @@ TEXT_PROMPT_TOKENS = 16
 
 
 def prompts_at(run: RunContext, step: int) -> list[list[int]]:
-    """A prompt for each sequence of the step's batch: one record's up to its reply, or a text's first tokens."""
+    """A prompt for each sequence of the step's batch: a record up to its reply, or the start of a text."""
     batch, random, prompts = run.batch(step), np.random.default_rng([run.config.train.seed, step]), []
     for inputs, segment_ids, weights in zip(batch.inputs, batch.segment_ids, batch.weights, strict=True):
         # A token chooses the document, so a scrap at the edge of a window is seldom chosen.
@@ -33,14 +33,15 @@ def roll_out(
     max_new_tokens: int,
     temperature: float = 1.0,
 ) -> tuple[Batch, tuple[Completion, ...]]:
-    """Sample a continuation of each prompt. The batch has a sequence for each, and scores only what was sampled.
+    """Sample a continuation of each prompt. The batch has a sequence for each, and scores the samples.
 
     The seed follows from the run's and the step, so a resumed run draws the same samples.
     """
     seed = int(np.random.SeedSequence([run.config.train.seed, step]).generate_state(1)[0])
     length = run.config.row_length
+    settings = GenerationConfig(temperature=temperature, max_new_tokens=max_new_tokens, seed=seed)
     completions = generate(
-        policy, prompts, temperature=temperature, max_new_tokens=max_new_tokens, seed=seed
+        policy, prompts, settings, deterministic=run.config.train.deterministic
     ).completions
     pairs = list(zip(prompts, completions, strict=True))
     documents = [[*prompt, *each.ids][: length + 1] for prompt, each in pairs]

@@ -61,7 +61,7 @@ class LazyBase:
                 )
         if self._model is None:
             raise BaseUnavailable(
-                f"A file that the run made from {self.config.base} is gone or damaged. Restore it, or the base."
+                f"A file made from {self.config.base} is gone or damaged. Restore it, or the base."
             )
         return self._model
 
@@ -87,7 +87,7 @@ def open_base(config: RunConfig, folder: RunFolder, trust_code: Trust) -> LazyBa
 
 
 def load_base(config: RunConfig, trust_code: Trust) -> LanguageModel:
-    """The base in float32, as training holds it. A branch takes its trunk's last step, and not the shipped."""
+    """The base in float32, as training holds it. A branch takes its trunk's last step."""
     name = str(config.base)
     if config.optimizer.from_base:
         trunk, checkpoint = _trunk(config)

@@ -27,7 +27,7 @@ def shared_names(first: Params, base: Params, frozen: frozenset[str]) -> tuple[s
 
 def addresses(base: str, folder: RunFolder) -> tuple[str, ...]:
     """The base's absolute path and its path from the run, so that the run may move alone or with its base."""
-    if is_url(base) or not (path := Path(base).expanduser()).is_dir():
+    if is_url(base) or not (path := Path(base).expanduser()).exists():
         return (base,)
     path = path.resolve()
     if is_url(str(folder)):

@@ -11,6 +11,7 @@ import jax
 import tomli_w
 from pydantic import NonNegativeInt
 
+from jaxlm.adapt.defaults import with_setting
 from jaxlm.config import Config, read_toml
 from jaxlm.errors import UserError
 from jaxlm.model import ModelConfig
@@ -66,6 +67,8 @@ class RunRecord(Config):
     base: Base | None
     chosen: tuple[str, ...] = ()
     """The keys that the config left unset, and that were given values to suit the base."""
+    pinned: tuple[str, ...] = ()
+    """Keys of `[corpus]` and `[prepare]` that keep their stored values, as their defaults have changed."""
     replay_store: str | None = None
     """The fingerprint of the tokens of `replay.files`."""
     end_ids: tuple[int, ...]
@@ -85,6 +88,15 @@ class RunRecord(Config):
     @property
     def first_step(self) -> int:
         return self.base.step if self.base else 0
+
+    def pin(self, config: RunConfig) -> RunConfig:
+        """The config with the `pinned` values, so that the run keeps reading what it began with."""
+        for key in self.pinned:
+            section, name = key.split(".")
+            ours, theirs = getattr(self.config, section), getattr(config, section)
+            if ours and theirs and name not in theirs.model_fields_set:
+                config = with_setting(config, key, getattr(ours, name))
+        return config
 
     def trained_tokenizer(self, tokenizer: Tokenizer) -> Tokenizer:
         """The run's tokenizer, with a template that lays chats out as training did."""

@@ -1,4 +1,4 @@
-"""A run's stages, in order: plan, replay, score the base, train, and judge. A rerun does only what is left."""
+"""A run's stages, in order: plan, replay, score the base, train, and judge. A rerun does what is left."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,7 +21,7 @@ from jaxlm.run.results import (
 )
 from jaxlm.run.start import open_job, start_run
 from jaxlm.run.stores import LostStore
-from jaxlm.run.summary import summarise_plan
+from jaxlm.run.summary import summarise_plan, warn_if_not_exportable
 from jaxlm.run.trackers import Tracker
 from jaxlm.run.training import shipped_weights, train_run
 from jaxlm.train.hosts import first_host_first, from_first_host
@@ -69,6 +69,7 @@ def run_job(job: Job, on_plan: Callable[[Result], None] = lambda summary: None) 
             context = with_replay(run.context, run.plan.replay, lambda: opened.text.test_texts)
             summary = summarise_plan(run.plan, run.trainer, context.mixture)
             on_plan(summary | {"premiums": run.premiums()})
+            warn_if_not_exportable(run.plan)
             with checkpoints:  # the last one is written while the model is scored
                 last = train_run(run, context, checkpoints, latest, meanwhile=lambda: measure_base(run))
                 before = measure_base(run)

@@ -1,4 +1,4 @@
-"""A run's plan: its full config, tokenizer and tokens. In a folder that holds a run, it must match that run."""
+"""A run's plan: its full config, tokenizer and tokens. It must match any run that its folder holds."""
 
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -9,6 +9,7 @@ from jaxlm.adapt.control_tokens import controls_must_learn
 from jaxlm.adapt.defaults import DatasetStats, fill_defaults, values_of
 from jaxlm.data.mixture import Mixture
 from jaxlm.errors import UserError
+from jaxlm.hub import head_must_stay_tied
 from jaxlm.hub.card import INHERITED
 from jaxlm.model import LanguageModel, Params
 from jaxlm.objectives import Objective, make_objective
@@ -129,7 +130,7 @@ def resumed_plan(
 def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
     """Plan a run on the same text, tokenizer and base as `plan`, such as another seed or rate."""
     record = plan.record
-    config = resolve(config, plan.tokenizer.vocab_size, record.base, _was_extended(record))
+    config = resolve(record.pin(config), plan.tokenizer.vocab_size, record.base, _was_extended(record))
     stored = folder.read_record() if folder.is_run else None
     config, chosen = fill_plan_defaults(config, plan.tokenizer, plan.store, record.base, stored)
     record = record.model_copy(update={"config": config, "chosen": chosen, "code": code_identity(config)})
@@ -186,6 +187,7 @@ def fill_plan_defaults(
         longest_chat=_longest_chat(store, config.data.drop_long_chats),
         has_pairs=any(each.paired for each in sources),
         has_new_tokens=has_new_tokens,
+        may_untie=not (base and head_must_stay_tied(base.model)),
         starts_as_base=not has_new_tokens and computes_as_base(config.model, base),
     )
     kept = values_of(stored.config, stored.chosen) if stored else trunk_choices(config)

@@ -33,7 +33,7 @@ class RateSearch:
 
 
 def with_rate(config: RunConfig, rate: float | None = None) -> RunConfig:
-    """The config with a number in place of "auto": the one that was found, or else where the search begins."""
+    """The config with a number in place of "auto": the one that was found, or where the search begins."""
     if config.optimizer.learning_rate != "auto":
         return config
     first = usual_rate(config) if config.base else OptimizerConfig().learning_rate

@@ -85,6 +85,8 @@ def open_job(job: Job) -> OpenJob:
     if config.objective.name != "auto":
         make_objective(config, has_pairs=False)
     trackers = (*job.trackers, *map(import_tracker, config.train.trackers if is_first_host() else ()))
+    if job.folder.is_run:
+        config = job.folder.read_record().pin(config)
     text = Text(config, str(job.prepared or job.folder.prepared), job.also_scored)
     contents = job.like.record.contents if job.like else from_first_host(lambda: text.contents)
     return OpenJob(job, mesh, trackers, text, contents, open_base(config, job.folder, job.trust_code))
@@ -134,7 +136,7 @@ def _context(job: Job, plan: Plan, base: LazyBase | None, trainer: Trainer) -> R
         store=plan.store,
         mixture=plan.mixture,
         model=plan.with_weights({}),
-        cached=RunCache(job.folder.place, trunk and trunk.place),
+        cached=RunCache(job.folder.place, trunk.place if trunk else None),
         base=base or no_base,
         initial=initial,
         load=functools.partial(

@@ -7,6 +7,8 @@ from typing import Any
 from jaxlm.adapt.defaults import SHOWN_SETTINGS, values_of
 from jaxlm.data.mixture import Mixture
 from jaxlm.data.sources import single_pass
+from jaxlm.hub import export_obstacles
+from jaxlm.progress import console
 from jaxlm.run.logs import Logs
 from jaxlm.run.plan import Plan
 from jaxlm.run.resolve import fresh_parameters
@@ -35,8 +37,15 @@ def summarise_plan(plan: Plan, trainer: Trainer, mixture: Mixture) -> dict[str, 
     }
 
 
+def warn_if_not_exportable(plan: Plan) -> None:
+    """Say before training what the model cannot be exported to. A model trained from scratch seldom is."""
+    if plan.config.base:
+        for target, reason in export_obstacles(plan.config.model, plan.tokenizer).items():
+            console.print(f"Warning: the model cannot be exported for {target}. {reason}")
+
+
 def with_bits_per_byte(log: Log, plan: Plan) -> Log:
-    """A log that adds bits per byte to each validation of raw text, so that curves compare across tokenizers."""
+    """A log that adds bits per byte to each validation of raw text, to compare across tokenizers."""
     size = sum(each.text_bytes for each in plan.store.validation.values())
     if plan.record.records != "text" or not (plan.objective.validates_likelihood and size):
         return log
@@ -52,7 +61,7 @@ def with_bits_per_byte(log: Log, plan: Plan) -> Log:
 
 
 def require_whole_logs(logs: Logs, step: int, result: dict[str, Any] | None) -> None:
-    """Refuse the logs of a run that was trained to `step`, if they do not reach it or add up to its result."""
+    """Refuse the logs of a run trained to `step`, if they do not reach it or add up to its result."""
     lines = logs.read()
     with as_damage(logs):
         ends = {key for line in lines if line["step"] == step for key in line} >= {"val_loss", "seconds"}
@@ -71,7 +80,9 @@ def summarise_training(logs: Logs, first_step: int, shipped_step: int) -> dict[s
         [line for line in lines if key in line] for key in ("val_loss", "seconds", "computed_on")
     )
     losses = {line["step"]: line["val_loss"] for line in validations}
-    ranked = {line["step"]: line.get("selection_loss", line["val_loss"]) for line in validations}
+    ranked: dict[int, Any] = {
+        line["step"]: line.get("selection_loss", line["val_loss"]) for line in validations
+    }
     measured = [step for step, loss in ranked.items() if step != first_step and loss is not None]
     best = min(measured, key=ranked.__getitem__, default=None)
 

@@ -139,7 +139,12 @@ class Text:
         wanted = record.replay_store
         if folder and wanted and (found := find_store(folder, wanted, tokenizer, self.prepared, None)):
             return found
-        config = self.config.model_copy(update={"corpus": self._replay_corpus, "store": None})
+        prepare = self.config.prepare.model_copy(
+            update={"keep": (), "filters": ()}
+        )  # they are for the corpus
+        config = self.config.model_copy(
+            update={"corpus": self._replay_corpus, "store": None, "prepare": prepare}
+        )
         held_out = [text for name in store.validation for text in store.validation_texts(name)]
         made = Text(config, self.prepared, [*self.also_scored, *held_out]).make_store(tokenizer)
         if folder and made.fingerprint != wanted:
@@ -184,7 +189,8 @@ class Text:
             return None
 
     def _name(self, kind: str, *inputs: object) -> str:
-        text = [self.contents["corpus"] or self.contents["store"], self.config.prepare.non_defaults()]
+        prepare = self.config.prepare
+        text = [self.contents["corpus"] or self.contents["store"], prepare.non_defaults() | prepare.rules()]
         return f"{kind}-{fingerprint([*text, self.tests_fingerprint, *inputs])}"
 
     @functools.cached_property

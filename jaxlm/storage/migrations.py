@@ -20,6 +20,7 @@ def _run_1(record: Record) -> Record:
     contents = {key: record["contents"][phrase] for key, phrase in phrases.items()}
     contents["store"] = record["store"] if record["config"]["store"] else None
     record = record | {"contents": contents, "test_texts": None, "code": None}
+    record["pinned"] = {"corpus.endings": ["txt", "jsonl", "ndjson", "json", "parquet"]}
     if not record["config"]["base"]:
         return record
     # It had the same defaults with a base as without, so none of the later ones applies.
@@ -35,15 +36,35 @@ def _run_1(record: Record) -> Record:
 
 
 def _run_2(record: Record) -> Record:
-    """It ships its last step. A loss of the user's had no KL penalty, and the card names no lineage."""
+    """It read and cleaned fewer kinds of text, ships its last step, and gave a user's loss no KL penalty."""
     config, card = record["config"], dict(record.get("card", {}))
     unchanged = ["train.early_stopping", *["replay.divergence"] * bool(config["train"]["loss"])]
     if config["base"]:
         folder = config["base"].partition("/checkpoints/")[0].rstrip("/").rpartition("/")[2]
         parent = config["base"] if config["base"] == card.get("base") else folder
-        card["lineage"] = [{"name": name} for name in dict.fromkeys([card.get("base"), parent]) if name]
+        names = [name for name in dict.fromkeys([card.get("base"), parent]) if name]
+        card["lineage"] = [{"name": name, "parents": names[:place][-1:]} for place, name in enumerate(names)]
     method = "DPO" if record.get("records") == "pairs" else "next-token prediction"
-    return record | {"chosen": [*record.get("chosen", ()), *unchanged], "card": card, "method": method}
+    endings = "txt xml jsonl ndjson json arb xlsx xlsm xliff xlf sdlxliff po pot srt vtt ass ssa"
+    endings += " parquet csv tsv tmx"
+    skipped = ["mojibake", "markup", "boilerplate", "language", "error_page", "spam", "wrong_script"]
+    pinned = {"corpus.endings": endings.split(), "prepare.skip": skipped} | record.get("pinned", {})
+    config = config | {"prepare": config["prepare"] | {"skip": skipped}}
+    if config["corpus"]:
+        config["corpus"] = config["corpus"] | {"endings": pinned["corpus.endings"]}
+    chosen = [*record.get("chosen", ()), *unchanged]
+    return record | {
+        "config": config,
+        "chosen": chosen,
+        "pinned": list(pinned),
+        "card": card,
+        "method": method,
+    }
+
+
+def store_1_start_id(bos_id: int | None, eos_id: int | None) -> int | None:
+    """The token that opens each document in a store of version 1, and in copies made of one."""
+    return eos_id if bos_id is None else bos_id
 
 
 def _checkpoint_1(record: Record) -> Record:

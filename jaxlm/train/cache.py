@@ -1,5 +1,6 @@
 """Values that a run computes once and keeps, so that it resumes with the very same ones."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -37,7 +38,7 @@ class RunCache:
         key: Callable[[], Mapping[str, Any]] = dict,
         inherit: bool = False,
     ) -> Entries:
-        """What `make` gave the first time. It is made again if it is damaged, or was stored under another `key`.
+        """What `make` gave the first time. It is made again if damaged, or stored under another `key`.
 
         With `inherit`, a branch takes its trunk's.
         """
@@ -48,8 +49,9 @@ class RunCache:
             entries = read_entries(self.place, name, wanted)
             if entries is None:
                 entries = read_entries(self.trunk, name, wanted) if inherit and self.trunk else None
-                entries = entries or make() | wanted
-                from_first_host(lambda: write_entries(self.place, name, entries))
+                from_first_host(
+                    functools.partial(write_entries, self.place, name, entries or make() | wanted)
+                )
                 entries = read_entries(self.place, name, wanted)  # as a resumed run will find them
             assert entries is not None
             self._held[name] = entries

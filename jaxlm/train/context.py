@@ -127,7 +127,7 @@ class RunContext:
         model: ModelConfig | None = None,
         feed: Feed | None = None,
     ) -> Params:
-        """Train any dict of parameters in a stage of its own, which resumes from checkpoints in `stages/NAME`.
+        """Train any dict of parameters in a stage of its own, with checkpoints in `stages/NAME`.
 
         What is not given is the run's, and a `feed` replaces the objective's `setup` and `batch`.
         The batch is split into as many micro-batches as memory needs.

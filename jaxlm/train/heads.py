@@ -171,4 +171,4 @@ def _padded(
     rows: Sequence[Sequence[int]], width: int
 ) -> tuple[Int[np.ndarray, "batch time"], Bool[np.ndarray, "batch time"]]:
     batch = pad(rows, width)
-    return batch.inputs, batch.segment_ids != 0
+    return np.asarray(batch.inputs), np.asarray(batch.segment_ids) != 0

@@ -1,4 +1,4 @@
-"""Training metrics and throughput. A step is read one step late, so that the device always has work queued."""
+"""Training metrics and throughput. A step is read one step late, so that the device never waits."""
 
 import math
 import time

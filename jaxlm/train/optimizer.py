@@ -61,7 +61,7 @@ class Drift(NamedTuple):
 
 
 def interpolate(share: float, steps: int) -> optax.GradientTransformation:
-    """WiSE-FT (arXiv 2109.01903): the last step lands `share` of the way from the first weights to the trained.
+    """WiSE-FT (arXiv 2109.01903): the last step lands `share` of the way from the first weights.
 
     The trained loss is at a minimum, so it rises little. What was forgotten falls with the share's square.
     """

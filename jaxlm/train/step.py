@@ -50,7 +50,7 @@ def init_state(
 def measure(
     loss: Loss, params: Params, batch: PyTree, key: PRNGKeyArray | None
 ) -> tuple[Scalar, tuple[Scalar, Metrics]]:
-    """Call a loss, and give its result as `jax.grad` wants it: the sum, and then the count and the metrics."""
+    """Call a loss, and give its result as `jax.grad` wants it: the sum, then the count and metrics."""
     total, count, *rest = loss(params, batch, key)
     given: dict[str, Any] = dict(*rest)
     metrics = {name: jnp.asarray(value, jnp.float32) for name, value in given.items()}

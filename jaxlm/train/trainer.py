@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jaxlm.errors import UserError
 from jaxlm.kernels.compiler import compiler_options
 from jaxlm.kernels.products import full_precision
 from jaxlm.model import ModelConfig, Params, inherit_params, init_params, parameter_shapes
+from jaxlm.model.kernel_choice import for_batch
 from jaxlm.model.lora import add_adapters, attach_adapters, merge_adapters
 from jaxlm.model.params import without
 from jaxlm.model.sharding import AnyMesh, devices_along, parameter_shardings, sharding
@@ -130,7 +131,7 @@ class Trainer:
         return self._step.trace(*arguments).lower(lowering_platforms=platform and (platform,))
 
     def validate(self, params: Params, batches: Iterable[PyTree], frozen: PyTree = None) -> dict[str, float]:
-        """The mean `loss` without dropout, and each metric's mean. Every host gives the same whole batches."""
+        """The mean `loss` without dropout, and each metric's. Every host gives the same whole batches."""
         program = self._program_for(None)
         placed = (self.place(functools.partial(batch_part, batch)) for batch in batches)
         results = jax.device_get([self._evaluate(program, params, batch, frozen) for batch in placed])
@@ -163,12 +164,15 @@ class Trainer:
     def _program_for(self, batch: PyTree) -> "_Program":
         """With a kernel that suits the batch's documents, where this host can know them."""
         parts = jax.tree.leaves(batch, is_leaf=lambda each: isinstance(each, Batch))
-        is_known = len(parts) == 1 and isinstance(parts[0], Batch) and jax.process_count() == 1
-        is_known = is_known and not isinstance(parts[0].segment_ids, jax.ShapeDtypeStruct)
-        segment_ids = (
-            np.asarray(parts[0].segment_ids) if is_known and not self.objective.reads_kernels else None
-        )
-        return dataclasses.replace(self._program, model=self.model)
+        is_plain = len(parts) == 1 and isinstance(parts[0], Batch) and not self.objective.reads_kernels
+        segment_ids = None
+        if (
+            is_plain
+            and not isinstance(parts[0].segment_ids, jax.ShapeDtypeStruct)
+            and jax.process_count() == 1
+        ):
+            segment_ids = parts[0].segment_ids
+        return dataclasses.replace(self._program, model=for_batch(self.model, segment_ids))
 
     @functools.cached_property
     def _schedule(self) -> tuple[Array, Array, Array]:
@@ -236,7 +240,7 @@ class _Program:
         steps: Int[Array, ""],
         seed: UInt32[Array, ""],
     ) -> tuple[TrainState, StepMetrics]:
-        optimizer = make_optimizer(self.optimizer, steps, rates.__getitem__)
+        optimizer = make_optimizer(self.optimizer, cast(int, steps), rates.__getitem__)
         loss = functools.partial(self._loss, frozen)
         with computing(self.model, self.mesh):
             return train_step(loss, optimizer, state, batch, seed, self.micro_batches, self.frozen_names)
@@ -299,8 +303,8 @@ def micro_batch_size(config: TrainConfig, mesh: AnyMesh) -> int:
         rows = max(rows, devices)
     if rows % devices:
         raise UserError(
-            f"{rows if asked != 'auto' else config.batch_size} sequences cannot be split over {devices} devices. "
-            f"Make train.batch_size and train.micro_batch_size multiples of {devices}."
+            f"{rows if asked != 'auto' else config.batch_size} sequences cannot be split over {devices} "
+            f"devices. Make train.batch_size and train.micro_batch_size multiples of {devices}."
         )
     return rows
 

@@ -58,7 +58,7 @@ def with_model_settled(
     if model.layer_loop == "auto":
         model = model.model_copy(update={"layer_loop": _kept(trainer, earlier).get("layer_loop", "auto")})
     model = for_work(model, steps * rows * length // trainer.mesh.size, calls=steps, training=True)
-    model = model.model_copy(update={"kernel": choose_kernel(model, length)})
+    model = model.model_copy(update={"kernel": choose_kernel(model, length, per_batch=True)})
     return trainer if model == trainer.model else replace(trainer, model=model)
 
 

@@ -9,6 +9,11 @@ import jaxlm
 from jaxlm.adapt.extension import _batches, distil
 from jaxlm.adapt.head_fit import BACK_OFF, continuations, fit_head
 from jaxlm.adapt.vocabulary import grow_vocabulary
+from jaxlm.model.sharding import MeshConfig, make_mesh
+from jaxlm.storage.places import place_at
+from jaxlm.train import TrainConfig
+from jaxlm.train.cache import RunCache
+from jaxlm.train.meter import Meter
 
 PIECES = {8: [1, 2], 9: [1, 3], 10: [4, 5, 6]}
 SHAPE = {"vocab_size": 11, "context": 32, "layers": 2, "width": 16, "heads": 2, "tied_head": False}
@@ -19,17 +24,26 @@ def extended(**settings):
     return config, grow_vocabulary(jaxlm.init_params(config, jax.random.key(0)), PIECES, 11)
 
 
+def context(model, folder, **train):
+    """As much of a run as a fit needs."""
+    config = jaxlm.read_config("adapt", ["base=none", "corpus.files=none"])
+    config = config.model_copy(update={"train": TrainConfig(**train)})
+    unused = dict.fromkeys(["store", "mixture", "base", "initial", "load", "load_tokenizer"])
+    model, cache = jaxlm.LanguageModel(model, {}, None), RunCache(place_at(folder))
+    return jaxlm.RunContext(config, make_mesh(MeshConfig()), model=model, cached=cache, **unused)
+
+
 def snippets(count):
     return np.random.default_rng(0).choice([0, 7, *PIECES], (count, 8)).astype(np.int32)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_frozen", [False, True])
-def test_distilling_nears_the_bases_states_and_leaves_old_rows_and_frozen_layers(is_frozen):
+def test_distilling_nears_the_bases_states_and_leaves_old_rows_and_frozen_layers(is_frozen, tmp_path):
     config, params = extended(remat=not is_frozen)
     names = flatten_dict(params, sep="/")
     frozen = frozenset(name for name in names if is_frozen and name.startswith("layer_"))
-    fitted, _ = distil(config, params, frozen, PIECES, snippets(600))
+    fitted, _ = distil(context(config, tmp_path), config, params, frozen, PIECES, snippets(600))
 
     wanted = jaxlm.model.hidden_states(config, params, np.array([[0, 1, 2, 7, 4, 5, 6, 1, 3]]))[0][
         0, [2, 3, 6, 8]
@@ -44,6 +58,31 @@ def test_distilling_nears_the_bases_states_and_leaves_old_rows_and_frozen_layers
     np.testing.assert_array_equal(fitted["embedding"][:8], params["embedding"][:8])
     moved = {name for name, leaf in flatten_dict(fitted, sep="/").items() if (leaf != names[name]).any()}
     assert moved == {"embedding"} | {name for name in names if name.startswith("layer_")} - frozen
+
+
+@pytest.mark.slow
+def test_a_fit_resumes_from_its_checkpoint_and_splits_a_batch_that_does_not_fit(
+    tmp_path, monkeypatch, capsys
+):
+    config, params = extended()
+
+    def fit(name):
+        run = context(config, tmp_path / name, checkpoint_every=3, keep_last=9)
+        return distil(run, config, params, frozenset(), PIECES, snippets(32))[0]
+
+    whole, add = fit("whole"), Meter.add
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Meter, "add", lambda meter, step, *rest: add(meter, step, *rest) or 1 / (step - 5))
+        fit("stopped")
+    steps = []
+    with monkeypatch.context() as patch:
+        patch.setattr(Meter, "add", lambda meter, step, *rest: steps.append(step))
+        jax.tree.map(np.testing.assert_array_equal, fit("stopped"), whole)
+    assert steps == [4, 5, 6, 7, 8]
+
+    monkeypatch.setattr("jaxlm.train.tuning._step_fits", lambda trainer, *_: trainer.micro_batch_size <= 2)
+    np.testing.assert_allclose(fit("split")["embedding"], whole["embedding"], atol=1e-4)
+    assert "2 of the batch's 4" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("count", "size"), [(4, 4), (455, 4), (5193, 12), (150_000, 24)])

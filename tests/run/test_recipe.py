@@ -12,21 +12,23 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import jaxlm
-from jaxlm.adapt.defaults import Material, settle
+from jaxlm.adapt.defaults import DatasetStats, fill_defaults
+from jaxlm.adapt.replay import sample_base, with_replay
 from jaxlm.data.config import DataConfig
 from jaxlm.data.mixture import Mixture
 from jaxlm.errors import UserError
 from jaxlm.evaluate import EvaluationConfig
+from jaxlm.evaluate.verdict import reply_scores
 from jaxlm.model import cross_entropy, forward
-from jaxlm.report.verdict import findings
-from jaxlm.run.divergence import batches_with_divergence, draw_labels
+from jaxlm.objectives import Shard
+from jaxlm.objectives.replay_kl import draw_labels
 from jaxlm.run.folder import RunFolder
+from jaxlm.run.job import Job
 from jaxlm.run.measure import scoring_window
-from jaxlm.run.pipeline import Run
-from jaxlm.run.replay import sample_base, with_replay
 from jaxlm.run.report_card import report_card
 from jaxlm.run.resolve import resolve
-from jaxlm.run.verdict import reply_scores
+from jaxlm.run.start import open_job, start_run
+from jaxlm.train import make_schedule
 from jaxlm.train.rate_search import search_rate
 
 LINES = jaxlm.load_parallel("sample", ["tr", "es"]).lines
@@ -51,10 +53,10 @@ def base(tmp_path, monkeypatch):
     return model
 
 
-def settled(*overrides, tokens=10**6, **material):
+def settled(*overrides, tokens=10**6, **stats):
     config = jaxlm.read_config("adapt", [*ADAPT, "model.context=8192", "model.width=576", *overrides])
     steps = lambda config: tokens / (config.train.batch_size * config.row_length)  # noqa: E731
-    return settle(resolve(config, 300, None), Material(tokens, steps, **material))[0]
+    return fill_defaults(resolve(config, 300, None), DatasetStats(tokens, steps, **stats))[0]
 
 
 def drawn(config):
@@ -67,9 +69,7 @@ def test_with_no_budget_the_text_is_read_once_beside_its_replay():
     assert config.optimizer.warmup_steps < config.train.steps / 5
 
 
-@pytest.mark.parametrize(
-    "setting", ["replay.files=other", "replay.share=0", "replay.divergence=0", "train.loss=a:b"]
-)
+@pytest.mark.parametrize("setting", ["replay.files=other", "replay.share=0", "replay.divergence=0"])
 def test_only_a_divergence_from_the_base_earns_a_higher_rate(setting):
     held, loose = settled(), settled(setting)
     assert held.replay.divergence and not loose.replay.divergence
@@ -81,6 +81,11 @@ def test_a_budget_of_tokens_is_never_passed_and_pays_for_fitting_too(budget):
     config = settled(f"train.tokens={budget}", has_new_tokens=True)
     assert 0.98 * budget < drawn(config) + config.adapt.fit_tokens <= budget
     assert config.adapt.fit_tokens and not config.model.tied_head
+
+
+def test_a_loss_of_ones_own_changes_neither_the_replay_nor_the_rate():
+    ours, theirs = settled(), settled("train.loss=a:b")
+    assert (theirs.replay, theirs.optimizer) == (ours.replay, ours.optimizer)
 
 
 def test_fitting_cannot_take_the_whole_budget():
@@ -133,27 +138,8 @@ def test_the_search_backs_away_from_rates_that_diverge():
         search_rate(lambda rate: math.nan, 1e-3)
 
 
-def row(language, verdict, difference, trained_on=False):
-    figures = {"before": 2.0, "difference": difference, "verdict": verdict, "trained_on": trained_on}
-    return {"language": language, "corpus": "news", **figures}
-
-
-def in_words(rows, first_val_loss=3.0):
-    losses = {"first_val_loss": first_val_loss, "best_val_loss": 2.0}
-    return findings({"verdict": rows, "best_step": 5, "step": 9, **losses})
-
-
-def planned(*overrides):
-    run = Run(jaxlm.read_config("adapt", [*ADAPT, *overrides]), RunFolder("run"))
-    run.start()
-    return run
-
-
-def test_neither_an_untested_rise_nor_the_least_bad_checkpoint_reads_as_a_success():
-    lines = in_words([row("eng", "better", -0.1), row("tur", "too few", 0.5)], first_val_loss=1.9)
-    assert lines[0].startswith("Too few") and lines[1].startswith("Better")
-    assert "lowest before training" in lines[-1] and "step 5" not in " ".join(lines)
-    assert in_words([row("eng", "better", -0.1), row("tur", "too few", -0.5)])[0].startswith("Better")
+def planned(*overrides, out="run"):
+    return start_run(open_job(Job(jaxlm.read_config("adapt", [*ADAPT, *overrides]), RunFolder(out))))
 
 
 @pytest.mark.slow
@@ -180,7 +166,10 @@ def test_a_base_is_scored_on_replies_that_hold_new_tokens(base, tmp_path):
     (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     extended = ["tokenizer.extend=base", "tokenizer.vocab_size=290"]
     plan = planned("corpus.files=pairs.jsonl", *extended).plan
-    (held_out,), (found,) = plan.store.validation.values(), reply_scores(base, plan)
+    (held_out,), (found,) = (
+        plan.store.validation.values(),
+        reply_scores(base, plan.store.validation, plan.tokenizer, 32, ""),
+    )
     assert held_out.tokens[held_out.scored].max() >= base.tokenizer.vocab_size
 
     texts = plan.store.validation_texts(found["source"])
@@ -213,20 +202,10 @@ def test_a_branch_goes_on_as_its_trunk_did_and_no_card_calls_a_damaged_start_its
     assert before["bits per byte"] and not before["loss per token"]
 
 
-def test_a_loss_is_named_before_any_gain_and_seen_text_earns_no_gain():
-    rows = [row("tur", "better", -0.2), row("eng", "worse", 0.1), row("ibo", "better", -1, trained_on=True)]
-    lines = in_words(rows)
-    assert lines[:2] == [
-        "Worse than its base in eng (news, +5.0%).",
-        "Better than its base in tur (news, −10.0%).",
-    ]
-    assert "trained on the text, in ibo" in lines[2] and "lowest at step 5" in lines[-1]
-
-
 @pytest.mark.slow
 def test_one_line_ends_in_a_verdict_and_a_stored_run_keeps_its_settings(base, tmp_path, cli, monkeypatch):
     error, printed = cli("run", "adapt", *ADAPT)
-    assert error is None and printed.index("Better than its base in") < printed.index("Validation loss")
+    assert error is None and printed.index("Better than its base in") > printed.index("Validation loss")
     result = json.loads(cli("run", "adapt", *ADAPT, "--json")[1])
     (row,) = (row for row in result["verdict"] if row["language"] == "tur_Latn")
     (store,) = (tmp_path / "runs/adapt/prepared").glob("store-*")
@@ -236,7 +215,7 @@ def test_one_line_ends_in_a_verdict_and_a_stored_run_keeps_its_settings(base, tm
     )
     assert (row["before"], row["after"]) == pytest.approx((before, after), rel=1e-5)
     assert row["difference_interval"][0] < row["difference"] < row["difference_interval"][1] < 0
-    assert row["tokens_before"] == row["tokens_after"] and row["decode_seconds_after"] > 0
+    assert row["tokens_before"] == row["tokens_after"] and row["decode_seconds_after"] is None
     assert {each["source"]: round(each["share"], 2) for each in result["sources"]} == {
         "replay": 0.1,
         "tur_Latn": 0.9,
@@ -261,7 +240,11 @@ def test_the_users_other_text_is_replayed_and_judged_and_the_rate_is_searched(ba
     search = result["rate_search"]
     best = min(search["trials"], key=lambda trial: trial["val_loss"] or math.inf)
     assert len(search["trials"]) >= 3 and 0.5 < search["learning_rate"] / best["learning_rate"] < 2
-    assert search["learning_rate"] != pytest.approx(3e-3)
+    logged = [line["learning_rate"] for line in RunFolder("run").read_metrics() if "learning_rate" in line]
+    config = jaxlm.read_config("run/config.toml")
+    found = config.optimizer.model_copy(update={"learning_rate": search["learning_rate"]})
+    assert logged[-1] == pytest.approx(make_schedule(found, config.train.steps)(config.train.steps - 1))
+    assert min(trial["learning_rate"] for trial in search["trials"]) < best["learning_rate"]
     assert jaxlm.run_config("adapt", "run", settings) == result
     (replayed,) = report_card("run", EvaluationConfig(files=["other"]))["rows"]
     assert replayed["trained_on"] > 0.5
@@ -298,36 +281,36 @@ def test_a_branch_with_text_to_replay_does_not_inherit_the_divergence():
     def divergence(*settings):
         config = jaxlm.read_config("adapt", [*ADAPT, "optimizer.from_base=true", *settings])
         kept = {"replay.share": 0.1, "replay.divergence": 4.0}
-        return settle(config, Material(1, lambda config: 1), kept)[0].replay.divergence
+        return fill_defaults(config, DatasetStats(1, lambda config: 1), kept)[0].replay.divergence
 
-    assert (divergence(), divergence("replay.files=other"), divergence("train.loss=a:b")) == (4, 0, 0)
+    assert (divergence(), divergence("replay.files=other"), divergence("train.loss=a:b")) == (4, 0, 4)
 
 
 def test_where_windows_overlap_the_base_labels_from_the_most_context(base):
     base = dataclasses.replace(base, params=jax.tree.map(lambda leaf: 40 * leaf, base.params))
     ids = np.random.default_rng(0).integers(270, size=(1, 65))
-    samples = {"replay": jaxlm.prepare.TokenizedDocuments.from_lists(ids.tolist())}
+    samples = {"replay": jaxlm.data.TokenizedDocuments.from_lists(ids.tolist())}
     mixture = Mixture(samples, DataConfig(stride=8), length=32, batch_size=1)
-    counts = jax.nn.one_hot(draw_labels(base, mixture.sources[0], mixture)[:32], 270).sum(axis=1)
+    run = dataclasses.replace(planned().context, mixture=mixture, base=lambda: base)
+    counts = jax.nn.one_hot(draw_labels(run)[:32], 270).sum(axis=1)
     wanted = 64 * jax.nn.softmax(forward(base.config, base.params, ids[:, :32])[0][0])
     np.testing.assert_allclose(counts, wanted, atol=1.01)
 
 
 def test_the_loss_on_the_bases_labels_is_the_divergence_from_it(base):
-    def planned(*settings):
-        run = Run(jaxlm.read_config("adapt", [*ADAPT, "replay.share=0.5", *settings]), RunFolder("run"))
-        run.start()
-        run.plan = with_replay(run.plan, run.folder, run.base, list)
-        return run
+    def reader(*settings, **changes):
+        run = planned("base=sharp", "replay.share=0.5", *settings)
+        context = dataclasses.replace(with_replay(run.context, None, list), **changes)
+        return context, lambda *shard: run.plan.objective.batch(context, 0, Shard(*shard), None)[0]
 
     sharp = jax.tree.map(lambda leaf: 8 * leaf, base.params)  # or every token would be about as likely
     jaxlm.export(dataclasses.replace(base, params=sharp), "sharp")
-    run = planned("base=sharp")
-    plain, batch = run.plan.mixture[0], run.read_part(0, 0, 1)
-    is_replay = batch.weights.max(axis=1) == run.plan.config.replay.divergence
+    run, read = reader()
+    plain, batch = run.batch(0), read()
+    is_replay = batch.weights.max(axis=1) == run.config.replay.divergence
     assert is_replay.mean() == pytest.approx(0.5, abs=0.05)
     assert (batch.labels[~is_replay] == plain.labels[~is_replay, :, None]).all()
-    np.testing.assert_array_equal(run.read_part(0, 1, 2).labels, np.split(batch.labels, 2)[1])
+    np.testing.assert_array_equal(read(1, 2).labels, np.split(batch.labels, 2)[1])
 
     replayed = jax.tree.map(lambda rows: rows[is_replay], batch)
 
@@ -352,8 +335,17 @@ def test_the_loss_on_the_bases_labels_is_the_divergence_from_it(base):
 
     # The run keeps its labels, and draws them again if they are damaged.
     Path("run/replay_labels.safetensors").write_bytes(b"cut")
-    np.testing.assert_array_equal(planned("base=sharp").read_part(0, 0, 1).labels, batch.labels)
-    stored = batches_with_divergence(run.plan, run.folder, lambda: None, lambda: None)
-    np.testing.assert_array_equal(stored(0, 0, 1).labels, batch.labels)
-    with pytest.raises(UserError, match=r"neither replay\.files"):
+    np.testing.assert_array_equal(reader()[1]().labels, batch.labels)
+    np.testing.assert_array_equal(reader(base=None)[1]().labels, batch.labels)
+    with pytest.raises(UserError, match=r"not with replay\.files"):
         planned("replay.divergence=1", "replay.files=other")
+
+
+@pytest.mark.slow
+def test_a_loss_of_ones_own_trains_with_the_same_penalty_as_the_built_in_one(base):
+    settings = [*ADAPT, "train.steps=4", "train.batch_size=4", "train.log_every=1", "replay.share=0.4"]
+    curves = []
+    for name, loss in ("ours", []), ("own", ["train.loss=jaxlm.model:cross_entropy"]):
+        jaxlm.run_config("adapt", name, [*settings, *loss, "evaluate.max_bytes=99"])
+        curves.append([line["loss"] for line in RunFolder(name).read_metrics() if "loss" in line])
+    assert curves[1] == pytest.approx(curves[0], rel=1e-5)

@@ -12,6 +12,7 @@ from jaxlm.model import ModelConfig, Part, cross_entropy
 from jaxlm.model.lora import merge_adapters
 from jaxlm.model.params import overlay, without
 from jaxlm.model.sharding import MeshConfig, make_mesh
+from jaxlm.objectives import NextToken
 from jaxlm.train import AdaptConfig, OptimizerConfig, TrainConfig, Trainer
 
 SIZES = {"vocab_size": 50, "context": 20, "layers": 1, "width": 16, "heads": 2, "mlp_width": 24}
@@ -32,8 +33,10 @@ def penalised(config, params, batch, key):
 
 
 def trainer_for(loss=None, **fields):
-    config = TrainConfig(batch_size=2, loss=loss and f"{__name__}:{loss.__name__}")
-    return Trainer(ModelConfig(**SIZES, **fields), OptimizerConfig(), config, make_mesh(MeshConfig()), ADAPT)
+    objective, mesh = NextToken(function=loss and f"{__name__}:{loss.__name__}"), make_mesh(MeshConfig())
+    return Trainer(
+        ModelConfig(**SIZES, **fields), OptimizerConfig(), TrainConfig(batch_size=2), mesh, ADAPT, objective
+    )
 
 
 @pytest.mark.slow
@@ -65,7 +68,7 @@ def test_frozen_matrices_are_narrow_and_no_product_has_their_shape():
     matrices = {name for name in trainer.frozen if flat[name].ndim == 2}
     assert {name for name, leaf in flat.items() if leaf.dtype == jnp.bfloat16} == matrices
 
-    program = trainer.step.lower(trainer.abstract_state, BATCH).as_text().splitlines()
+    program = trainer.lower(BATCH).as_text().splitlines()
     results = {
         line.rpartition("-> tensor<")[2].rpartition("x")[0] for line in program if "dot_general" in line
     }

@@ -6,9 +6,8 @@ import pytest
 from flax import linen as nn
 
 from jaxlm.data import shift
-from jaxlm.data.pairs import PreferenceBatch, most_documents
 from jaxlm.model import MLP, ModelConfig, heads, parameter_shapes
-from jaxlm.objectives.dpo import DpoConfig, dpo_loss
+from jaxlm.objectives.dpo import Dpo
 
 
 class Taxed(MLP):
@@ -30,8 +29,8 @@ def added_in_training(loss):
 
 def test_a_pair_pays_the_mean_over_its_replies():
     documents = np.array([[1, 1, 1, 2, 2, 3, 3, 4, 4, 0, 0, 0]])
-    pairs = PreferenceBatch(*shift(documents, documents), np.zeros((1, most_documents(11)), np.float32))
-    added = added_in_training(lambda params, key: dpo_loss(DpoConfig(), CONFIG, params, pairs, key))
+    pairs = shift(documents, documents), np.zeros((1, 3, 2), np.float32)
+    added = added_in_training(lambda params, key: Dpo().loss(CONFIG, params, None, pairs, key))
     assert added == pytest.approx(np.mean([0, 1, 3]) + np.mean([5, 7]), rel=1e-5)
 
 

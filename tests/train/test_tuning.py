@@ -6,11 +6,8 @@ import pytest
 
 from jaxlm.data import shift
 from jaxlm.errors import UserError
-from jaxlm.kernels import attention, check, fused_attention, timing
-from jaxlm.kernels.memory import fits_in_memory
 from jaxlm.model import ModelConfig
 from jaxlm.model.sharding import MeshConfig, make_mesh
-from jaxlm.objectives.dpo import DpoConfig, dpo_loss
 from jaxlm.train import OptimizerConfig, TrainConfig, Trainer, tuning
 
 MODEL = ModelConfig(vocab_size=2048, context=64, layers=1, width=16, heads=2)
@@ -24,45 +21,30 @@ def trainer(micro_batch_size=None, **model):
 
 
 def tune(trainer, earlier=None):
-    return tuning.tune(trainer, 64, lambda step, part, parts: BATCH, earlier)
+    return tuning.tune(trainer, BATCH, None, earlier)
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    """Two right kernels and a wrong one, whose times the test sets."""
-    seconds = {"cudnn": 2, "cudnn_packed": 1, "tokamax": 0, "plain": 3}
-    monkeypatch.setitem(check.CANDIDATES, "cpu", list(seconds))
-    for name in ("cudnn", "cudnn_packed"):
-        monkeypatch.setitem(fused_attention.FUSED, name, attention.plain_attention)
-    monkeypatch.setitem(fused_attention.FUSED, "tokamax", lambda queries, *_: queries)
-    monkeypatch.setattr(timing, "median_seconds", lambda calls: {name: seconds[name] for name in calls})
-    return seconds
+def test_a_short_run_scans_its_layers_and_a_resumed_one_keeps_its_choice():
+    short = trainer(layers=30).with_settings(steps=10)
+    first = tune(short).computed_on
+    assert first["layer_loop"] == "scan"
+    long = short.with_settings(steps=10**7)
+    assert tune(long).model.layer_loop == "unrolled"
+    assert tune(long, first).model.layer_loop == "scan"
+    assert tune(long, first | {"device": "another"}).model.layer_loop == "unrolled"
+    assert tune(trainer(layers=30, layer_loop="unrolled"), first).model.layer_loop == "unrolled"
 
 
-@pytest.mark.slow
-def test_the_fastest_right_kernel_is_taken_and_kept_on_the_same_machine(clock, capsys):
-    first = tune(trainer()).computed_on
-    assert first["kernel"] == "cudnn_packed"
-    assert "tokamax attention kernel differs" in capsys.readouterr().err
-
-    clock["cudnn"] = 0.5
-    resumed = tune(trainer(), first | {"products": "fused"}).computed_on
-    assert (resumed["kernel"], resumed["products"]) == ("cudnn_packed", "fused")
-    assert tune(trainer(), first | {"device": "another"}).model.kernel == "cudnn"
-    named = tune(trainer(kernel="plain", products="separate"), resumed).model
-    assert (named.kernel, named.products) == ("plain", "separate")
-
-
-def test_hosts_go_by_the_slowest_of_them(monkeypatch):
-    monkeypatch.setattr(timing, "median_seconds", lambda calls: {"a": 1, "b": 2})
-    monkeypatch.setattr(timing.multihost_utils, "process_allgather", lambda mine: np.array([mine, [3, 2]]))
-    assert timing.fastest("Things", {"a": list, "b": list}) == "b"
-
-
-def test_both_forms_of_products_are_timed(capsys):
-    chosen = timing.fastest_products(32, 16, [(16, 8, 8), (24, 24)], jax.numpy.dtype("float32"))
-    line = capsys.readouterr().err
-    assert line.startswith(f"Products: {chosen} ") and "fused" in line and "separate" in line
+def test_other_rates_seeds_and_lengths_share_the_compiled_step(caplog):
+    first = trainer()
+    state, _ = first.step(first.init(), BATCH)
+    optimizer = OptimizerConfig(learning_rate=0.5, warmup_steps=0)
+    other = Trainer(MODEL, optimizer, TrainConfig(batch_size=12, steps=7, seed=3), first.mesh)
+    before = np.array(state.params["embedding"])
+    with jax.log_compiles():
+        state, _ = other.step(state, BATCH)
+    assert "Compiling" not in caplog.text
+    assert np.abs(state.params["embedding"] - before).max() > 0.1
 
 
 @pytest.mark.slow
@@ -72,8 +54,7 @@ def test_auto_takes_the_most_rows_that_fit_and_learns_what_the_whole_batch_does(
 
     @functools.cache
     def needed(rows):
-        step = whole.settled("plain", "separate", rows).step
-        return tuning.planned_bytes(step.lower(whole.abstract_state, BATCH).compile())
+        return tuning.planned_bytes(whole.with_settings(micro_batch_size=rows).lower(BATCH).compile())
 
     assert needed(4) < needed(6)
     monkeypatch.setattr(tuning, "device_bytes", lambda: (needed(4) + 1) / tuning.USABLE_MEMORY)
@@ -84,25 +65,16 @@ def test_auto_takes_the_most_rows_that_fit_and_learns_what_the_whole_batch_does(
     np.testing.assert_allclose(*norms, rtol=1e-5)
 
     monkeypatch.setattr(tuning, "device_bytes", lambda: 1)
-    with pytest.raises(UserError, match=r"Not even one row a device fits in memory\. Set model\.remat=true"):
+    with pytest.raises(
+        UserError, match=r"Not even one sequence a device fits in memory\. Set model\.remat=true"
+    ):
         tune(trainer("auto"))
-
-
-@pytest.mark.slow
-def test_auto_sizes_a_step_on_preference_pairs_too():
-    config, objective = (
-        TrainConfig(batch_size=2, micro_batch_size="auto"),
-        functools.partial(dpo_loss, DpoConfig()),
-    )
-    dpo = Trainer(MODEL, OptimizerConfig(), config, make_mesh(MeshConfig()), objective=objective)
-    assert tuning.tune(dpo, 64, lambda *_: BATCH, pairs=True).micro_batch_size == 2
 
 
 def test_running_out_of_memory_is_one_line_that_says_what_to_change():
     def allocate_a_petabyte():
         return jax.numpy.zeros((2**24, 2**24)).block_until_ready()
 
-    assert not fits_in_memory(allocate_a_petabyte)
     said = r'^The CPU ran out of memory\. Lower train\.micro_batch_size from 12 or make it "auto", or .*\.$'
     with pytest.raises(UserError, match=said), tuning.explaining_memory(trainer()):
         allocate_a_petabyte()

@@ -163,8 +163,11 @@ def _plan_arm(name: str, size: Size, out: str, test_texts: Sequence[str], trust_
         return functools.reduce(merge, [*(nest(*each) for each in chosen.items()), settings], {})
 
     if started := started_runs(out, name, size.name):
-        stored = started[0].read_record().config
-        text = text_with(with_choices(stored), stored.train.model_dump(include={"steps", "seed"}))
+        stored = started[0].read_record()
+        text = text_with(
+            with_choices(stored.config), stored.config.train.model_dump(include={"steps", "seed"})
+        )
+        text = Text(stored.pin(text.config), text.prepared, test_texts)
         plan = resumed_plan(text, started[0], text.contents, base, origin)
     elif base:  # its recipe, and an extension's size, need to know about how long the run will be
         per_token = flops_per_token(base.config, ROW_TOKENS) if study.flops else BYTES_PER_TOKEN

@@ -9,10 +9,10 @@ import pytest
 import jaxlm
 from jaxlm.data import DataConfig
 from jaxlm.data.documents import TokenizedDocuments
-from jaxlm.data.pairs import document_keys, with_reference
 from jaxlm.data.sources import single_pass
 from jaxlm.errors import UserError
-from jaxlm.objectives.dpo import DpoConfig, dpo_loss, reply_log_probs
+from jaxlm.objectives.dpo import Dpo, document_keys, with_reference
+from jaxlm.objectives.pairs import score_pairs
 
 CONFIG = jaxlm.ModelConfig(vocab_size=258, context=96, layers=1, width=16, heads=2, init_std=0.3)
 RUN = """
@@ -48,7 +48,7 @@ def paired(documents):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [DpoConfig(), DpoConfig(beta=0.5, sft_weight=0.3)])
+@pytest.mark.parametrize("settings", [Dpo(), Dpo(beta=0.5, sft_weight=0.3)])
 def test_the_packed_loss_and_its_gradient_equal_plain_pytorch(settings, transformers, tmp_path):
     import torch
 
@@ -57,11 +57,11 @@ def test_the_packed_loss_and_its_gradient_equal_plain_pytorch(settings, transfor
     assert batch.segment_ids.max() >= 4 and not batch.segment_ids[-1].any(), (
         "rows are shared, and one is empty"
     )
-    scores = np.asarray(jax.jit(reply_log_probs, static_argnums=0)(CONFIG, base.params, batch))
+    scores = np.reshape(jax.jit(score_pairs, static_argnums=0)(CONFIG, base.params, batch).log_probs, (5, -1))
     reference = {key: scores[row, at] for row in range(5) for at, key in enumerate(document_keys(batch, row))}
 
     def mean_loss(params):
-        total, pairs, metrics = dpo_loss(settings, CONFIG, params, with_reference(batch, reference))
+        total, pairs, metrics = settings.loss(CONFIG, params, None, with_reference(batch, reference), None)
         return total / pairs, metrics["reward_accuracy"] / pairs
 
     (loss, accuracy), gradient = jax.jit(jax.value_and_grad(mean_loss, has_aux=True))(policy.params)
@@ -96,7 +96,7 @@ def test_the_packed_loss_and_its_gradient_equal_plain_pytorch(settings, transfor
 def test_a_stored_reference_of_the_first_version_still_finds_its_replies():
     stored = {"63d81955bc8542afbbe10e07": -1.5, "3e4def19e4f6c9fdef2fa09c": -2.5}
     (batch,) = single_pass(paired([([1, 2, 3], 2), ([1, 2, 4], 2)]), DataConfig(), 7, 1)
-    assert with_reference(batch, stored).reference.tolist() == [[-1.5, -2.5, 0, 0]]
+    assert with_reference(batch, stored)[1].tolist() == [[[-1.5, -2.5], [0, 0]]]
 
 
 def test_a_pair_is_packed_or_dropped_whole():
