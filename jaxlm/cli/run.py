@@ -10,10 +10,11 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
+from jaxlm.cli.forecast import show_forecast
 from jaxlm.cli.grids import list_cells, run_grid
 from jaxlm.cli.models import TrustCodeFlag, keep_compilations
 from jaxlm.cli.output import JsonFlag, print_json, printable, stdout
-from jaxlm.cli.run_tables import show_forecast, show_plan, show_result
+from jaxlm.cli.run_tables import show_plan, show_result
 from jaxlm.errors import UserError
 from jaxlm.progress import console
 
@@ -26,7 +27,10 @@ def command(
     out: Annotated[str | None, Option(help="The run folder: a path or a URL. [default: runs/CONFIG]")] = None,
     cell: Annotated[int | None, Option(help="Of a sweep or study, run only this cell, from 0.")] = None,
     so_far: Annotated[bool, Option("--so-far", help="Of a study, only report the finished cells.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only print sizes, memory and epochs.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate tokens, memory and time.")] = False,
+    accelerator: Annotated[
+        str | None, Option(help="With --dry-run: plan for this one, such as H100.")
+    ] = None,
     profile: Annotated[bool, Option("--profile", help="Capture a profile of three steps.")] = False,
     cluster: Annotated[Cluster | None, Option(help="Join the other hosts of this kind of job.")] = None,
     coordinator: Annotated[str | None, Option(help="Or join them at host 0's ADDRESS:PORT.")] = None,
@@ -50,12 +54,14 @@ def command(
         raise UserError(f"{config} is one run, and has no cells. Leave --cell out, or add a [sweep].")
     if so_far and ("study" not in settings or cell is not None):
         raise UserError("--so-far reports a whole study. Leave it out, or give a study and no --cell.")
+    if accelerator and not dry_run:
+        raise UserError("--accelerator only plans a run. Add --dry-run, or leave it out.")
     if dry_run:
         if is_grid:
             return list_cells(config, overrides, "study" in settings, trust_code, json)
         from jaxlm.run.forecast import forecast
 
-        expected = forecast(read_config(config, overrides, trust_code=trust_code), trust_code)
+        expected = forecast(read_config(config, overrides, trust_code=trust_code), trust_code, accelerator)
         return print_json(expected) if json else show_forecast(stdout, expected)
     reuse_step_memory()
     if cluster or coordinator or hosts is not None or host is not None:

@@ -1,21 +1,14 @@
 """Whether a run did better than its base, language by language, and at what cost in tokens and time."""
 
-import math
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
-from itertools import pairwise
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from jaxlm.data import TokenizedDocuments
-from jaxlm.evaluate.log_probs import Reach, score_tokens
 from jaxlm.generate import generate
-from jaxlm.intervals import Items, compare_rows, is_contaminated, pair_rows
+from jaxlm.intervals import compare_rows, is_contaminated, pair_rows
 from jaxlm.model import LanguageModel, ModelConfig
 from jaxlm.model.params import VOCABULARY_TABLES
-from jaxlm.tokenizers import Tokenizer, new_token_pieces
 
 Rows = list[dict[str, Any]]
 TIMED_TOKENS, TIMED_ROUNDS = 24, 3
@@ -67,48 +60,6 @@ def verdict(
             }
         )
     return rows
-
-
-def reply_scores(
-    model: LanguageModel,
-    validation: Mapping[str, TokenizedDocuments],
-    tokenizer: Tokenizer,
-    length: int,
-    data: str,
-) -> Rows:
-    """Bits per byte of the held-out replies, as the run lays them out. A base reads new tokens in pieces."""
-    rows, pieces = [], None
-    for name, held_out in validation.items():
-        if held_out.scored is None or held_out.paired:
-            continue
-        if pieces is None:  # it compares whole vocabularies, which a run on raw text has no need of
-            pieces = new_token_pieces(model.tokenizer, tokenizer)
-        spans = [slice(*bounds) for bounds in pairwise(held_out.offsets)]
-        is_text = held_out.scored & ~np.isin(held_out.tokens, list(tokenizer.control_tokens.values()))
-        marked = [_spelt(held_out.tokens[span].tolist(), is_text[span].tolist(), pieces) for span in spans]
-        replies = [held_out.tokens[span][is_text[span]].tolist() for span in spans]
-        growth = max(
-            len(ids) - stored for (ids, _), stored in zip(marked, held_out.lengths.tolist(), strict=True)
-        )
-        scores = score_tokens(model, marked, Reach(*[min(length + growth, model.config.context)] * 2))
-        items = Items(
-            totals=[-float(score.log_probs.sum()) / math.log(2) for score in scores],
-            weights=[max(1, len(tokenizer.decode(ids).encode())) for ids in replies],
-            unit="chats",
-            data=data,
-            higher_is_better=False,
-        )
-        tokens = sum(len(score.log_probs) for score in scores)
-        figures = {"tokens": tokens, "bits_per_byte": items.value, "items": asdict(items)}
-        rows.append({"corpus": "held-out replies", "source": name, **figures})
-    return rows
-
-
-def _spelt(
-    ids: list[int], scored: list[bool], pieces: Mapping[int, Sequence[int]]
-) -> tuple[list[int], list[bool]]:
-    pairs = [(part, flag) for id, flag in zip(ids, scored, strict=True) for part in pieces.get(id, [id])]
-    return [part for part, _ in pairs], [flag for _, flag in pairs]
 
 
 def seconds_per_token(model: LanguageModel, base: ModelConfig) -> tuple[float, float]:

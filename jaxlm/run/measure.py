@@ -1,7 +1,6 @@
 """A run's plan, as the plain values that `jaxlm.evaluate` measures with."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, cast
 
@@ -10,7 +9,6 @@ from jaxlm.evaluate import measure as measures
 from jaxlm.evaluate.seen import Seen
 from jaxlm.evaluate.suite import read_suite
 from jaxlm.model import LanguageModel
-from jaxlm.run.config import RunConfig
 from jaxlm.run.plan import Plan
 from jaxlm.run.stores import trained_stores
 from jaxlm.storage import fingerprint
@@ -77,11 +75,3 @@ def scoring_window(plan: Plan, model: LanguageModel, texts: Iterable[str]) -> in
     return measures.scoring_window(
         model, texts, config.evaluate.context, config.row_length, plan.tokenizer, plan.base_tokenizer
     )
-
-
-def scored_texts(config: RunConfig) -> Iterator[str]:
-    return iter(read_suite(config.evaluate, config.reading, has_base=False).test_texts)
-
-
-def in_float32(model: LanguageModel) -> LanguageModel:
-    return replace(model, config=model.config.for_inference().model_copy(update={"dtype": "float32"}))

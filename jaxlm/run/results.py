@@ -80,7 +80,8 @@ def measure_base(run: Run) -> Result | None:
             return run.measure(model)
 
     try:
-        return run.context.cached("before", measure, lambda: {"measured_with": run.measured_with})
+        key = {"measured_with": run.measured_with} | run.measurer.comparable_with()
+        return run.context.cached("before", measure, lambda: key)
     except BaseUnavailable:
         return None
 

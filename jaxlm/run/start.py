@@ -8,7 +8,6 @@ from jax.sharding import Mesh
 
 from jaxlm.data import TokenizedDocuments
 from jaxlm.errors import UserError
-from jaxlm.evaluate.verdict import reply_scores
 from jaxlm.model import LanguageModel
 from jaxlm.model.lora import merge_adapters
 from jaxlm.model.sharding import make_mesh
@@ -18,7 +17,7 @@ from jaxlm.run.code import code_fingerprints
 from jaxlm.run.folder import Contents
 from jaxlm.run.job import Job
 from jaxlm.run.loading import load, load_model_tokenizer
-from jaxlm.run.measure import Measurer, in_float32
+from jaxlm.run.measure import Measurer
 from jaxlm.run.plan import Plan, find_trunk, new_plan, resumed_plan, sibling_plan
 from jaxlm.run.rate import with_rate
 from jaxlm.run.text import Text
@@ -62,19 +61,10 @@ class Run:
         return self.measurer.premiums(self.plan.tokenizer)
 
     def selection(self) -> dict[str, TokenizedDocuments]:
-        return {}
+        return self.measurer.selection()
 
     def measure(self, model: LanguageModel) -> dict[str, Any]:
-        plan, replies = self.plan, []
-        if self.base:
-            replies = reply_scores(
-                in_float32(model),
-                plan.store.validation,
-                plan.tokenizer,
-                plan.config.row_length,
-                plan.record.store,
-            )
-        return self.measurer.measure(model) | {"replies": replies, "measured_with": self.measured_with}
+        return self.measurer.measure(model) | {"measured_with": self.measured_with}
 
 
 def open_job(job: Job) -> OpenJob:
@@ -98,10 +88,11 @@ def start_run(opened: OpenJob) -> Run:
     if not (is_first_host() or folder.is_run):
         raise UserError(f"This host cannot see {folder}. Put --out on a shared disk or in a bucket.")
     plan = _make_plan(opened)
-    config, measurer = with_rate(plan.config), Measurer(plan)
-    measured_with = fingerprint([measurer.fingerprint, code_fingerprints(config.evaluate.custom)])
+    config = with_rate(plan.config)
     trainer = Trainer(config.model, config.optimizer, config.train, opened.mesh, config.adapt, plan.objective)
     context = _context(job, plan, base, trainer)
+    measurer = Measurer(plan, context.cached)
+    measured_with = fingerprint([measurer.fingerprint, code_fingerprints(config.evaluate.custom)])
     plan.objective.check(context)
     if config.optimizer.from_base and base and base.is_needed:
         trunk_with_state(config, plan.record.first_step)

@@ -10,6 +10,7 @@ from jaxlm.corpus import CorpusConfig, corpus_fingerprint, load_parallel
 from jaxlm.corpus.named import is_named
 from jaxlm.errors import UserError
 from jaxlm.evaluate import EvaluationConfig
+from jaxlm.evaluate.suite import read_suite
 from jaxlm.model import LanguageModel
 from jaxlm.prepare import (
     CleanedCorpus,
@@ -24,7 +25,6 @@ from jaxlm.prepare.store import tokenizer_identity
 from jaxlm.run.code import named_code
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Contents, RunFolder, RunRecord, save_tokenizer
-from jaxlm.run.measure import scored_texts
 from jaxlm.run.staging import make_shared_store, open_shared_store
 from jaxlm.run.stores import LostStore, find_store, store_fingerprint
 from jaxlm.storage import fingerprint
@@ -64,16 +64,9 @@ class Text:
 
     @functools.cached_property
     def test_texts(self) -> list[str]:
-        """What training must not see.
-
-        The packaged sample counts only where `evaluate.files` names it. Elsewhere it is a default or a
-        demonstration, which must not empty a corpus, and any overlap is marked.
-        """
-        evaluate = self.config.evaluate
-        if evaluate.premium_on == "sample":
-            evaluate = evaluate.model_copy(update={"premium_on": None})
-        named = self.config.model_copy(update={"evaluate": evaluate, "base": None})
-        return [*scored_texts(named), *self.also_scored]
+        """What training must not see."""
+        suite = read_suite(self.config.evaluate, self.config.reading, has_base=False)
+        return [*suite.test_texts, *self.also_scored]
 
     @functools.cached_property
     def tests_fingerprint(self) -> str:

@@ -83,7 +83,7 @@ def _checkpoint_3(record: Record) -> Record:
 
 def _store_1(record: Record) -> Record:
     """Its fingerprint still checks its tokens. It held back no test text."""
-    added: Record = {"validation_checksum": None, "has_chats": False, "test_texts": None, "stock_phrases": []}
+    added: Record = {"validation_checksum": None, "has_chats": False, "test_texts": None}
     return record | added
 
 

@@ -107,10 +107,8 @@ def test_a_corpus_that_is_now_read_otherwise_is_still_the_runs_own():
     Path("texts").mkdir()
     Path("text.jsonl").rename("texts/text.jsonl")
     Path("texts/_once_skipped.txt").write_text("A file that the first release left out.")
-    text, folder = (
-        Text(jaxlm.read_config("run.toml", ["corpus.files=texts"]), "none"),
-        RunFolder("unfinished"),
-    )
+    folder = RunFolder("unfinished")
+    text = Text(folder.read_record().pin(jaxlm.read_config("run.toml", ["corpus.files=texts"])), "none")
     assert text.contents["corpus"] != folder.read_record().contents["corpus"]
     assert (
         resumed_plan(text, folder, text.contents, None, None).store.fingerprint == folder.read_record().store

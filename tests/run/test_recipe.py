@@ -18,7 +18,6 @@ from jaxlm.data.config import DataConfig
 from jaxlm.data.mixture import Mixture
 from jaxlm.errors import UserError
 from jaxlm.evaluate import EvaluationConfig
-from jaxlm.evaluate.verdict import reply_scores
 from jaxlm.model import cross_entropy, forward
 from jaxlm.objectives import Shard
 from jaxlm.objectives.replay_kl import draw_labels
@@ -156,7 +155,7 @@ def test_an_extension_is_scored_on_no_more_text_at_once_than_its_base(base):
 def test_a_language_that_the_packaged_sample_lacks_can_be_scored(base, tmp_path):
     (tmp_path / "news.csv").write_text("en,ig\nGood morning,Ụtụtụ ọma\n", encoding="utf-8")
     measurer = planned("evaluate.files=news.csv", "evaluate.languages=[ig]").measurer
-    assert list(measurer.sources["news.csv"]) == ["ibo_Latn"]
+    assert list(measurer.suite.files["news.csv"]) == ["ibo_Latn"]
     assert [row["language"] for row in measurer.premiums(base.tokenizer)] == ["eng_Latn"]
 
 
@@ -165,10 +164,11 @@ def test_a_base_is_scored_on_replies_that_hold_new_tokens(base, tmp_path):
     pairs = [{"prompt": f"{n}?", "response": line[:12]} for n, line in enumerate(LINES["tur_Latn"])]
     (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     extended = ["tokenizer.extend=base", "tokenizer.vocab_size=290"]
-    plan = planned("corpus.files=pairs.jsonl", *extended).plan
+    run = planned("corpus.files=pairs.jsonl", *extended)
+    plan = run.plan
     (held_out,), (found,) = (
         plan.store.validation.values(),
-        reply_scores(base, plan.store.validation, plan.tokenizer, 32, ""),
+        run.measure(base)["replies"],
     )
     assert held_out.tokens[held_out.scored].max() >= base.tokenizer.vocab_size
 
@@ -185,9 +185,10 @@ def test_text_that_is_replayed_or_that_replay_shares_with_the_corpus_counts_as_t
     for language, lines in jaxlm.load_parallel("sample", ["en", "tr"]).lines.items():
         records = "".join(json.dumps({"text": line}) + "\n" for line in lines)
         (tmp_path / f"more/{language}.jsonl").write_text(records)
-    shares = planned("replay.files=more").measurer.trained_on
+    scores = planned("replay.files=more").measure(base)["scores"]
+    shares = {(row["corpus"], row["source"]): row["trained_on"] for row in scores}
     assert shares["sample", "eng_Latn"] > 0.5 and shares["replay", "tur_Latn"] > 0.5
-    assert shares["replay", "eng_Latn"] == 0
+    assert shares["replay", "eng_Latn"] is None, "what the base trained on cannot be known"
 
 
 @pytest.mark.slow
