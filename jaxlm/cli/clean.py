@@ -28,6 +28,8 @@ def command(
     encoding: options.Encoding = "utf-8",
     format: options.Format = None,
     language: options.Language = None,
+    identifier: options.Identifier = None,
+    teach: options.Teach = None,
     text_field: options.TextField = "text",
     prompt_field: options.PromptField = "prompt",
     response_field: options.ResponseField = "response",

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from fsspec.implementations.local import LocalFileSystem
 
-from jaxlm.corpus import CorpusConfig, CorpusFile, Record, read_records
+from jaxlm.corpus import CorpusConfig, CorpusFile, Reading, Record, listing_unreadable, read_records
 from jaxlm.corpus.fingerprints import file_fingerprints
 from jaxlm.errors import UserError
 from jaxlm.prepare.boilerplate import find_boilerplate
@@ -98,7 +98,8 @@ def _parse_shards(
             if not _is_finished(folder):
                 count, notes = 0, list[str]()
                 records = (
-                    _pieces(file, read_records(file, parser.corpus, notes.append)) for file in shard.files
+                    _pieces(file, read_records(file, parser.corpus, notes.append, for_cleaning=True))
+                    for file in shard.files
                 )
                 try:
                     for count, block in enumerate(_blocks(chain.from_iterable(records)), 1):
@@ -116,7 +117,11 @@ def _parse_shards(
                 write_sections(folder / "summary", [json.dumps([count, notes]).encode()])
             advance(len(shard.files))
 
-    with progress_bar("Reading files", sum(len(shard.files) for shard in shards)) as advance:
+    files = [file for shard in shards for file in shard.files]
+    with (
+        listing_unreadable(files, Reading(parser.corpus, for_cleaning=True), parser.config.skip_malformed),
+        progress_bar("Reading files", len(files)) as advance,
+    ):
         for part in parallel_map(parser, missing_blocks(), workers):
             part.save(paths.popleft())
     for shard in shards:

@@ -285,7 +285,7 @@ def test_a_cluster_that_loses_a_worker_makes_the_same_store(store_of, prose, sca
 
 def test_a_run_is_told_of_the_files_that_its_corpus_leaves_out(tmp_path, prose, capsys):
     (tmp_path / "text").mkdir()
-    for name in "a.txt", "b.docx":
+    for name in "a.txt", "b.doc":
         (tmp_path / "text" / name).write_text(prose[0])
     clean_corpus(CorpusConfig(files=tmp_path / "text"), PrepareConfig(), tmp_path / "cleaned", workers=1)
-    assert "b.docx" in capsys.readouterr().err.replace("\n", "")
+    assert "b.doc" in capsys.readouterr().err.replace("\n", "")
