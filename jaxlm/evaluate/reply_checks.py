@@ -94,6 +94,8 @@ def echoes(reply: str, prompt: str) -> bool:
     own, given = _letters(reply), _letters(prompt)
     if len(own.encode()) < STEM_BYTES or 2 * len(own) < len(given):
         return len(own.encode()) >= SHORT_BYTES and given.startswith(own)  # a long prompt, cut off
+    if own.endswith(given) and 2 * len(given) > len(own):
+        return True
     known = set(_pieces(given, STEM_BYTES))
     is_known = [piece in known for piece in _pieces(own, STEM_BYTES)]
     copied = np.mean(np.convolve(is_known, np.ones(STEM_BYTES)) > 0)
@@ -104,8 +106,8 @@ def echoes(reply: str, prompt: str) -> bool:
 def belonging(replies: Sequence[str], prompts: Sequence[str]) -> list[float]:
     """For each reply, the share of the other prompts that it resembles less than its own. A tie counts half.
 
-    Resemblance is the cosine of TF-IDF vectors. Any reply that ignores its prompt averages 0.5, and so
-    does an echo, which would otherwise win.
+    Resemblance is the cosine of TF-IDF vectors. Any reply that ignores its prompt averages 0.5. An echo
+    or a loop gets 0.5 too, since repeating the prompt's words would otherwise win.
     """
     texts = [" ".join(regex.findall(r"[\p{L}\p{M}\p{N}]+", _folded(text))) for text in (*prompts, *replies)]
     columns: dict[bytes, int] = {}
@@ -120,11 +122,13 @@ def belonging(replies: Sequence[str], prompts: Sequence[str]) -> list[float]:
     norms = np.sqrt(np.maximum(asked @ weights, 1e-9))
 
     def rank(index: int) -> float:
+        if echoes(replies[index], prompts[index]) or loops(replies[index]):
+            return 0.5
         similarities = np.round(asked @ (said[[index]].toarray()[0] * weights) / norms, 9)
         margins = similarities[index] - np.delete(similarities, index)
         return float((np.sign(margins).mean() + 1) / 2)
 
-    return [0.5 if echoes(*pair) else rank(i) for i, pair in enumerate(zip(replies, prompts, strict=True))]
+    return [rank(index) for index in range(len(replies))]
 
 
 def mainland_terms(reply: str, prompt: str) -> list[str]:

@@ -69,6 +69,7 @@ def test_a_stock_answer_an_echo_and_another_prompts_reply_do_not_belong(language
     assert stock["good"]["value"] == 1
     assert stock["belongs"]["value"] == pytest.approx(0.5)
     assert measure(language, prompts_in(language))["belongs"]["value"] == 0.5
+    assert measure(language, [f"{subject} " * 4 for subject in subjects])["belongs"]["value"] == 0.5
     assert not measure(language, good[5:] + good[:5])["belongs"]["above_chance"]
 
 
@@ -108,6 +109,7 @@ def test_short_answers_and_code_are_not_taken_for_another_language():
         ("Which is larger, the Pacific or the Atlantic?", "The Pacific.", False),
         ("台灣最高的山是哪一座？", "台灣最高的山是哪座？", True),
         ("Türkiye'nin başkenti neresidir?", "TÜRKİYE'nin başkenti neresi?", True),
+        ("Yapraklar neden sararır?", "Peki, yapraklar neden sararır.", True),
         ("你好", "你好", True),
     ],
 )  # fmt: skip

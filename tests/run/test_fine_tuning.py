@@ -118,6 +118,42 @@ def test_only_unused_tokens_of_a_borrowed_template_start_anew(base, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_model_tuned_on_prompts_gets_them_alike_from_chat_and_transformers(
+    base, transformers, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    jaxlm.export(base, "base")
+    (tmp_path / "sft.toml").write_text(RUN)
+    records = ({"prompt": f"{n}?", "response": "Yes."} for n in range(20))
+    (tmp_path / "chats.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    jaxlm.run_config("sft.toml", "run")
+
+    model, trained = jaxlm.load("run"), [256, *b"3?"]
+    (turn,) = jaxlm.Chat(model).send("3?").turns
+    assert (turn.text, turn.prompt_tokens, model.encode_prompt("3?")) == ("Yes.", 3, trained)
+    jaxlm.export(model, "out")
+    peer, question = transformers.AutoTokenizer.from_pretrained("out"), exchange("3?", "")[:1]
+    assert peer.apply_chat_template(question, add_generation_prompt=True, return_dict=False) == trained
+
+
+@pytest.mark.slow
+def test_a_chat_model_adapted_on_raw_text_gains_no_start_token(
+    base, cli, transformers, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    jaxlm.export(replace(base, tokenizer=with_template(base.tokenizer, KEEPS_ALL), adds_start=False), "base")
+    (tmp_path / "adapt.toml").write_text(RUN)
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"text": "The river runs to the sea, all day long."}))
+    error, out = cli("run", "adapt.toml", "train.steps=3", "replay.share=0", "--out", "run")
+    assert not error and "jaxlm chat run" in out
+    jaxlm.export(jaxlm.load("run"), "out")
+    for folder in "base", "out":
+        peer = transformers.AutoTokenizer.from_pretrained(folder)
+        text = peer.apply_chat_template(exchange("Hi", "Hello"), tokenize=False)
+        assert peer.encode(text) == list(text.encode())
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [[], ["chat.template=chatml.jinja", "adapt.lora_rank=8"]])
 def test_a_tuned_base_stops_in_transformers_and_its_folder_says_what_it_is(
     base, overrides, transformers, tmp_path, monkeypatch
