@@ -25,7 +25,7 @@ def tagged(template, paragraphs=PARAGRAPHS):
     return "".join(template.format(escape(each)) for each in paragraphs)
 
 
-def page(body, head=""):
+def web_page(body, head=""):
     return f"<!DOCTYPE html><html><head><title>Site</title>{head}</head><body>{body}</body></html>"
 
 
@@ -59,10 +59,10 @@ def epub(chapters, extra=None):
     files = {
         "META-INF/container.xml": '<container><rootfile full-path="book/a.opf"/></container>',
         "book/a.opf": f"<package><manifest>{''.join(items)}</manifest><spine>{spine}</spine></package>",
-        "book/toc.xhtml": page("<p>Contents</p>"),
+        "book/toc.xhtml": web_page("<p>Contents</p>"),
     }
     return zipped(
-        files | {f"book/{n}": page(each) for n, each in zip(names, chapters, strict=True)} | (extra or {})
+        files | {f"book/{n}": web_page(each) for n, each in zip(names, chapters, strict=True)} | (extra or {})
     )
 
 
@@ -136,8 +136,8 @@ MHTML = (
     "Content-Type: text/html\r\nContent-Transfer-Encoding: quoted-printable\r\n\r\n{}\r\n--b--\r\n"
 )
 DOCUMENTS = {
-    "a.html": lambda: page(f"<nav><a href='/'>Home</a></nav>{tagged('<p>{}</p>')}<footer>Ours</footer>"),
-    "a.mhtml": lambda: MHTML.format(quopri.encodestring(page(tagged("<p>{}</p>")).encode()).decode()),
+    "a.html": lambda: web_page(f"<nav><a href='/'>Home</a></nav>{tagged('<p>{}</p>')}<footer>Ours</footer>"),
+    "a.mhtml": lambda: MHTML.format(quopri.encodestring(web_page(tagged("<p>{}</p>")).encode()).decode()),
     "a.md": lambda: (
         "---\ntitle: Ferries\n---\n" + "\n\n".join(PARAGRAPHS).replace("ferry", "**[ferry](a.html)**")
     ),
@@ -145,7 +145,7 @@ DOCUMENTS = {
     "a.docx": lambda: docx(tagged("<w:p><w:r><w:t>{}</w:t></w:r></w:p>")),
     "a.odt": lambda: odt(tagged("<text:p>{}</text:p>")),
     "a.epub": lambda: epub([tagged("<p>{}</p>", [each]) for each in PARAGRAPHS]),
-    "a.warc": lambda: response("http://example.org/a", page(tagged("<p>{}</p>")).encode()),
+    "a.warc": lambda: response("http://example.org/a", web_page(tagged("<p>{}</p>")).encode()),
     "a.warc.wet": lambda: warc_record(
         "conversion", "http://example.org/a", "\n\n".join(PARAGRAPHS).encode(), "text/plain"
     ),

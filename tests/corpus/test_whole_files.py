@@ -4,10 +4,10 @@ import gzip
 
 import pytest
 
-from jaxlm.corpus import CorpusConfig, read_documents
+from jaxlm.corpus import CorpusConfig, load_parallel, read_documents
 from jaxlm.errors import UserError
 from tests.corpus import documents as make
-from tests.corpus.documents import DOCUMENTS, PARAGRAPHS, page
+from tests.corpus.documents import DOCUMENTS, PARAGRAPHS, web_page
 
 PROSE = make.tagged("<p>{}</p>")
 
@@ -54,7 +54,7 @@ def test_a_document_may_be_read_by_paragraphs(save):
     ],
 )
 def test_what_surrounds_the_main_text_goes(paragraphs, furniture):
-    assert paragraphs("a.html", page(furniture + PROSE + furniture)) == PARAGRAPHS
+    assert paragraphs("a.html", web_page(furniture + PROSE + furniture)) == PARAGRAPHS
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_what_surrounds_the_main_text_goes(paragraphs, furniture):
     ids=range(6),
 )
 def test_the_main_text_stays_whatever_holds_it(paragraphs, wrapper):
-    assert paragraphs("a.html", page(wrapper.format(PROSE))) == PARAGRAPHS
+    assert paragraphs("a.html", web_page(wrapper.format(PROSE))) == PARAGRAPHS
 
 
 def test_a_page_reads_as_a_browser_shows_it(paragraphs):
@@ -80,7 +80,7 @@ def test_a_page_reads_as_a_browser_shows_it(paragraphs):
         "<p>日本\n  <ruby>語<rt>ご</rt></ruby></p><ul><li>a<li>b</ul>"
         "<table><tr><td>c<td>d</table><pre>e\n  f</pre>"
     )
-    assert paragraphs("a.html", page(body)) == [
+    assert paragraphs("a.html", web_page(body)) == [
         "Title",
         "One bold line\nNext",
         "日本語",
@@ -99,12 +99,12 @@ def test_a_page_reads_as_a_browser_shows_it(paragraphs):
     ],
 )
 def test_a_pages_encoding(paragraphs, stated, saved_as, setting):
-    content = page(PROSE, f"<meta charset='{stated}'>").encode(saved_as)
+    content = web_page(PROSE, f"<meta charset='{stated}'>").encode(saved_as)
     assert paragraphs("a.html", content, encoding=setting) == PARAGRAPHS
 
 
 def test_a_page_gives_its_address_and_is_known_by_its_content(save):
-    [document] = read(save({"saved": page(PROSE, "<link rel='canonical' href='https://example.org/a'>")}))
+    [document] = read(save({"saved": web_page(PROSE, "<link rel='canonical' href='https://example.org/a'>")}))
     assert (document.url, document.text.split("\n\n")) == ("https://example.org/a", PARAGRAPHS)
 
 
@@ -196,7 +196,7 @@ def test_a_scanned_pdf_is_named(save, capsys):
 
 
 def test_a_crawl_gives_its_pages_with_their_addresses(save, capsys):
-    body = gzip.compress(page(PROSE).encode("cp950"))
+    body = gzip.compress(web_page(PROSE).encode("cp950"))
     headers = "Content-Type: text/html; charset=Big5\r\nContent-Encoding: gzip\r\nTransfer-Encoding: chunked"
     records = [
         make.warc_record("warcinfo", "", b"software: a", "application/warc-fields"),
@@ -204,7 +204,7 @@ def test_a_crawl_gives_its_pages_with_their_addresses(save, capsys):
         make.response(
             "<http://example.org/a>", b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body), headers=headers
         ),
-        make.response("http://example.org/b", page("<p>Not found</p>").encode(), "404 Not Found"),
+        make.response("http://example.org/b", web_page("<p>Not found</p>").encode(), "404 Not Found"),
         make.response("http://example.org/c.png", b"\x89PNG", headers="Content-Type: image/png"),
     ]
     [document] = read(save({"a.warc.gz": b"".join(map(gzip.compress, records))}))
@@ -219,7 +219,7 @@ LOCKED = {"META-INF/encryption.xml": "<e><CipherReference URI='book/part%201.xht
     ("name", "content", "cause"),
     [
         ("a.html", lambda: "<div>" * 5000 + PROSE, "nested more than"),
-        ("a.html", lambda: page(PROSE).encode("cp950"), "Set its encoding"),
+        ("a.html", lambda: web_page(PROSE).encode("cp950"), "Set its encoding"),
         ("a.md", lambda: ">" * 500 + " a", "nested more than"),
         ("a.docx", lambda: make.docx("<w:p>" * 300 + "</w:p>" * 300), "past a limit"),
         ("a.docx", lambda: b"\xd0\xcf\x11\xe0" + bytes(100), "password"),
@@ -238,3 +238,11 @@ def test_a_package_that_unpacks_to_too_much_is_refused(save, monkeypatch):
     monkeypatch.setattr("jaxlm.corpus.formats.packages.MAX_BYTES", 10_000)
     with pytest.raises(UserError, match="unpacks to more than 10,000 bytes"):
         read(save({"a.docx": make.docx("<w:p/>" * 5000)}))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("language", ["tha_Thai", "arb_Arab", "hin_Deva"])
+def test_a_browsers_pdf_in_a_shaped_script(page, paragraphs, language):
+    line = load_parallel("sample").lines[language][0]
+    page.set_content(f"<p dir=auto>{line}</p>")
+    assert paragraphs("a.pdf", page.pdf()) == [line]

@@ -1,43 +1,30 @@
 """PDF → text. A PDF holds placed characters, so paragraphs are rebuilt from where its lines lie."""
 
-import ctypes
 import math
 import re
-import unicodedata
 from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import accumulate, groupby, pairwise
 from statistics import median_high, median_low
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxlm.unicode import UNSPACED, WIDE, well_formed
+import pypdfium2
 
-MAX_PAGES, MAX_PAGE_CHARACTERS = 20_000, 200_000
+from jaxlm.corpus.formats.pdf_lines import WRAPPING_HYPHEN, Line, read_lines
+from jaxlm.unicode import UNSPACED, WIDE
+
+MAX_PAGES = 20_000
 MOST_UNMAPPED = 0.2
 """The share of characters whose font does not say which they are, above which the text is of no use."""
-STAMP_CHARACTERS = 60
-"""A scanner may put this much text on a page, as its own name or a page number."""
-WRAPPING_HYPHEN = "\x02"
-"""What PDFium puts where a hyphen ended a line."""
 
-_GLYPH_FORMS = re.compile("[\u2f00-\u2fd5\ufb00-\ufdef\ufe70-\ufefc]+")  # radicals, ligatures, Arabic shapes
 _CONTENTS_LINE = re.compile(r"[.·…] ?[.·…] ?[.·…] ?[.·…] ?[\divxlc]{1,6}$")
 _PAGE_NUMBER = re.compile(r"\W*(\d{1,5}(\W+\d{1,5})?|x{0,3}(ix|iv|v?i{0,3}))\W*")
+_BROWSERS_HEAD = re.compile(r"(https?|file)://\S+ \d+/\d+$|\d+[/.-]\d+[/.-]\d+,? \D{0,3}\d+:\d\d\b")
 _ITEM = re.compile(r"[•◦▪■●○‣–*-] |[•◦▪■●○‣]|\(?\d{1,2}[.)] |[一二三四五六七八九十]+、")
 _SENTENCE_END = re.compile(r"[.!?:。！？：।؟።][\"'”’」』）)]*$")
 _FIRST_WORD = re.compile(rf"{WIDE}{{1,2}}|{UNSPACED}{{1,12}}|\S+?(?={WIDE}|\s|$)")
-
-
-class Line(NamedTuple):
-    text: str
-    left: float
-    right: float
-    baseline: float
-    """In points, upwards. Lines in right-to-left scripts are mirrored, so that each starts at its `left`."""
-    size: float
-    is_monospaced: bool
 
 
 class Pdf(NamedTuple):
@@ -48,83 +35,22 @@ class Pdf(NamedTuple):
 
 def read_pdf(data: bytes) -> Pdf:
     """A ValueError says what is wrong with it."""
-    import pypdfium2
-
-    pages, scanned, unmapped = [], 0, 0
+    pages = []
     try:
         with closing(pypdfium2.PdfDocument(data)) as document:
             if len(document) > MAX_PAGES:
                 raise ValueError(f"it has more than {MAX_PAGES:,} pages. Split it")
             for page in document:
                 with closing(page), closing(page.get_textpage()) as characters:
-                    lines, unknown = _lines(characters, pypdfium2.raw)
-                    is_bare = sum(len(line.text) for line in lines) < STAMP_CHARACTERS
-                    is_scan = is_bare and _is_covered_by_pictures(page, pypdfium2.raw)
-                pages.append([] if is_scan else lines)
-                scanned, unmapped = scanned + is_scan, unmapped + unknown
+                    pages.append(read_lines(page, characters))
     except pypdfium2.PdfiumError as error:
         raise ValueError(f"{str(error).rstrip('.')}. Save it again, whole and with no password") from error
-    if unmapped > MOST_UNMAPPED * sum(len(line.text) for lines in pages for line in lines):
+    lines = [page.lines for page in pages]
+    if sum(page.unmapped for page in pages) > MOST_UNMAPPED * sum(
+        len(line.text) for own in lines for line in own
+    ):
         raise ValueError("its fonts do not say which characters they show. Run OCR on it")
-    return Pdf(_paragraphs(_without_running_heads(pages)), len(pages), scanned)
-
-
-def _is_covered_by_pictures(page: Any, raw: Any) -> bool:
-    boxes = (each.get_bounds() for each in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]))
-    area = sum((right - left) * (top - bottom) for left, bottom, right, top in boxes)
-    return area > page.get_width() * page.get_height() / 2
-
-
-def _lines(characters: Any, raw: Any) -> tuple[list[Line], int]:
-    """The page's lines in the order in which they were drawn, and how many characters are unknown."""
-    count, handle = characters.count_chars(), characters.raw
-    if count > MAX_PAGE_CHARACTERS:
-        raise ValueError(
-            f"a page has more than {MAX_PAGE_CHARACTERS:,} characters. Save its text another way"
-        )
-    points = (raw.FPDFText_GetUnicode(handle, index) for index in range(count))
-    page = "".join(chr(point) if 0 < point < 0x110000 else "\ufffd" for point in points)
-    unmapped = 10 * sum(raw.FPDFText_HasUnicodeMapError(handle, index) == 1 for index in range(0, count, 10))
-    is_mirrored = 3 * sum(unicodedata.bidirectional(each) in ("R", "AL") for each in page[:2000]) > len(
-        page[:2000]
-    )
-    x, y, lines = ctypes.c_double(), ctypes.c_double(), []
-    for match in re.finditer(rf"\S[^\r\n{WRAPPING_HYPHEN}]*{WRAPPING_HYPHEN}?", page):
-        text = match[0].rstrip()
-        ends = match.start(), match.start() + len(text) // 2, match.start() + len(text) - 1
-        boxes = [characters.get_charbox(index, loose=True) for index in ends]
-        baselines = [raw.FPDFText_GetCharOrigin(handle, index, x, y) and y.value for index in ends]
-        left, right = min(box[0] for box in boxes), max(box[2] for box in boxes)
-        matrix = raw.FS_MATRIX()
-        raw.FPDFText_GetMatrix(handle, ends[0], matrix)
-        scale = abs(complex(matrix.c, matrix.d))
-        size = scale * max(raw.FPDFText_GetFontSize(handle, index) for index in ends)
-        text = _GLYPH_FORMS.sub(lambda forms: unicodedata.normalize("NFKC", forms[0]), well_formed(text))
-        left, right = (-right, -left) if is_mirrored else (left, right)
-        is_monospaced = text.isascii() and all(_is_fixed_pitch(handle, index, raw) for index in ends)
-        lines.append(Line(text, left, right, sorted(baselines)[1], max(size, 1), is_monospaced))
-    return _mend(lines), unmapped
-
-
-def _is_fixed_pitch(handle: Any, index: int, raw: Any) -> bool:
-    name, flags = ctypes.create_string_buffer(128), ctypes.c_int()
-    raw.FPDFText_GetFontInfo(handle, index, name, len(name), flags)
-    return bool(flags.value & 1 or re.search(b"Mono|Courier|Consol|CMTT", name.value))
-
-
-def _mend(lines: list[Line]) -> list[Line]:
-    """PDFium may break a line at a superscript or a change of font."""
-    mended: list[Line] = []
-    for line in lines:
-        last = mended[-1] if mended else line
-        gap, size = line.left - last.right, max(line.size, last.size)
-        if mended and abs(line.baseline - last.baseline) < size / 2 and -size / 2 < gap < size:
-            longer = max(last, line, key=lambda each: len(each.text))
-            text = last.text + " " * (gap > size / 6) + line.text
-            mended[-1] = longer._replace(text=text, left=last.left, right=line.right)
-        else:
-            mended.append(line)
-    return mended
+    return Pdf(_paragraphs(_without_running_heads(lines)), len(pages), sum(page.is_scan for page in pages))
 
 
 def _without_running_heads(pages: list[list[Line]]) -> list[list[Line]]:
@@ -143,7 +69,8 @@ def _without_running_heads(pages: list[list[Line]]) -> list[list[Line]]:
             heights.add(height)
 
     def is_head(line: Line) -> bool:
-        return round(line.baseline / 3) in heights or bool(_PAGE_NUMBER.fullmatch(line.text[:40]))
+        is_plain = _PAGE_NUMBER.fullmatch(line.text[:40]) or _BROWSERS_HEAD.match(line.text)
+        return round(line.baseline / 3) in heights or bool(is_plain)
 
     heads = [set(filter(is_head, margin)) for margin in margins]
     return [[line for line in lines if line not in own] for lines, own in zip(pages, heads, strict=True)]
@@ -157,7 +84,8 @@ def _margin_lines(lines: list[Line]) -> Iterator[Line]:
         for count, (line, following) in enumerate(pairwise(ordered), 1):
             if abs(line.baseline - ordered[0].baseline) > 1.8 * usual:
                 break
-            if abs(following.baseline - line.baseline) > 2 * usual:
+            gap = abs(following.baseline - line.baseline)
+            if gap > 2 * usual or (gap > usual and line.size < 0.8 * following.size):
                 yield from (
                     each
                     for each in ordered[:count]
@@ -233,7 +161,7 @@ class _Layout:
         ems = sum(1 if re.match(WIDE, each) else 0.6 for each in word[0]) if word else 0
         has_ended = _SENTENCE_END.search(last.text[-8:])
         is_code = last.is_monospaced and line.is_monospaced and not self.is_typewritten
-        if room > (ems + (0.5 if has_ended else 4)) * line.size or _ITEM.match(line.text) or is_code:
+        if room > (ems + (1 if has_ended else 4)) * line.size or _ITEM.match(line.text) or is_code:
             return False
         if is_new_page or line.baseline > last.baseline + last.size:  # or a new column
             return not has_ended and abs(line.size - last.size) < 0.1 * last.size

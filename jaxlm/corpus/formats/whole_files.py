@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from itertools import islice
 
-from jaxlm.corpus.formats import html, office, pdf
+from jaxlm.corpus.formats import html, office
 from jaxlm.corpus.formats.items import Fault, Items, Reading, Segment
 from jaxlm.corpus.formats.text import split_text
 from jaxlm.corpus.streams import MAX_BYTES, CorpusFile
@@ -67,7 +67,9 @@ def _markdown(file: CorpusFile, reading: Reading) -> html.Page:
 
 
 def _pdf(file: CorpusFile, reading: Reading) -> html.Page:
-    text, pages, scanned = pdf.read_pdf(_bytes(file, MAX_BYTES))
+    from jaxlm.corpus.formats.pdf import read_pdf  # PDFium is slow to load, and seldom needed
+
+    text, pages, scanned = read_pdf(_bytes(file, MAX_BYTES))
     if not text.strip():
         raise _NoTextLayer("a PDF with no text layer, as a scan is. Run OCR on it")
     if scanned:
