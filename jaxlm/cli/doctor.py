@@ -26,7 +26,8 @@ def command(
     from jaxlm.progress import console
     from jaxlm.train.allocator import reuse_step_memory
 
-    require_free(out := out.expanduser())
+    out = out.expanduser()
+    require_free(out)
     reuse_step_memory()
     keep_compilations()
     report = examine(only or (), speed and not only)
@@ -53,12 +54,14 @@ def _show(report: "Report") -> None:
     for name, note in ({check.name: check.note for check in report.checks} | report.unavailable).items():
         if note:
             stdout.print(f"{name} does not run here ({note}).")
-    if found := report.speed.get("training"):
+    if "training" in report.speed:
+        found = report.speed["training"]
         stdout.print(
             f"Training a {found['model']}: {found['tokens_per_second']:,.0f} tokens/s, "
             f"MFU {found['mfu']:.0%} of a {found['peak_is']} {found['peak_tflops']:,.4g} TFLOP/s."
         )
-    if found := report.speed.get("decoding"):
+    if "decoding" in report.speed:
+        found = report.speed["decoding"]
         stdout.print(
             f"Decoding a {found['model']}: {found['tokens_per_second']:,.1f} tokens/s, "
             f"{found['share_of_bandwidth']:.0%} of a {found['peak_is']} "

@@ -39,7 +39,7 @@ class Comparison:
 
 
 def comparisons() -> list[Comparison]:
-    """In the dtype that this device computes in, unless a name says otherwise."""
+    """All checks, in this device's compute dtype unless a name says otherwise."""
     dtype, devices, partial = MODEL.compute_dtype, jax.device_count(), functools.partial
     usual, exact = tolerance(dtype), tolerance(FLOAT32)
     backend = jax.default_backend()
@@ -71,7 +71,7 @@ def comparisons() -> list[Comparison]:
 
 
 def products_error() -> float:
-    """Against float64 on the host. TF32 would be off by about 1e-3."""
+    """Float32 products against float64. TF32 would be off by about 1e-3."""
     x, kernel = _normal(64, 256), _normal(256, 256)
 
     @jax.jit
@@ -227,7 +227,7 @@ def _plain_gradient(params: Params, batch: Batch) -> Any:
 
 
 def _params() -> Params:
-    """Drawn on the host, so that no check depends on the device's random numbers."""
+    """Weights drawn on the host, so that no check depends on the device's random numbers."""
     random, shapes = np.random.default_rng(0), parameter_shapes(EXACT)
     return jax.tree.map(
         lambda leaf: random.normal(leaf.ndim == 1, MODEL.init_std, leaf.shape).astype(np.float32), shapes
@@ -235,7 +235,7 @@ def _params() -> Params:
 
 
 def _batch(rows: int) -> Batch:
-    """Rows of several documents, and of unequal numbers of targets."""
+    """Sequences of several documents, and of unequal numbers of targets."""
     random, shape = np.random.default_rng(0), (rows, MODEL.context + 1)
     documents = 1 + np.cumsum(random.random(shape) < 0.02, axis=1)
     lengths = random.integers(MODEL.context // 4, shape[1], size=(rows, 1))

@@ -46,7 +46,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Report:
-    """It holds no path, host name or text of the user's, so it can be sent as it is."""
+    """The doctor's findings. They hold no path, host name or text of the user's, so they can be shared."""
 
     device: str
     devices: int
@@ -66,9 +66,10 @@ class Report:
 
 
 def examine(only: Sequence[str] = (), speed: bool = True) -> Report:
-    """`only` keeps the checks whose names hold one of these words."""
+    """Run the checks and the timings. `only` keeps the checks whose names hold one of these words."""
     known = comparisons()
-    if unknown := [word for word in only if not any(word.lower() in each.name for each in known)]:
+    unknown = [word for word in only if not any(word.lower() in each.name for each in known)]
+    if unknown:
         raise UserError(f"No check is called {unknown[0]}. Choose from: {'; '.join(c.name for c in known)}.")
     chosen = [each for each in known if not only or any(word.lower() in each.name for word in only)]
     timed: dict[str, Callable[[], dict[str, Any]]] = {"training": training_speed, "decoding": decoding_speed}
@@ -77,7 +78,8 @@ def examine(only: Sequence[str] = (), speed: bool = True) -> Report:
     with progress_bar("Examining", len(chosen) + len(timed)) as advance:
         for comparison in chosen:
             advance(0, comparison.name)
-            if (check := _run(comparison)).note and comparison.optional:
+            check = _run(comparison)
+            if check.note and comparison.optional:
                 unavailable[check.name] = check.note
             else:
                 checks.append(check)

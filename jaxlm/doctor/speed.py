@@ -30,7 +30,7 @@ TRAINED = {
         {"vocab_size": 50304, "context": 1024, "layers": 12, "width": 768, "heads": 12},
     ),
 }
-"""A name, the rows on each device, and the model."""
+"""A name, the sequences on each device, and the model."""
 LLAMA = {"context": 2048, "width": 2048, "heads": 32, "kv_heads": 8, "mlp_width": 8192}
 DECODED = {
     "cpu": ("Llama of 2 × 2,048", {"vocab_size": 4096, "layers": 2}),
@@ -43,7 +43,7 @@ LONG_RUN = 100_000
 
 
 def training_speed() -> dict[str, Any]:
-    """On every device, with documents isolated, and tuned as a run is."""
+    """Training speed on all devices, with documents isolated, and tuned as a run is."""
     name, rows, sizes = TRAINED[_kind()]
     devices = jax.devices()[:1] if _kind() == "cpu" else jax.devices()  # simulated ones share their cores
     model, rows = ModelConfig.parse(GPT2 | sizes), rows * len(devices)
@@ -74,7 +74,7 @@ def training_speed() -> dict[str, Any]:
 
 
 def decoding_speed() -> dict[str, Any]:
-    """On one device at batch 1, through the engine. A token reads every weight once."""
+    """The speed of `generate` at batch 1, on one device. A token reads every weight once."""
     name, sizes = DECODED[_kind()]
     config, tokens = ModelConfig.parse(LLAMA | sizes), 17 if _kind() == "cpu" else 225
     stated = peak_bandwidth(jax.devices()[0].device_kind)
@@ -102,7 +102,7 @@ def measured_flops(dtype: jnp.dtype) -> float:
 
 
 def measured_bandwidth() -> float:
-    """Of the faster of two ways to read an array that no cache holds."""
+    """Bytes a second, by the faster of two ways to read an array that no cache holds."""
     matrix = jnp.ones((2**17 if _kind() == "cpu" else 2**18, 1024), jnp.float32)
     total, product = jax.jit(jnp.sum), jax.jit(lambda matrix: matrix @ matrix[0])
     seconds = median_seconds({"sum": lambda: total(matrix), "product": lambda: product(matrix)})

@@ -14,7 +14,7 @@ ROUNDS, SECONDS_A_TURN = 5, 0.05
 
 
 def median_seconds(calls: Mapping[str, Call]) -> dict[str, float]:
-    """Of one call of each. They take turns, so that a change in the machine's pace falls on all alike."""
+    """The median time of each call. They take turns, so that noise falls on all alike."""
 
     def seconds(call: Call, count: int) -> float:
         started = time.perf_counter()

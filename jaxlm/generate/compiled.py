@@ -87,7 +87,7 @@ def compiled_with_draft_model(large: Compiled, small: Compiled) -> Callable[...,
 
 
 def compiled_for(model: LanguageModel, batch_size: int, deterministic: bool = False) -> Compiled:
-    """The cache lives with the weights. On a mesh it is split by row and by head, where those divide."""
+    """The model's programs. The cache lives with the weights, and on a mesh is split with them."""
     here = make_single_device_sharding(jax.local_devices()[0])
     place = getattr(model.params["embedding"], "sharding", here)
     rows = batch_size if isinstance(place, NamedSharding) else None

@@ -24,11 +24,11 @@ class Completion:
     prompt_tokens: int
     reused_tokens: int
     forward_passes: int
-    """Of the model, the prompt counting as one. Without drafts there is one for each token."""
+    """Passes of the model, with the prompt as one. Without drafts there is one for each token."""
 
 
 class Reply:
-    """One row's completion while it grows."""
+    """One completion while it is being generated."""
 
     def __init__(
         self, tokenizer: Tokenizer, config: GenerationConfig, prompt: Sequence[int], context: int
@@ -82,7 +82,8 @@ class Reply:
                 self.reason = "length" if self.limit == self.config.max_new_tokens else "context"
         if self.reason:
             self.held += self.decoder.flush()
-        if stops := [self.held.index(stop) for stop in self.config.stop if stop in self.held]:
+        stops = [self.held.index(stop) for stop in self.config.stop if stop in self.held]
+        if stops:
             self.held, self.reason = self.held[: min(stops)], "stop"
 
     def _start_of_possible_stop(self) -> int:

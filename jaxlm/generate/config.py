@@ -45,6 +45,7 @@ class GenerationConfig(Config):
 
     def end_ids_of(self, model: LanguageModel) -> tuple[int, ...]:
         vocab = model.config.vocab_dim
-        if outside := [id for id in self.end_ids or () if id >= vocab]:
+        outside = [id for id in self.end_ids or () if id >= vocab]
+        if outside:
             raise UserError(f"End id {outside[0]} is outside the vocabulary of {vocab:,}. Give a lower one.")
         return model.end_ids if self.end_ids is None else self.end_ids

@@ -1,4 +1,4 @@
-"""Where drafts come from, and what the engine keeps for each source between two chunks of decoding."""
+"""Sources of drafts for speculative decoding, and the state of each between two chunks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -63,7 +63,7 @@ class NgramDrafts(NoDrafts):
 
 
 class ModelDrafts(NoDrafts):
-    """Drafts stop where the small model's context does."""
+    """Drafts from a small model, for as long as its context lasts."""
 
     def __init__(
         self,

@@ -30,7 +30,7 @@ class Generation:
     """Pass it to the next call to reuse the cache, or let it go to free the memory."""
     seconds_to_first_token: float
     tokens_per_second: float | None
-    """Over all rows, after the first token."""
+    """Over all completions, after the first token."""
 
 
 @out_of_memory_says("Give fewer prompts at once or a lower context, or split the model with a mesh.")
@@ -49,8 +49,8 @@ def generate(
 ) -> Generation:
     """Continue each prompt, given as text, ids or a chat's messages. `settings` override fields of `config`.
 
-    Each prompt gets `n` completions in a row, which share its prefill.
-    `on_text(row, text)` receives text that is final, every `chunk` passes of the model.
+    Each prompt gets `n` consecutive completions, which share its prefill.
+    `on_text(index, text)` receives text that is final, every `chunk` passes of the model.
     Neither the chunk nor a `drafter` changes a token. `deterministic` makes a GPU repeat bit for bit.
     """
     started = time.perf_counter()
@@ -92,15 +92,16 @@ def generate(
         arrays = (array.reshape(passes, -1, len(ids)) for array in jax.device_get(sampled))
         tokens, log_probs = (np.moveaxis(array, -1, 0).tolist() for array in arrays)
         for row, reply in enumerate(replies):
-            if (text := reply.extend(tokens[row], log_probs[row])) and on_text:
+            text = reply.extend(tokens[row], log_probs[row])
+            if text and on_text:
                 on_text(row, text)
 
     budget = np.array([reply.budget for reply in replies], np.int32)
     state, sampled = compiled.first_token(sampler, cache, logits, budget, seen)
     take(sampled, 1)
     first = time.perf_counter()
-    while live := [reply for reply in replies if reply.budget]:
-        needed = max(len(reply.fed) + min(chunk, reply.budget) for reply in live)
+    while any(reply.budget for reply in replies):
+        needed = max(len(reply.fed) + min(chunk, reply.budget) for reply in replies if reply.budget)
         if needed > state.cache.capacity:
             state = state._replace(cache=compiled.resize(state.cache, capacity_for(needed, context)))
         # The host has the last word on budgets: it alone sees stop strings. Drafts wait at a full cache.

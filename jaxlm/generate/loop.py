@@ -18,14 +18,14 @@ class DecodeState(NamedTuple):
     token: Int[Array, " batch"]
     """Sampled but not fed yet, so not in the cache."""
     budget: Int[Array, " batch"]
-    """How many more tokens each row may sample. A row is done at 0."""
+    """How many more tokens each sequence may sample. It is done at 0."""
     seen: Bool[Array, "batch vocab"]
     """For the repetition penalty."""
 
 
 class Sampled(NamedTuple):
     ids: Int[Array, "*steps batch"]
-    """-1 for a row that was done already."""
+    """-1 for a sequence that was done already."""
     log_probs: Float[Array, "*steps batch"]
     """Under the model itself, before penalty, temperature and filters."""
 
@@ -41,7 +41,7 @@ def prefill(
     tokens: Int[Array, "batch time"],
     real: Bool[Array, "batch time"] | None = None,
 ) -> tuple[Float[Array, "batch vocab"], KVCache]:
-    """Feed tokens, padded on either side. Only each row's last real token gets logits."""
+    """Feed tokens, padded on either side. Only each sequence's last real token gets logits."""
     real = jnp.ones(tokens.shape, bool) if real is None else jnp.asarray(real, bool)
     hidden, filled = hidden_states(config, params, tokens, segment_ids=real.astype(jnp.int32), cache=cache)
     assert filled is not None
@@ -69,7 +69,7 @@ def first_token(
 def decode_step(
     config: ModelConfig, params: Params, sampler: Sampler, state: DecodeState
 ) -> tuple[DecodeState, Sampled]:
-    """Feed a token and sample the next. Rows that are done feed padding."""
+    """Feed a token and sample the next. Sequences that are done feed padding."""
     live = state.budget > 0
     logits, cache = prefill(config, params, state.cache, state.token[:, None], live[:, None])
     after, sampled = first_token(sampler, cache, logits, state.budget, state.seen)

@@ -26,7 +26,7 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 @dataclass(frozen=True, eq=False)
 class Prefix:
-    """A cache, the ids really fed to each of its rows, and the model that computed it.
+    """A cache, the ids in each of its sequences, and the model that computed it.
 
     It is never changed or used up, so any number of continuations can fork from one.
     """
@@ -36,11 +36,11 @@ class Prefix:
     config: ModelConfig = field(repr=False)
     weights: tuple[Array, ...] = field(repr=False)
     draft: "Prefix | None" = field(default=None, repr=False)
-    """That of the model which wrote the drafts, if one did."""
+    """The draft model's prefix, if there was one."""
 
     @classmethod
     def of(cls, model: LanguageModel, cache: KVCache, ids: Sequence[Sequence[int]]) -> "Prefix":
-        """The cache may have read past the ids, as after a stop string."""
+        """The prefix of these ids. The cache may have read past them, as after a stop string."""
         if cache.rewindable:  # on the host, since each eager operation would be compiled
             lengths = np.minimum(jax.device_get(cache.lengths), [len(row) for row in ids], dtype=np.int32)
             cache = KVCache(cache.layers, jax.device_put(lengths, cache.lengths.sharding))
@@ -51,14 +51,14 @@ class Prefix:
         return same_weights and self.config == model.config
 
     def rewind(self, length: int) -> "Prefix":
-        """The same with only the first `length` tokens of each row. The arrays are shared."""
+        """The prefix of each sequence's first `length` tokens. The arrays are shared."""
         ids = tuple(row[: max(0, length)] for row in self.ids)
-        if not self.cache.rewindable:  # a row that has fewer ids than its cache has read matches nothing
+        if not self.cache.rewindable:  # with fewer ids than the cache has read, it matches nothing
             return replace(self, ids=ids)
         return replace(self, cache=self.cache.rewind(length), ids=ids)
 
     def longest_match(self, prompt: Sequence[int]) -> tuple[int, int]:
-        """The row that shares most with the prompt, and how much. The last token is left to feed."""
+        """The sequence that shares most with the prompt, and how much. The last token is left to feed."""
         shared = [shared_length(row, prompt[:-1]) for row in self.ids]
         if not self.cache.rewindable:
             lengths = self.cache.lengths.tolist()
@@ -67,7 +67,7 @@ class Prefix:
 
 
 def shared_length(*sequences: Sequence[int]) -> int:
-    """Of their longest common prefix."""
+    """The length of their longest common prefix."""
     first, last = min(map(tuple, sequences)), max(map(tuple, sequences))
     return sum(takewhile(bool, map(operator.eq, first, last)))
 
@@ -93,7 +93,8 @@ def prompt_ids(model: LanguageModel, prompt: Any, context: int | None = None) ->
         raise UserError("The prompt is empty. Give at least one token.")
     if len(ids) > context:
         raise UserError(f"The prompt has {len(ids):,} tokens, but the context holds {context:,}. Shorten it.")
-    if outside := [id for id in ids if not 0 <= id < vocab]:
+    outside = [id for id in ids if not 0 <= id < vocab]
+    if outside:
         raise UserError(
             f"Id {outside[0]} is outside the model's vocabulary of {vocab:,}. Use the model's tokenizer."
         )
@@ -131,7 +132,7 @@ def capacity_for(tokens: int, context: int) -> int:
 
 
 def _chunks(rows: Sequence[Sequence[int]]) -> list[Int[np.ndarray, "batch time"]]:
-    """Pieces of one size, padded with -1 on the left, so that every row ends in the last of them."""
+    """Prefill chunks of one size, padded with -1 on the left, so that every prompt ends in the last."""
     longest, sizes = max(map(len, rows)), decode_forms().prefill_chunks
     size = next((size for size in sizes if longest <= 2 * size), sizes[-1])
     count = math.ceil(longest / size)

@@ -16,7 +16,7 @@ Setting = Float[ArrayLike, ""]
 
 
 class Sampler(NamedTuple):
-    """Where branches are slow, a stage that is switched off is None, and so is left out of the program."""
+    """Sampling settings as arrays. Where branches are slow, a stage that is off is None, and not compiled."""
 
     repetition_penalty: Setting
     temperature: Setting | None
@@ -52,7 +52,7 @@ class Sampler(NamedTuple):
 def sample(
     sampler: Sampler, logits: Scores, seen: Bool[Array, "batch vocab"], positions: Int[Array, " batch"]
 ) -> Int[Array, " batch"]:
-    """Each draw depends on the seed, the row and the position alone, however decoding is cut into steps."""
+    """Draw the next tokens. Each depends only on the seed, the index in the batch and the position."""
     scores = jnp.where(sampler.is_banned, -jnp.inf, penalise(sampler, logits, seen))
 
     def draw(row: Int[Array, ""], position: Int[Array, ""], kept: Float[Array, " vocab"]) -> Int[Array, ""]:

@@ -17,7 +17,7 @@ from jaxlm.model import KVCache, ModelConfig, Params, forward
 
 Drafts = Int[Array, "batch drafts"]
 Text = Int[Array, "batch slots"]
-"""Each row's prompt and reply so far, the token that is not fed yet included."""
+"""Each sequence's prompt and reply so far, the token that is not fed yet included."""
 
 LONGEST_MATCH = 16
 
@@ -60,7 +60,7 @@ def verify(
 def ngram_drafts(
     text: Text, lengths: Int[Array, " batch"], count: int
 ) -> tuple[Drafts, Int[Array, " batch"]]:
-    """What followed the latest of the longest earlier matches of each row's end, and that match's length."""
+    """Prompt-lookup drafts: what followed the longest earlier match of the text's end, and its length."""
     slots, back = jnp.arange(text.shape[1]), jnp.arange(1, LONGEST_MATCH + 1)
 
     def look_up(row: Int[Array, " slots"], length: Int[Array, ""]) -> tuple[Array, Array]:
@@ -98,7 +98,7 @@ def decode_with_ngrams(
             state, sampled = decode_step(config, params, sampler, state)
             return state, jax.tree.map(lambda rest, first: rest.at[0].set(first), nothing, sampled)
 
-        if forms.branches:  # a batch goes at its slowest row's pace, so every row needs a match
+        if forms.branches:  # a batch goes at its slowest sequence's pace, so each needs a match
             nothing = Sampled.nothing(count + 1, len(text))
             worthwhile = live.any() & (~live | (matched >= shortest)).all()
             plain = only_if(live.any() & ~worthwhile, lambda each: without_drafts(each[0]), (state, nothing))

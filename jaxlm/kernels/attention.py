@@ -14,9 +14,9 @@ from jaxlm.kernels.products import FEW_ROWS, product_per_head
 Weights = Float[Array, "batch heads time keys"]
 
 QUERIES_AT_ONCE = 512
-"""In rows of more than twice this length, so that memory grows with the length and not with its square."""
+"""In sequences of over twice this length, so that memory grows with the length and not its square."""
 STAIRS, SHORTEST_STAIR = 4, 64
-"""A shorter row is read in steps, each up to its own last key. Four skip three eighths of the scores."""
+"""A shorter one is read in blocks, each up to its last key. Four skip three eighths of the scores."""
 SMALL_CACHE = 1024
 """Slots in all. An H100 decoded fastest from a cache of 512 with plain attention."""
 
@@ -37,7 +37,7 @@ def cached_attention(kernel: str, queries: Queries, keys: Keys, values: Keys, ma
 
 
 def dot_products(queries: Queries, keys: Keys) -> Weights:
-    """In float32. Heads that share keys go side by side, so that keys are never repeated in memory."""
+    """QKᵀ in float32. Heads that share keys go side by side, so that keys are never repeated."""
     batch, heads, time, head_size = queries.shape
     grouped = queries.reshape(batch, keys.shape[1], -1, head_size)
     return product_per_head("bhqd,bhkd->bhqk", grouped, keys, jnp.float32).reshape(batch, heads, time, -1)

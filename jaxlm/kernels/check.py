@@ -17,15 +17,15 @@ from jaxtyping import Array, Int
 
 from jaxlm.kernels.attention import attend, cached_attention
 from jaxlm.kernels.compiler import compiler_options
-from jaxlm.kernels.fused_attention import CAN_SOFT_CAP, FOR_PROMPTS, rows_that_fit
+from jaxlm.kernels.fused_attention import CAN_SOFT_CAP, FOR_PROMPTS, sequences_that_fit
 from jaxlm.kernels.masks import Mask
 from jaxlm.kernels.products import full_precision
 from jaxlm.storage.files import cache_folder, write_text
 
-Rows = Int[np.ndarray, "batch length"]
+SegmentIds = Int[np.ndarray, "batch length"]
 
-LONGEST_ROW = 2048
-"""Of the check, beyond the window."""
+LONGEST_SEQUENCE = 2048
+"""The longest sequence that a check tries, beyond the window."""
 LIBRARIES = ("jax", "jaxlib", "libtpu", "tokamax", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 
 
@@ -75,7 +75,7 @@ def fault_on_any_host(name: str, shapes: Sequence[AttentionShape], length: int) 
 
 def kernel_error(name: str, shape: AttentionShape, length: int) -> float:
     """The worst difference from plain float32, in the output or a gradient. Padding need only be finite."""
-    length = min(length, LONGEST_ROW + (shape.window or 0))
+    length = min(length, LONGEST_SEQUENCE + (shape.window or 0))
     errors, fused = [], _jitted(name)
     for mask in _cached_masks(shape, length) if name in FOR_PROMPTS else _masks(name, shape, length):
         batch, time = mask.segment_ids.shape
@@ -112,7 +112,7 @@ def _environment() -> tuple[Any, ...]:
 
 
 def _jitted(name: str) -> Callable[..., list[Array]]:
-    """Gives the output, and without a cache three gradients. Arrays lie as the model's projections do."""
+    """A program that gives the output, and without a cache three gradients, in the model's layout."""
 
     def run(mask: Mask, cotangent: Array, *inputs: Array) -> list[Array]:
         def attention(*inputs: Array) -> Array:
@@ -144,12 +144,12 @@ def _inputs(shape: AttentionShape, batch: int, time: int, keys: int) -> list[np.
 
 
 def _masks(name: str, shape: AttentionShape, length: int) -> list[Mask]:
-    batches = [rows for rows in _edge_case_rows(length) if rows_that_fit(name, rows).all()]
+    batches = [rows for rows in _edge_case_batches(length) if sequences_that_fit(name, rows).all()]
     return [Mask(jnp.asarray(rows, jnp.int32), None, shape.window, shape.soft_cap) for rows in batches]
 
 
-def _edge_case_rows(length: int) -> list[Rows]:
-    """Batches of one document a row, of a few, and of very many."""
+def _edge_case_batches(length: int) -> list[SegmentIds]:
+    """Batches of one document a sequence, of a few, and of very many."""
     index = np.arange(length)
     whole, is_real = np.ones(length, int), index <= 0.9 * length
     starts = [0, 1, length // 7, length * 3 // 5]  # the first document is one token
@@ -159,7 +159,7 @@ def _edge_case_rows(length: int) -> list[Rows]:
 
 
 def _cached_masks(shape: AttentionShape, capacity: int) -> list[Mask]:
-    """A token, some drafts and a prompt, for rows that are empty, partly filled, nearly full, and done."""
+    """A token, some drafts and a prompt, for caches that are empty, part filled, nearly full, and done."""
     masks = []
     for time in (1, 8, -(-capacity // 2)):
         real = np.arange(time) >= np.array([0, time // 2, 0, time])[:, None]

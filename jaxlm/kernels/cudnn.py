@@ -15,7 +15,7 @@ GROUPED_OFFSETS_SINCE = (0, 11, 1)
 
 
 def masked(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
-    """Documents and the window go in as one matrix for all heads. Tiles above the diagonal are skipped."""
+    """Documents and the window go in as one mask matrix. Tiles above the diagonal are skipped."""
     return _causal(queries, keys, values, mask=mask.dense(keys.shape[2])[:, None])
 
 
@@ -54,7 +54,7 @@ def most_documents(length: int) -> int:
 
 
 def cached(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
-    """Reads a cache as it lies, and only as far as each row is filled."""
+    """Attention over a cache, without transposing it, and only as far as it is filled."""
     assert mask.slots is not None
     (batch, _, time, _), capacity = queries.shape, keys.shape[2]
     reads_all_filled = time == 1 and mask.window is None
@@ -77,7 +77,7 @@ def _causal(queries: Queries, keys: Keys, values: Keys, **options: Any) -> Queri
 
 
 def _with_lengths(queries: Array, keys: Array, values: Array, mask_type: str, **options: Any) -> Array:
-    """Offsets and layouts have no public API. This one's scale is 1 unless it is given."""
+    """JAX's private call, since offsets and layouts have no public one. Its default scale is 1."""
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, dot_product_attention
 
     scale = queries.shape[-1] ** -0.5

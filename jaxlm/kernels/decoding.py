@@ -19,13 +19,13 @@ class DecodeForms(NamedTuple):
     lays_out_weights: bool
     """Whether the layers' kernels are copied, joined and transposed."""
     steps_at_once: int
-    """Between two visits to the host."""
+    """Decode steps between two returns to the host."""
     prefill_chunks: tuple[int, ...]
     """Few sizes, since each is compiled once for every capacity."""
     reserved_slots: int
     """The most that a new cache sets aside for the reply. It doubles when they run out."""
     bits_at_once: int
-    """Of the cut-off of top-k and top-p, in one pass over the vocabulary."""
+    """Bits of top-k's and top-p's threshold that one pass over the vocabulary finds."""
     ngram_drafts: int
     shortest_match: int
     """The tokens that must repeat before n-gram drafts are worth a wider pass."""
@@ -59,7 +59,7 @@ def decode_forms() -> DecodeForms:
 
 
 def only_if(needed: Bool[Array, ""], update: Callable[[State], State], state: State) -> State:
-    """As a loop of one turn or none, which updates the cache in place. XLA copies it for a `lax.switch`."""
+    """A conditional update, as a loop of one turn or none. For a `lax.cond`, XLA would copy the cache."""
     turn = jax.lax.while_loop(lambda each: each[0], lambda each: (~each[0], update(each[1])), (needed, state))
     return turn[1]
 

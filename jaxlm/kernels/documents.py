@@ -28,7 +28,7 @@ def document_starts(segment_ids: SegmentIds) -> Int[Array, "batch time"]:
 def offsets_and_lengths(
     segment_ids: SegmentIds, most: int
 ) -> tuple[Int[Array, "batch most+1"], Int[Array, "batch most"]]:
-    """Of each row's documents, of which there may be `most`. Entries that are left over hold -1."""
+    """Where each sequence's documents start, and their lengths, for up to `most`. The rest is -1."""
     time = segment_ids.shape[1]
     starts = jax.vmap(lambda opens: jnp.nonzero(opens, size=most + 1, fill_value=time)[0])(
         opens_document(segment_ids)

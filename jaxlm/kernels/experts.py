@@ -51,7 +51,7 @@ def routed_experts(
     up: Matrices,
     down: Matrices,
 ) -> Hidden:
-    """On a mesh, a device sorts its own rows, and computes its slice of each expert's hidden units."""
+    """A mixture of gated MLPs. On a mesh, a device takes its own tokens and its slice of the units."""
     run = functools.partial(_on_one_device, activation)
     if jax.sharding.get_abstract_mesh().auto_axes:
         (rows, _), (units, _) = split("batch", len(x)), split("mlp", up.shape[2])

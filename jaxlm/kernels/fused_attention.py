@@ -19,11 +19,11 @@ from jaxlm.kernels.mesh import split
 from jaxlm.kernels.slots import write_slots
 
 TILE = 128
-"""Rows are padded to a multiple of this."""
+"""Sequences are padded to a multiple of this."""
 
 
 def splash(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
-    """Off a TPU the same kernel is interpreted, which is slow but lets it be tested."""
+    """JAX's flash attention for TPUs. Elsewhere it is interpreted, which lets it be tested."""
     from jax.experimental.pallas.ops.tpu import splash_attention as tpu
 
     _, heads, time, head_size = queries.shape
@@ -62,7 +62,7 @@ FALLBACKS = {"cudnn_packed": "cudnn", "cudnn_causal": "cudnn"}
 branch on the device made an H100's attention 1.7 to 7 times slower."""
 
 
-def rows_that_fit(name: str, segment_ids: Any) -> Any:
+def sequences_that_fit(name: str, segment_ids: Any) -> Any:
     """For each sequence, whether the kernel can read it. Takes NumPy or JAX arrays."""
     xp = segment_ids.__array_namespace__()
     padded = xp.pad(segment_ids, ((0, 0), (0, -segment_ids.shape[1] % TILE)))
@@ -78,7 +78,7 @@ def unless_misread(name: str, hidden: Array, segment_ids: Array) -> Array:
     """The hidden states, with NaN for each sequence that the kernel could not read."""
     if name not in FALLBACKS:
         return hidden
-    return jnp.where(rows_that_fit(name, segment_ids)[:, None, None], hidden, jnp.nan)
+    return jnp.where(sequences_that_fit(name, segment_ids)[:, None, None], hidden, jnp.nan)
 
 
 def fused_attention(name: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
@@ -92,7 +92,7 @@ def fused_attention(name: str, queries: Queries, keys: Keys, values: Keys, mask:
 
 
 def prompt_attention(name: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
-    """With each query at its slot, a cache's row is one causal document, which a training kernel can read."""
+    """Prefill by a training kernel: with each query at its slot, the cache is one causal document."""
     assert mask.slots is not None
     (batch, heads, _, head_size), capacity = queries.shape, keys.shape[2]
     placed = write_slots(jnp.zeros((batch, heads, capacity, head_size), queries.dtype), queries, mask.slots)
@@ -102,7 +102,7 @@ def prompt_attention(name: str, queries: Queries, keys: Keys, values: Keys, mask
 
 
 def _on_each_device(kernel: Kernel, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
-    """XLA cannot split a foreign kernel, so this splits rows and heads over the mesh of `jax.set_mesh`."""
+    """XLA cannot split a foreign kernel, so this splits sequences and heads over the current mesh."""
     if not jax.sharding.get_abstract_mesh().auto_axes:
         return kernel(queries, keys, values, mask)
 

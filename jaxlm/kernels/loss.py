@@ -20,11 +20,11 @@ Labels = Int[Array, "batch time *draws"]
 PerToken = Float[Array, "batch time"]
 
 LOGITS_AT_ONCE = 2**27
-"""On each device: half a gibibyte."""
+"""The logits in a chunk, on each device."""
 
 
 def logits_that_fit() -> int:
-    """Each chunk passes over the head's whole gradient, so a large accelerator takes larger ones."""
+    """The logits in a chunk here. Each chunk rewrites the head's gradient, so fewer are faster."""
     if jax.default_backend() == "cpu":
         return LOGITS_AT_ONCE
     return max(LOGITS_AT_ONCE, 1 << (device_bytes() // 96).bit_length())

@@ -1,4 +1,4 @@
-"""Who is read. Who is scored is another matter: see `jaxlm.data.loss_mask`."""
+"""Attention masks. Loss masks are in `jaxlm.data`."""
 
 import dataclasses
 
@@ -28,7 +28,7 @@ def document_mask(
 
 @struct.dataclass
 class Mask:
-    """A description of who reads whom, which stays small until a kernel needs the matrix."""
+    """An attention mask, kept as segment ids until a kernel needs the matrix."""
 
     segment_ids: Int[Array, "batch time"]
     slots: Int[Array, "batch time"] | None = None
@@ -49,7 +49,7 @@ class Mask:
         return jnp.where(self.dense(scores.shape[3], queries)[:, None], scores, jnp.finfo(scores.dtype).min)
 
     def up_to(self, end: int | None) -> "Mask":
-        """That of each row's first tokens."""
+        """The mask of each sequence's first tokens."""
         bias = None if self.bias is None else self.bias[:, :, :end, :end]
         return dataclasses.replace(self, segment_ids=self.segment_ids[:, :end], bias=bias)
 
@@ -63,6 +63,6 @@ class Mask:
     ) -> Bool[Array, "batch time keys"]:
         """The matrix, or the rows of some queries."""
         columns = jnp.arange(keys)
-        if self.slots is not None:  # a cache holds one document a row, and no padding
+        if self.slots is not None:  # a cache holds one document a sequence, and no padding
             return causal_mask(self.slots[:, queries], columns, self.window)
         return causal_mask(columns[queries], columns, self.window) & document_mask(self.segment_ids, queries)

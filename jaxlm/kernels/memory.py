@@ -1,4 +1,4 @@
-"""How much memory a device has, how much a program takes, and what it looks like to run out."""
+"""Device memory: its size, a program's use of it, and running out."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -13,7 +13,8 @@ from jaxlm.errors import UserError
 
 def device_bytes() -> int:
     """What XLA may allocate on each device. CPU devices share half of the machine, or of its container."""
-    if stats := jax.local_devices()[0].memory_stats():
+    stats = jax.local_devices()[0].memory_stats()
+    if stats:
         return stats["bytes_limit"]
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):
@@ -22,7 +23,7 @@ def device_bytes() -> int:
 
 
 def planned_bytes(compiled: jax.stages.Compiled) -> int:
-    """On each device, by XLA's own plan. A donated argument and its result count once."""
+    """A program's peak memory on each device, by XLA's plan. A donated argument and its result count once."""
     plan: Any = compiled.memory_analysis()
     held = plan.argument_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
     return held + plan.temp_size_in_bytes
@@ -34,7 +35,7 @@ class OutOfMemory(UserError):
 
 @contextmanager
 def out_of_memory_says(remedy: str) -> Iterator[None]:
-    """One line, in place of XLA's pages."""
+    """Turn XLA's out-of-memory report into a one-line error."""
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Functions of one token. Their hand-written JVPs take fewer passes over memory than autodiff's."""
+"""Soft caps, LayerNorm and GELU. Their hand-written JVPs take fewer passes over memory than autodiff's."""
 
 import math
 
@@ -37,7 +37,7 @@ def plain_gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 @jax.custom_jvp
 def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """By erf. `jax.nn.gelu` goes by erfc, which costs several times as much on CPU."""
+    """Exact GELU, by erf. `jax.nn.gelu` goes by erfc, which costs several times as much on CPU."""
     return (x * _normal_cdf(x)).astype(x.dtype)
 
 

@@ -1,4 +1,4 @@
-"""Keeping less for the backward pass, and computing the rest again."""
+"""Rematerialisation (gradient checkpointing): keep less for the backward pass, and recompute the rest."""
 
 import functools
 from collections.abc import Callable

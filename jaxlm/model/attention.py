@@ -23,7 +23,10 @@ def attention_weights(queries: Queries, keys: Keys, mask: Mask) -> Weights:
 
 
 class Attention(Part):
-    """For a variant, override `attend`. For another cache, override `__call__` and `empty_cache`."""
+    """Causal self-attention. For a variant, override `attend`.
+
+    For another cache, override `__call__` and `empty_cache`.
+    """
 
     @nn.compact
     def __call__(self, x: Hidden, positions: Ids, mask: Mask, cache: Any) -> tuple[Hidden, Any]:
@@ -43,7 +46,8 @@ class Attention(Part):
         queries, keys = encoding.rotate(queries, positions), encoding.rotate(keys, positions)
         if cache is not None:
             keys, values = cache = cache.write(keys, values, mask.slots)
-        if (bias := encoding.bias(mask.distances(keys.shape[2]))) is not None:
+        bias = encoding.bias(mask.distances(keys.shape[2]))
+        if bias is not None:
             mask = dataclasses.replace(mask, bias=bias)
 
         mixed = self.attend(queries, keys, values, mask).swapaxes(1, 2).reshape(*x.shape[:2], -1)
@@ -59,7 +63,7 @@ class Attention(Part):
 
     @nn.nowrap
     def empty_cache(self, batch_size: int, capacity: int) -> Any:
-        """A pytree of arrays with a row first. Those outside `Slots` or a `LayerCache` are recurrent."""
+        """Arrays with the batch first. Those outside `Slots` or a `LayerCache` are recurrent state."""
         shape = (batch_size, self.config.num_kv_heads, capacity, self.config.head_dim)
         return LayerCache(*(jnp.zeros(shape, self.config.compute_dtype) for _ in range(2)))
 

@@ -38,5 +38,5 @@ class Block(Part):
 
     @nn.nowrap
     def empty_cache(self, batch_size: int, capacity: int) -> Any:
-        """Its attention's."""
+        """The layer's cache, which is its attention's."""
         return empty_cache_of(self.config, "attention", Attention, batch_size, capacity)

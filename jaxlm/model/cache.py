@@ -19,9 +19,9 @@ UNBOUNDED = 2**30
 
 @struct.dataclass
 class KVCache:
-    """A row's real token i lives in slot i, however the row was padded.
+    """The keys and values of all layers. A sequence's token i is in slot i, however it was padded.
 
-    A row whose length passes the capacity has lost tokens. It stays so, whether it is rewound or resized.
+    A sequence longer than the capacity has overflowed, and stays so if it is rewound or resized.
     """
 
     layers: tuple[Any, ...]
@@ -42,7 +42,7 @@ class KVCache:
 
     @property
     def rewindable(self) -> bool:
-        """Slots can be forgotten, but a recurrent state cannot give back what it has read."""
+        """Whether tokens can be taken back out. A recurrent state cannot forget them."""
         return all(map(has_slots, jax.tree.leaves(self.layers, has_slots)))
 
     @property
@@ -53,7 +53,7 @@ class KVCache:
         return jnp.where(real, self.lengths[:, None] + jnp.cumsum(real, axis=1) - 1, self.capacity)
 
     def overflowed(self, context: int) -> Bool[Array, " batch"]:
-        """Which rows hold more than they can. Outside `jit`, that is an error."""
+        """Which sequences exceed the capacity or the context. Outside `jit`, that is an error."""
         limit = min(self.capacity, context)
         overflowed = self.lengths > limit
         if not isinstance(overflowed, jax.core.Tracer) and overflowed.any():
@@ -64,18 +64,18 @@ class KVCache:
         return overflowed
 
     def refuse_packed(self, segment_ids: Int[Array, "batch time"]) -> Bool[Array, " batch"]:
-        """Which rows hold several documents, which a cache cannot keep apart. Outside `jit`, an error."""
+        """Which sequences hold several documents, which a cache would mix. Outside `jit`, an error."""
         packed = ((segment_ids != 0) & (segment_ids != segment_ids.max(axis=1, keepdims=True))).any(axis=1)
         if not isinstance(packed, jax.core.Tracer) and packed.any():
             raise UserError(
-                "A cache holds one document a row. Give each its own row, or leave the cache out."
+                "A cache holds one document a sequence. Give each its own, or leave the cache out."
             )
         return packed
 
     def rewind(self, lengths: Int[ArrayLike, "#batch"]) -> "KVCache":
-        """Forget all after each row's first tokens. Stale slots are masked until they are overwritten.
+        """Truncate each sequence to a length. Stale slots are masked until they are overwritten.
 
-        Unless it is `rewindable`, a row that is cut counts as overflowed. Outside `jit`, that is an error.
+        Unless it is `rewindable`, a truncated sequence has overflowed, or outside `jit` is an error.
         """
         kept = jnp.clip(jnp.asarray(lengths), 0, self.lengths)
         if not self.rewindable:
@@ -86,13 +86,13 @@ class KVCache:
         return KVCache(self.layers, jnp.where(self.lengths > self.capacity, self.lengths, kept))
 
     def fork(self, rows: Int[Array, " new_batch"]) -> "KVCache":
-        """A cache of the given rows, which may repeat. A row that does not exist counts as overflowed."""
+        """A cache of the given sequences, which may repeat. One that does not exist has overflowed."""
         rows = jnp.asarray(rows)
         lengths = self.lengths.at[rows].get(mode="fill", fill_value=self.capacity + 1)
         return KVCache(jax.tree.map(lambda array: array[rows], self.layers), lengths)
 
     def resize(self, capacity: int) -> "KVCache":
-        """More slots or fewer. A row that no longer fits has overflowed."""
+        """The same cache with another capacity. A sequence that no longer fits has overflowed."""
         if self.capacity == UNBOUNDED:
             return self
         extra = ((0, 0), (0, 0), (0, max(0, capacity - self.capacity)), (0, 0))
@@ -109,13 +109,13 @@ class KVCache:
 
 
 def cache_bytes(config: ModelConfig, capacity: int) -> int:
-    """Of one row."""
+    """The size of one sequence's cache."""
     cache = jax.eval_shape(lambda: KVCache.empty(config, 1, capacity))
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(cache.layers))
 
 
 def cache_bytes_per_token(config: ModelConfig) -> int:
-    """What each further token adds. A recurrent state does not grow."""
+    """The bytes that each further token adds. A recurrent state does not grow."""
     return cache_bytes(config, 2) - cache_bytes(config, 1)
 
 

@@ -95,7 +95,7 @@ class ModelConfig(Config):
     """The decoder. The defaults are a small Llama."""
 
     vocab_size: Size | None = None
-    """Rows of the embedding. A run takes the tokenizer's size if unset."""
+    """Entries in the embedding table. A run takes the tokenizer's size if unset."""
     context: Size = 256
     """The most tokens that the model reads at once."""
     layers: int = Field(default=4, gt=0, le=4096)
@@ -117,13 +117,13 @@ class ModelConfig(Config):
     experts_per_token: PositiveInt = 2
     """How many of them a token uses."""
     expert_width: Size | None = None
-    """Of each expert's hidden layer. `mlp_width` if unset."""
+    """The size of each expert's hidden layer. `mlp_width` if unset."""
     expert_layers: Layers | None = None
     """The layers with experts: indices such as `[1, 3]`, or a slice such as `"1::2"`. All if unset."""
     normalize_router: bool = True
     """Whether the weights of a token's experts are scaled to sum to 1."""
     balancing_weight: NonNegativeFloat = 0.01
-    """Of the loss that keeps the experts evenly used, in training."""
+    """The weight of the load-balancing loss, in training."""
     norm: Literal["rms", "layer", "offset_rms"] = "rms"
     """RMSNorm, LayerNorm, or Gemma's RMSNorm, which multiplies by 1 + its weights."""
     block_layout: Literal["pre_norm", "post_norm", "sandwich", "parallel"] = "pre_norm"
@@ -131,7 +131,7 @@ class ModelConfig(Config):
     norm_epsilon: PositiveFloat = 1e-5
     """Added to the variance."""
     positions: Literal["rotary", "learned", "none"] = "rotary"
-    """How the model tells where a token stands."""
+    """The position encoding."""
     rope_theta: PositiveFloat = 10_000.0
     """Base of the rotary wavelengths."""
     rope_scaling: RopeScaling | None = None
@@ -145,7 +145,7 @@ class ModelConfig(Config):
     local_rope_theta: PositiveFloat | None = None
     """If set, layers with a window take this base and no scaling, as in Gemma 3."""
     window: Size | None = None
-    """A token reads only this many tokens, itself included."""
+    """Sliding-window attention: a token reads only this many tokens, itself included."""
     window_layers: Layers | None = None
     """The layers with that window. All if unset."""
     bias: Literal["none", "qkv", "all"] = "none"
@@ -169,15 +169,15 @@ class ModelConfig(Config):
     init_std: PositiveFloat = 0.02
     """Deviation of the first weights. Those that write to the residual stream get this ÷ √(2·layers)."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the computation: `auto` is float32 on CPU, bfloat16 elsewhere. Training keeps float32 weights."""
+    """The compute dtype. `auto` is float32 on CPU, else bfloat16. Training keeps float32 weights."""
     kernel: Literal["auto", "plain", "cudnn", "cudnn_packed", "cudnn_causal", "tokamax", "splash"] = "auto"
-    """For attention. `auto` takes one by rule, if it matches `plain`. Only `plain` holds after training."""
+    """The attention kernel. `auto` takes one by rule, and checks it. Only `plain` holds after training."""
     products: Literal["auto", "separate", "fused"] = "auto"
     """`fused` decodes from a copy of the weights with Q, K and V joined. `auto` does on an accelerator."""
     layer_loop: Literal["auto", "scan", "unrolled"] = "auto"
     """`scan` compiles one layer for all, and `unrolled` runs faster. `auto` goes by the amount of work."""
     remat: bool = False
-    """Compute each block again in the backward pass, which saves memory and costs time."""
+    """Gradient checkpointing: recompute each block in the backward pass, to save memory."""
     attention: str | None = None
     """Short for `parts.attention.code`."""
     block: str | None = None
@@ -264,7 +264,7 @@ class ModelConfig(Config):
 
     @property
     def own_parts(self) -> dict[str, PartConfig]:
-        """By role, whichever way they were named."""
+        """The user's parts by role, whether named in the short form or the long."""
         short = {"attention": self.attention, "block": self.block}
         named = {role: PartConfig.model_construct(code=code) for role, code in short.items() if code}
         return named | {role: part for role, part in self.parts if part}
@@ -312,7 +312,7 @@ class ModelConfig(Config):
 
 
 class LayerConfig(ModelConfig):
-    """What `ModelConfig.layer` gives, and a part holds as its `config`."""
+    """One layer's settings, which a part holds as its `config`."""
 
     index: int | None = None
     """None while one trace stands for several layers. Parts read `layer_index`."""

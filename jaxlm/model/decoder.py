@@ -73,12 +73,13 @@ class Decoder(nn.Module):
 
 
 def _look_up(table: Float[Array, "rows width"], ids: Ids, real: Array) -> Hidden:
-    """An id outside the table gives NaN, not a neighbour's row. Padding may hold any id."""
-    table = constrain(table, "vocab")  # or XLA gathers every device's rows of the batch, and not the table
+    """Embedding lookup. An id outside the table gives NaN. Padding may hold any id."""
+    table = constrain(table, "vocab")  # or XLA gathers every device's part of the batch, and not the table
     return table.at[jnp.where(real, ids, 0)].get(mode="fill", wrap_negative_indices=False)
 
 
 def init_params(config: ModelConfig, key: PRNGKeyArray) -> Params:
+    """Random weights, in float32."""
     own_classes(config)
     return _init_params(config, key)
 
@@ -102,8 +103,9 @@ def hidden_states(
     *,
     depth: int | None = None,
 ) -> tuple[Hidden, KVCache | None]:
-    """By default every token is real, and positions follow from the segments or go on from the cache.
+    """The decoder's final hidden states, and the cache with these tokens in it.
 
+    By default every token is real, and positions follow from the segments or go on from the cache.
     With a `depth`, only that many layers are computed, and the final norm is left out.
     """
     if depth is not None and (cache is not None or not 0 <= depth <= config.layers):

@@ -17,6 +17,7 @@ class Experts(MLP):
     def __call__(self, x: Hidden, real: Bool[Array, "batch time"] | None = None) -> Hidden:
         config, real = self.config, jnp.ones(x.shape[:2], bool) if real is None else real
         assert config.experts is not None
+        experts = config.experts
         with full_precision(jnp.float32):  # rounding would change which experts win
             router = Linear(config.experts, False, config.init_std, jnp.float32, name="router")
             probabilities = jax.nn.softmax(router(x))
@@ -30,9 +31,7 @@ class Experts(MLP):
         self.add_metric("expert_imbalance", imbalance / config.experts_per_token)
 
         def matrices(name: str, *shape: int, residual: bool = False) -> Array:
-            return normal_param(self, name, init_std(config, residual), config.experts, *shape).astype(
-                x.dtype
-            )
+            return normal_param(self, name, init_std(config, residual), experts, *shape).astype(x.dtype)
 
         gate = matrices("expert_gate", config.width, config.expert_dim)
         up = matrices("expert_up", config.width, config.expert_dim)
@@ -45,9 +44,10 @@ def balancing_loss(
     chosen: Int[Array, "batch time k"],
     real: Bool[Array, "batch time"],
 ) -> Float[Array, " batch"]:
-    """Switch Transformer's: experts × Σ (share of tokens sent) × (mean probability), or k if they are even.
+    """Switch Transformer's load-balancing loss: experts × Σ (share of tokens) × (mean probability).
 
-    It is taken within each row, so that micro-batches and devices do not change it.
+    It is k for an even load, and is taken within each sequence,
+    so that micro-batches and devices do not change it.
     """
     experts = probabilities.shape[-1]
     weights = (real / jnp.maximum(real.sum(axis=1, keepdims=True), 1))[..., None]

@@ -1,4 +1,4 @@
-"""How much arithmetic a token takes."""
+"""FLOPs per token, for MFU and forecasts."""
 
 import functools
 from typing import Any
@@ -33,9 +33,11 @@ def _of_layer(config: LayerConfig, shapes: Params, length: int) -> int:
     def count(role: str, weights: int, scores: int = 0) -> int:
         if role in config.own_parts:
             weights = _matrix_weights(config, shapes.get(role, {}))
-        return 6 * weights + scores if (own := declared(role)) is None else own
+        own = declared(role)
+        return 6 * weights + scores if own is None else own
 
-    if (whole := declared("block")) is not None:
+    whole = declared("block")
+    if whole is not None:
         return whole
     attention = 2 * config.width * config.head_dim * (config.heads + config.num_kv_heads)
     scores = 12 * config.heads * config.head_dim * min(length, config.window or length)
@@ -47,7 +49,7 @@ def _of_layer(config: LayerConfig, shapes: Params, length: int) -> int:
 
 
 def _matrix_weights(config: ModelConfig, shapes: Params) -> int:
-    """Those that one token meets, which of our experts' are only the chosen ones."""
+    """The number of matrix weights that a token uses. Of experts, only the chosen ones count."""
     return sum(
         leaf.size // config.experts * config.experts_per_token
         if config.experts and name in ("expert_gate", "expert_up", "expert_down")

@@ -16,7 +16,7 @@ Pooling = Literal["mean", "last"]
 
 
 class LabelledBatch(NamedTuple):
-    """A text a row, and a label for each text where `Batch` has one for each token."""
+    """A batch for classification: one text and one label a sequence."""
 
     tokens: Int[ArrayLike, "batch time"]
     real: Bool[ArrayLike, "batch time"]
@@ -31,7 +31,7 @@ def embed(
     pooling: Pooling = "mean",
     dropout_key: PRNGKeyArray | None = None,
 ) -> Float[Array, "batch width"]:
-    """The mean of the real tokens' hidden states, or the last one's. Padding may be on either side."""
+    """A text embedding: the mean hidden state, or the last token's. Padding may be on either side."""
     hidden, _ = hidden_states(
         config, params, tokens, segment_ids=real.astype(jnp.int32), dropout_key=dropout_key
     )
@@ -66,7 +66,7 @@ def _classify(params: Params, pooled: Float[Array, "batch width"]) -> Float[Arra
 def classification_loss(
     config: ModelConfig, params: Params, batch: LabelledBatch, dropout_key: PRNGKeyArray | None = None
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """A sum and a count, as `cross_entropy` gives. A row of nothing but padding is not scored."""
+    """Cross-entropy over classes, as a sum and a count. A sequence of only padding is not scored."""
     tokens, real, labels = map(jnp.asarray, batch)
     segment_ids = real.astype(jnp.int32)
     positions = jnp.asarray(positions_in_document(segment_ids))

@@ -8,7 +8,7 @@ from jaxtyping import Int
 from jaxlm.errors import UserError
 from jaxlm.kernels import rules
 from jaxlm.kernels.check import AttentionShape, fault, fault_on_any_host
-from jaxlm.kernels.fused_attention import FALLBACKS, rows_that_fit
+from jaxlm.kernels.fused_attention import FALLBACKS, sequences_that_fit
 from jaxlm.model.config import ModelConfig
 from jaxlm.progress import console
 
@@ -28,8 +28,9 @@ def choose_kernel(config: ModelConfig, length: int, *, per_batch: bool = False) 
         )
 
     if config.kernel != "auto":
-        name = config.kernel if per_batch else for_batch(config, None).kernel
-        if cause := why_not(name):
+        name: str = config.kernel if per_batch else for_batch(config, None).kernel
+        cause = why_not(name)
+        if cause:
             raise UserError(f'The {name} attention kernel {cause}. Set model.kernel to "auto" or "plain".')
         return name
     for name in rules.candidates(shapes, length, is_brief=config.layer_loop == "scan", per_batch=per_batch):
@@ -48,14 +49,14 @@ def for_batch(config: ModelConfig, segment_ids: Int[np.ndarray, "batch time"] | 
     """
     if config.kernel not in FALLBACKS:
         return config
-    fits = segment_ids is not None and rows_that_fit(config.kernel, np.asarray(segment_ids)).all()
+    fits = segment_ids is not None and sequences_that_fit(config.kernel, np.asarray(segment_ids)).all()
     if segment_ids is not None and jax.process_count() > 1:
         fits = multihost_utils.process_allgather(np.array(fits)).all()
     return config if fits else config.model_copy(update={"kernel": FALLBACKS[config.kernel]})
 
 
 def for_decoding(config: ModelConfig, on_one_device: bool) -> ModelConfig:
-    """With a checked kernel for the cache. A user's attention may have shapes that no check has seen."""
+    """The config with a checked cache kernel. A user's attention may have shapes that no check has seen."""
     if not on_one_device:  # joined kernels would be split in the wrong places
         return config.model_copy(update={"kernel": "plain", "products": "separate"})
     name = rules.FOR_CACHE.get(jax.default_backend(), "plain")
@@ -67,7 +68,7 @@ def for_decoding(config: ModelConfig, on_one_device: bool) -> ModelConfig:
 
 
 def attention_shapes(config: ModelConfig) -> list[AttentionShape]:
-    """One for each kind of layer."""
+    """The attention shape of each kind of layer."""
     sizes = config.heads, config.num_kv_heads, config.head_dim
     windows = dict.fromkeys(layer.window for layer in config.layer_configs)
     return [

@@ -100,7 +100,9 @@ def _dropout_keys(scope: Scope, params: Sequence[Params]) -> list[dict[str, PRNG
     root, layers = scope.rngs["dropout"], range(len(params))
 
     def keys(requests: list[Any]) -> Sequence[PRNGKeyArray]:
-        return list(keys_for(root.rng, [((*root.suffix, *path), count) for path, count in requests]))
+        return list(
+            keys_for(root.rng, [((*map(str, root.suffix), *path), count) for path, count in requests])
+        )
 
     streams = keys([((), index + 1) for index in layers])
     attention, mlp = (
@@ -148,7 +150,7 @@ def _scan(
     x, outputs = jax.lax.scan(step, x, stacked, length=len(inputs) // period)
     leaves, structure = jax.tree.flatten(outputs)
     turns = zip(*map(jnp.unstack, leaves), strict=True)
-    return x, [output for turn in turns for output in structure.unflatten(turn)]
+    return x, [output for turn in turns for output in jax.tree.unflatten(structure, turn)]
 
 
 def _stack(config: LayerConfig, inputs: Sequence[LayerInputs]) -> LayerInputs:

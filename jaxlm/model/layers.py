@@ -68,7 +68,7 @@ def norm(config: ModelConfig, name: str) -> Norm:
 class MLP(Part):
     @nn.compact
     def __call__(self, x: Hidden, real: Bool[Array, "batch time"] | None = None) -> Hidden:
-        """`real` is false at padding, for an MLP that keeps statistics of its tokens."""
+        """The feed-forward layer. `real` is false at padding, for an MLP that keeps statistics."""
         config, activation = self.config, ACTIVATIONS[self.config.mlp]
         if config.is_gated:
             up, gate = dense_group(config, x, {"up": config.mlp_dim, "gate": config.mlp_dim})
@@ -79,20 +79,20 @@ class MLP(Part):
 
 
 class Positions(Part):
-    """The three places where a model can learn where tokens stand. As it is, this class uses none."""
+    """A position encoding, in the embeddings, the queries and keys, or the scores. This one is none."""
 
     def embed(self, x: Hidden, positions: Ids) -> Hidden:
-        """The embeddings, before the first layer."""
+        """Add positions to the embeddings, before the first layer."""
         return x
 
     def rotate(self, x: Heads, positions: Ids) -> Heads:
-        """The queries, and then the keys before they are cached."""
+        """Encode positions in the queries, or in the keys before they are cached."""
         return x
 
     def bias(
         self, distances: Int[Array, "#batch time keys"]
     ) -> Float[Array, "#batch #heads time keys"] | None:
-        """What to add to the scores, given how far each key stands before each query."""
+        """An attention bias, as in ALiBi, given how far each key stands before each query."""
         return None
 
 
@@ -106,7 +106,8 @@ def rotary_frequencies(config: ModelConfig, size: int | None = None) -> Float[np
     """Radians per position, for each pair of channels."""
     size = size or config.head_dim
     frequencies = config.rope_theta ** -(np.arange(0, size, 2) / size) / config.rope_factor
-    if scaling := config.rope_scaling:
+    scaling = config.rope_scaling
+    if scaling:
         turns = scaling.original_context * frequencies / (2 * np.pi)
         kept = np.interp(turns, [scaling.low_frequency_factor, scaling.high_frequency_factor], [0, 1])
         frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
@@ -114,7 +115,7 @@ def rotary_frequencies(config: ModelConfig, size: int | None = None) -> Float[np
 
 
 def apply_rope(config: ModelConfig, x: Heads, positions: Ids) -> Heads:
-    """Turn each pair of channels by its angle. Angles are float32: bfloat16 cannot tell 256 from 257."""
+    """Rotary position embedding (RoPE). Angles are float32: bfloat16 cannot tell 256 from 257."""
     angles = positions[:, None, :, None].astype(jnp.float32) * rotary_frequencies(config, x.shape[-1])
     cos, sin, wide = jnp.cos(angles), jnp.sin(angles), x.astype(jnp.float32)
     first, second = (

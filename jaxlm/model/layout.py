@@ -74,10 +74,10 @@ def _kernel_groups(config: ModelConfig, params: Params) -> list[list[Path]]:
     if not (pays if config.products == "auto" else config.products == "fused"):
         return []
     groups = (
-        [path for name in names if (path := (f"layer_{layer.index}", part, name, "kernel")) in flat]
+        [(f"layer_{layer.index}", part, name, "kernel") for name in names]
         for layer in config.layer_configs
         if not layer.user_code
         for part in GROUPS
         for names in GROUPS[part]
     )
-    return [group for group in groups if group]
+    return [[path for path in group if path in flat] for group in groups if group[0] in flat]

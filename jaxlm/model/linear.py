@@ -63,7 +63,7 @@ def has_adapters(params: Mapping[str, Any]) -> bool:
 def dense(
     config: ModelConfig, features: int, name: str, *, bias: bool = False, residual: bool = False
 ) -> Linear:
-    """`residual` marks a layer that writes to the residual stream, and so starts smaller."""
+    """A linear layer. One that writes to the `residual` stream starts with smaller weights."""
     use_bias = bias or config.bias == "all"
     return Linear(features, use_bias, init_std(config, residual), config.compute_dtype, name=name)
 

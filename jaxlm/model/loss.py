@@ -9,7 +9,6 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jaxlm.data import Batch
 from jaxlm.errors import UserError
-from jaxlm.kernels.loss import LOGITS_AT_ONCE as LOGITS_AT_ONCE
 from jaxlm.kernels.loss import PerToken, Scalar, chunked_losses, logits_that_fit, summed_loss
 from jaxlm.model.config import ModelConfig
 from jaxlm.model.decoder import Decoder, Params, head_matrix
@@ -30,13 +29,14 @@ def loss_and_metrics(
     logits_at_once: int | None = None,
 ) -> tuple[Scalar, Scalar, Metrics]:
     """`cross_entropy`, and what the model's parts log. A loss of your own takes the first four arguments."""
-    arguments, weights, recorded = _read(config, params, batch, dropout_key)
+    arguments, weights, recorded = _head_inputs(config, params, batch, dropout_key)
     total = summed_loss(logits_at_once or logits_that_fit(), *arguments, weights)
     terms = loss_terms(recorded, weights)
     metrics: dict[str, Any] = {
         name: sum(sums) / len(sums) for name, sums in _weighted(recorded.get(METRICS, {}), weights).items()
     }
-    if twice := terms.keys() & metrics.keys():
+    twice = terms.keys() & metrics.keys()
+    if twice:
         raise UserError(f"{twice.pop()} names both a loss and a metric. Rename one: a loss is logged anyway.")
     if terms and dropout_key is not None:
         metrics["cross_entropy"], total = total, total + sum(terms.values())
@@ -72,7 +72,7 @@ def token_losses_and_records(
     dropout_key: PRNGKeyArray | None = None,
     logits_at_once: int | None = None,
 ) -> tuple[PerToken, Records]:
-    arguments, weights, recorded = _read(config, params, batch, dropout_key)
+    arguments, weights, recorded = _head_inputs(config, params, batch, dropout_key)
     return weights * chunked_losses(logits_at_once or logits_that_fit(), *arguments), recorded
 
 
@@ -98,7 +98,7 @@ def loss_terms(recorded: Records, weights: PerToken) -> dict[str, Any]:
     return {name: sum(sums) for name, sums in _weighted(recorded.get(LOSSES, {}), weights).items()}
 
 
-def _read(
+def _head_inputs(
     config: ModelConfig, params: Params, batch: Batch, dropout_key: PRNGKeyArray | None
 ) -> tuple[tuple[float | None, Array, Array, Array], PerToken, Records]:
     """The head's arguments (soft cap, matrix, hidden states and labels), the weights, and parts' records."""
@@ -110,13 +110,13 @@ def _read(
 
 
 def _weighted(collection: Any, weights: PerToken) -> dict[str, list[Any]]:
-    """Each recorded value, summed over the scored tokens. A row's value counts for each of its tokens."""
+    """Each recorded value, summed over the scored tokens. A sequence's counts for each token."""
     sums = defaultdict(list)
     for (*_, name), values in flatten_dict(collection).items():
         for value in values:
             if value.shape not in ((), weights.shape[:1], weights.shape):
                 raise UserError(
-                    f"{name} has the shape {value.shape}. Give one number, one a row, or one a token."
+                    f"{name} has the shape {value.shape}. Give one number, one a sequence, or one a token."
                 )
             spread = value[:, None] if value.ndim == 1 else value
             sums[name].append(jnp.where(weights != 0, weights * spread, 0).sum())

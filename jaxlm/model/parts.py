@@ -55,7 +55,7 @@ class Part(nn.Module):
 
     @nn.nowrap
     def flops_per_token(self, length: int) -> int | None:
-        """Forward and backward, in rows of this length. None counts 6 for each weight of its matrices."""
+        """Its FLOPs, forward and backward, at this length. None counts 6 for each matrix weight."""
         return None
 
     @nn.nowrap
@@ -67,25 +67,25 @@ class Part(nn.Module):
 
 
 def make_part(config: ModelConfig, role: str, ours: type[nn.Module], name: str | None = None) -> Any:
-    """The user's part in this role, if this layer has one, and else ours."""
+    """Build the user's part in this role, if this layer has one, and else the built-in one."""
     kind, options = part_class(config, role, ours)
     return kind(config, **options, name=name or role)
 
 
 def unbound_part(config: ModelConfig, role: str, ours: type[nn.Module]) -> Any:
-    """The same outside any model, to ask it about itself."""
+    """`make_part` outside any Flax module."""
     kind, options = part_class(config, role, ours)
     return kind(config, **options, parent=None)
 
 
 def empty_cache_of(config: ModelConfig, role: str, ours: Any, batch_size: int, capacity: int) -> Any:
-    """A module that does not say what it caches gets what ours would."""
+    """A part's empty cache. A module with no `empty_cache` gets the built-in one."""
     part = unbound_part(config, role, ours)
     return getattr(type(part), "empty_cache", ours.empty_cache)(part, batch_size, capacity)
 
 
 def part_class(config: ModelConfig, role: str, ours: Any = None) -> tuple[Any, dict[str, Any]]:
-    """And the values of its options."""
+    """The class in this role, and the values of its options."""
     part = config.own_parts.get(role)
     if part is None or (part.layers is not None and not isinstance(config, LayerConfig)):
         return ours, {}
@@ -94,7 +94,7 @@ def part_class(config: ModelConfig, role: str, ours: Any = None) -> tuple[Any, d
 
 
 def check_parts(config: ModelConfig) -> ModelConfig:
-    """Import the parts and check their options. These come back in one spelling, with no defaults."""
+    """Import the parts and check their options. These come back normalised, without defaults."""
     checked = {}
     for role, part in config.own_parts.items():
         options = _load(role, part)[1].model_dump(mode="json", exclude_defaults=True)
@@ -104,7 +104,7 @@ def check_parts(config: ModelConfig) -> ModelConfig:
 
 
 def own_classes(config: ModelConfig) -> tuple[Any, ...]:
-    """The user's classes as they are now. Call it before any `jit` that knows them by the config alone."""
+    """Import the user's classes. Call it before a `jit` keyed by the config, in case one was redefined."""
     return tuple(map(_import_class, config.user_code))
 
 

@@ -15,7 +15,7 @@ from jaxlm.model.parts import unbound_part
 
 
 def parameter_shapes(config: ModelConfig) -> Params:
-    """As `init_params` would make them. Of our own layers, one of each kind is traced."""
+    """The shapes that `init_params` would give. One built-in layer of each kind is traced."""
     if config.user_code:
         return _traced_shapes(config)
     outside = _traced_shapes(config.model_copy(update={"layers": 1, "experts": None}))

@@ -1,4 +1,4 @@
-"""Where arrays live: one table names each parameter's axes, and one maps those names to the mesh."""
+"""Sharding: one table names each parameter's axes, and one maps those names to the mesh."""
 
 import math
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ class MeshConfig(Config):
 
     @classmethod
     def read(cls, text: str) -> Self:
-        """From `tensor=4,fsdp=2`."""
+        """Parse `tensor=4,fsdp=2`."""
         pairs = [part.partition("=") for part in text.replace(" ", "").split(",")]
         if not all(size for _, _, size in pairs):
             raise UserError(f"Cannot read the mesh {text!r}. Write it like tensor=4 or data=2,fsdp=4.")
@@ -61,9 +61,10 @@ class MeshConfig(Config):
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:
-    """Over the given devices, or all of every host."""
+    """A mesh over the given devices, or those of all hosts."""
     devices = devices or jax.devices()
-    if math.prod(shape := config.shape(len(devices))) != len(devices):
+    shape = config.shape(len(devices))
+    if math.prod(shape) != len(devices):
         raise UserError(
             f"The mesh (data × fsdp × tensor = {' × '.join(map(str, shape))}) does not match the "
             f"{len(devices)} device(s) here. Change its sizes."
@@ -87,7 +88,7 @@ def devices_along(mesh: AnyMesh, axis: str) -> int:
 
 
 def fitted_sharding(mesh: AnyMesh, shape: Sequence[int], axes: Sequence[str | None]) -> NamedSharding:
-    """Axes that are not named, do not divide evenly, or want devices that an earlier one took, stay whole."""
+    """A sharding by logical axes. One that is uneven, or whose devices are taken, is not split."""
     fitted: list[str | None] = []
     taken: set[str] = set()
     for axis, size in zip(axes, shape, strict=False):
@@ -99,7 +100,7 @@ def fitted_sharding(mesh: AnyMesh, shape: Sequence[int], axes: Sequence[str | No
 
 
 def parameter_shardings(mesh: AnyMesh, tree: Any, config: ModelConfig | None = None) -> Any:
-    """For parameters, or any state that mirrors them. A matrix that no table names is split by rows.
+    """Shardings for parameters or optimiser state. An unknown matrix is split along its first axis.
 
     With a config, its parts' own `axes` come before ours.
     """
@@ -121,7 +122,8 @@ def _declared_axes(config: ModelConfig) -> dict[str, dict[str, tuple[str | None,
     for child, seen in (children | {"positions": config.layer(0), "final_norm": config}).items():
         for role, part in seen.own_parts.items():
             table = getattr(part_class(seen, role)[0], "axes", {})
-            if unknown := {axis for axes in table.values() for axis in axes} - {None, *AXIS_RULES}:
+            unknown = {axis for axes in table.values() for axis in axes} - {None, *AXIS_RULES}
+            if unknown:
                 raise UserError(
                     f"{part.code} shards by {unknown.pop()!r}. Choose from {', '.join(AXIS_RULES)}."
                 )
@@ -130,7 +132,7 @@ def _declared_axes(config: ModelConfig) -> dict[str, dict[str, tuple[str | None,
 
 
 def cache_shardings(mesh: AnyMesh, cache: Any) -> Any:
-    """Slots are split by row and by head, and recurrent state by row, where those divide."""
+    """Shardings for a cache: by sequence and by head, where those divide."""
 
     def place(piece: Any) -> Any:
         axes = ("batch", "heads") if has_slots(piece) else ("batch",)

@@ -1,4 +1,4 @@
-"""What one layer keeps of each token, in arrays with a slot for each."""
+"""One layer's cache: arrays with a slot for each token."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ New = Float[Array, "batch heads time size"]
 
 
 class Slots(NamedTuple):
-    """One such array, for a cache of your own."""
+    """One array of slots, for a cache of your own."""
 
     array: Stored
 
