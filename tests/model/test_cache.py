@@ -111,5 +111,5 @@ def test_packed_documents_never_read_each_other_through_a_cache():
         KVCache.empty(LLAMA, 1, 8),
     )
     assert np.isnan(run(*arguments)[0]).all()
-    with pytest.raises(UserError, match="one document a row"):
+    with pytest.raises(UserError, match="one document a sequence"):
         forward(*arguments)
