@@ -1,4 +1,4 @@
-"""Documents → cleaned text → token store: filtering, deduplication, test text and the validation split."""
+"""Documents → a token store: filtering, deduplication, decontamination and the validation split."""
 
 from jaxlm.prepare.cleaned import CleanedCorpus, clean_corpus
 from jaxlm.prepare.cleaning import clean_text

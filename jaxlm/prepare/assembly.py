@@ -1,8 +1,7 @@
-"""A cleaned corpus and its parts' tokens → a token store."""
+"""Assembling a token store from a cleaned corpus and the tokens of its parts."""
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,14 @@ import numpy as np
 
 from jaxlm.prepare.cleaned import CleanedCorpus
 from jaxlm.prepare.encoding import load_lengths, load_tokens
+from jaxlm.prepare.filters.protocol import EXAMPLES_EACH
 from jaxlm.prepare.index import Index
-from jaxlm.prepare.parts import Fate, Indices, Kind
-from jaxlm.prepare.report import EXAMPLES_EACH, example, make_report, require_documents
+from jaxlm.prepare.parts import Indices, Kind, Outcome
+from jaxlm.prepare.report import example, make_report, require_documents
 from jaxlm.prepare.writing import Chunk, Group, write_store
 from jaxlm.progress import track
 
-SPLITS = (Fate.TRAIN, Fate.VALIDATION)
+SPLITS = (Outcome.TRAIN, Outcome.VALIDATION)
 
 
 def assemble(
@@ -27,11 +27,11 @@ def assemble(
     made_from: dict[str, Any],
     has_chats: bool,
 ) -> None:
-    index = replace(cleaned.index, rows=cleaned.index.rows.copy())
-    owners, lengths, refusals = _load_rows(index, encoded)
-    index.rows["fate"][list(refusals)] = Fate.MALFORMED
+    index = cleaned.index.copy()
+    owners, lengths, refusals = _load_lengths(index, encoded)
+    index.rows["outcome"][list(refusals)] = Outcome.MALFORMED
     require_documents(index)
-    is_stored = index.rows["fate"][owners] <= Fate.VALIDATION
+    is_stored = index.rows["outcome"][owners] <= Outcome.VALIDATION
     owners, lengths = owners[is_stored], lengths[is_stored]
 
     tokens = np.bincount(owners, lengths, len(index.rows)).astype(np.int64)
@@ -47,7 +47,7 @@ def assemble(
     write_store(folder, groups, _chunks(index, encoded, dtype), _validation_lines(index), dtype, about)
 
 
-def _load_rows(index: Index, encoded: Sequence[Path]) -> tuple[Indices, Indices, dict[int, str]]:
+def _load_lengths(index: Index, encoded: Sequence[Path]) -> tuple[Indices, Indices, dict[int, str]]:
     """`load_lengths` for the whole corpus."""
     owners, lengths, refusals = [], [], dict[int, str]()
     for path, start in zip(encoded, index.starts.tolist(), strict=False):
@@ -55,34 +55,34 @@ def _load_rows(index: Index, encoded: Sequence[Path]) -> tuple[Indices, Indices,
         owners.append(own_owners + start)
         lengths.append(own_lengths)
         refusals |= {start + number: why for number, why in own_refusals.items()}
-    refusals = {number: why for number, why in refusals.items() if index.rows["fate"][number] in SPLITS}
+    refusals = {number: why for number, why in refusals.items() if index.rows["outcome"][number] in SPLITS}
     return np.concatenate(owners), np.concatenate(lengths), refusals
 
 
 def _groups(index: Index, owners: Indices, lengths: Indices) -> Iterator[Group]:
-    for fate in SPLITS:
-        for name, documents in index.by_name("group", index.having(fate)).items():
+    for outcome in SPLITS:
+        for name, documents in index.by_name("group", index.having(outcome)).items():
             firsts, ends = owners.searchsorted(documents), owners.searchsorted(documents, "right")
             counts = ends - firsts
-            rows = np.repeat(ends - np.cumsum(counts), counts) + np.arange(counts.sum())
+            sequences = np.repeat(ends - np.cumsum(counts), counts) + np.arange(counts.sum())
             kinds, size = index.rows["kind"][documents], int(index.rows["bytes"][documents].sum())
             paired = bool(kinds[0] == Kind.PREFERENCE)
-            yield Group(fate.name.lower(), name, lengths[rows], size, bool(kinds.any()), paired)
+            yield Group(outcome.name.lower(), name, lengths[sequences], size, bool(kinds.any()), paired)
 
 
 def _chunks(index: Index, encoded: Sequence[Path], dtype: np.dtype) -> Iterator[Chunk]:
     for number, path in enumerate(track(encoded, "Writing", len(encoded))):
         (owners, lengths, _), (tokens, scored) = load_lengths(path), load_tokens(path, dtype)
         rows = index.part_rows(number)[owners]
-        keys = rows["group"].astype(np.int64) * len(Fate) + rows["fate"]
-        for key in np.unique(keys[rows["fate"] <= Fate.VALIDATION]).tolist():
-            group, fate = divmod(key, len(Fate))
+        keys = rows["group"].astype(np.int64) * len(Outcome) + rows["outcome"]
+        for key in np.unique(keys[rows["outcome"] <= Outcome.VALIDATION]).tolist():
+            group, outcome = divmod(key, len(Outcome))
             wanted = np.repeat(keys == key, lengths)
             flags = None if scored is None else scored[wanted]
-            yield Chunk(Fate(fate).name.lower(), index.names[group], tokens[wanted], flags)
+            yield Chunk(Outcome(outcome).name.lower(), index.names[group], tokens[wanted], flags)
 
 
 def _validation_lines(index: Index) -> Iterator[bytes]:
-    documents = index.having(Fate.VALIDATION)
+    documents = index.having(Outcome.VALIDATION)
     for group, text in zip(index.rows["group"][documents], index.texts(documents), strict=True):
         yield json.dumps({"group": index.names[group], "text": text}, ensure_ascii=False).encode() + b"\n"

@@ -15,7 +15,7 @@ from jaxlm.prepare.filters.protocol import sum_edits
 from jaxlm.prepare.index import Index
 from jaxlm.prepare.overlap import Passages, texts_fingerprint
 from jaxlm.prepare.parse import Parser
-from jaxlm.prepare.parts import ROW, Fate, load_edits
+from jaxlm.prepare.parts import ROW, Outcome, load_edits
 from jaxlm.prepare.report import find_examples, make_report, print_skipped, require_documents
 from jaxlm.prepare.scan import Scanner
 from jaxlm.prepare.sections import read_sections, write_sections
@@ -29,7 +29,7 @@ RECORD, ROWS = "cleaned.json", "rows"
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """All that decides the cleaned text."""
+    """The inputs of cleaning: the files, the settings and the test texts."""
 
     corpus: CorpusConfig
     config: PrepareConfig
@@ -73,7 +73,7 @@ class CleanedCorpus:
 
     @property
     def fingerprint(self) -> str:
-        """Of the files' content, the settings and the test texts."""
+        """A hash of the files' content, the settings and the test texts."""
         return self.recipe.fingerprint
 
     @property
@@ -83,7 +83,7 @@ class CleanedCorpus:
 
     def training_texts(self) -> dict[str, Callable[[], Iterable[str]]]:
         """By language, a function that streams the text of the training split."""
-        groups = self.index.by_name("group", self.index.having(Fate.TRAIN))
+        groups = self.index.by_name("group", self.index.having(Outcome.TRAIN))
         return {name: partial(self.index.texts, documents) for name, documents in groups.items()}
 
 
@@ -103,7 +103,8 @@ def clean_corpus(
 def clean(recipe: Recipe, root: Path, workers: Workers) -> CleanedCorpus:
     names = [file.name for file in recipe.listing.files]  # the report's examples name them
     folder = root / f"corpus-{fingerprint([VERSION, recipe.fingerprint, names])}"
-    if not (cleaned := _open(recipe, folder)):
+    cleaned = _open(recipe, folder)
+    if cleaned is None:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
             cleaned = _open(recipe, folder) or _make(recipe, folder, workers)
@@ -128,7 +129,7 @@ def _make(recipe: Recipe, folder: Path, workers: Workers) -> CleanedCorpus:
 
 
 def _open(recipe: Recipe, folder: Path) -> CleanedCorpus | None:
-    """None unless it is all there: any of it may be deleted, and is then made again."""
+    """The cached corpus, or None if any of it has been deleted."""
     if not (folder / RECORD).exists() or not (folder / ROWS).exists():
         return None
     record = read_record(folder / RECORD, "cleaned", VERSION)
@@ -146,7 +147,7 @@ def _assemble(recipe: Recipe, index: Index, record: dict[str, Any]) -> CleanedCo
 
 
 def _require_same_files(recipe: Recipe) -> None:
-    """This finds files that came or went, and remote ones that changed."""
+    """Refuse a corpus whose files came or went, or whose remote files changed, during the cleaning."""
     before, now = (
         {(file.name, file.size, file.checksum) for file in listing.files}
         for listing in (recipe.listing, list_files(recipe.corpus))

@@ -1,4 +1,4 @@
-"""Cleaned parts → tokens on disk. Work that an earlier run or another job finished is not done again."""
+"""Tokenizing the cleaned parts, each into a file. Those that exist already are reused."""
 
 import json
 from array import array
@@ -31,15 +31,16 @@ class Encoder:
     has_chats: bool
 
     def __call__(self, task: tuple[Contents, list[int]]) -> list[bytes]:
-        """The sections that `load_lengths` and `load_tokens` read. A dialogue may give several rows."""
+        """The sections for `load_lengths` and `load_tokens`. A dialogue may give several sequences."""
         contents, numbers = task
         start, end = boundaries(self.tokenizer)
-        dialogues = {number: each for number in numbers if (each := contents.dialogue(number))}
-        prose = iter(self.tokenizer.encode_batch([contents.text(n) for n in numbers if n not in dialogues]))
+        dialogues = {number: contents.dialogue(number) for number in numbers}
+        prose = iter(self.tokenizer.encode_batch([contents.text(n) for n in numbers if not dialogues[n]]))
         ids, scored, owners, ends, refusals = array("I"), {}, [], [0], {}
         for number in numbers:
+            dialogue = dialogues[number]
             try:
-                if number not in dialogues:
+                if dialogue is None:
                     text_ids = next(prose)
                     require_unframed(contents.text(number), self.tokenizer)
                     for piece in (start, text_ids, end):
@@ -47,14 +48,14 @@ class Encoder:
                     owners.append(number)
                     ends.append(len(ids))
                     continue
-                rows = encode_dialogue(dialogues[number], self.tokenizer, self.config, self.has_chats)
+                sequences = encode_dialogue(dialogue, self.tokenizer, self.config, self.has_chats)
             except MalformedRecord as error:
                 if not self.config.skip_malformed:
                     raise
-                rows, refusals[number] = [], str(error)
-            for row in rows:
-                scored[len(ids)] = row.scored
-                ids.fromlist(list(row.ids))
+                sequences, refusals[number] = [], str(error)
+            for sequence in sequences:
+                scored[len(ids)] = sequence.scored
+                ids.fromlist(list(sequence.ids))
                 owners.append(number)
                 ends.append(len(ids))
         flags = np.ones(len(ids) if scored else 0, bool)
@@ -97,7 +98,7 @@ def encode_parts(
 
 
 def _suits_threads(part: Path) -> bool:
-    """A tokenizer releases the interpreter's lock. Templates, and the work between short texts, do not."""
+    """A tokenizer releases the GIL. Templates, and the work between short texts, do not."""
     rows = load_rows(part)
     return len(rows) <= MOST_DOCUMENTS_FOR_THREADS and not rows["kind"].any()
 
@@ -107,10 +108,10 @@ def _lacks(path: Path, documents: Indices) -> bool:
     return not np.isin(documents, [*owners, *refusals]).all()
 
 
-def load_lengths(path: Path) -> tuple[Int[np.ndarray, "rows"], Int[np.ndarray, "rows"], dict[int, str]]:
-    """Each row's document and length, and why the chat template refused any documents."""
-    rows, refusals = read_sections(path, 0, 2)
-    owners, lengths = np.frombuffer(rows, "<i8").reshape(2, -1)
+def load_lengths(path: Path) -> tuple[Indices, Indices, dict[int, str]]:
+    """Each sequence's document and length, and why the chat template refused any documents."""
+    table, refusals = read_sections(path, 0, 2)
+    owners, lengths = np.frombuffer(table, "<i8").reshape(2, -1)
     return owners, lengths, {int(number): why for number, why in json.loads(refusals).items()}
 
 

@@ -9,10 +9,18 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxlm.corpus import Document
-from jaxlm.prepare.parts import NAMED_COLUMNS, Contents, Fate, Indices, Rows, make_part
+from jaxlm.prepare.parts import (
+    NAMED_COLUMNS,
+    PART_CHARACTERS,
+    Contents,
+    Indices,
+    Outcome,
+    Rows,
+    batches,
+    make_part,
+)
 
-Piece = tuple[str, Fate]
-PART_CHARACTERS = 1 << 19
+Piece = tuple[str, Outcome]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,34 +55,23 @@ class Index:
         pieces = {self.names[n]: piece for n, piece in zip(numbers, np.split(order, firsts)[1:], strict=True)}
         return dict(sorted(pieces.items()))
 
-    def having(self, fate: Fate) -> Indices:
-        return np.flatnonzero(self.rows["fate"] == fate)
+    def having(self, outcome: Outcome) -> Indices:
+        return np.flatnonzero(self.rows["outcome"] == outcome)
 
     def with_pieces(self, cut: Iterable[tuple[int, Sequence[Piece]]], folder: Path) -> Self:
         """Replace each of these documents by its pieces, which go to new parts in `folder`."""
         rows, paths, starts = [self.rows], list(self.paths), list(self.starts)
-        for batch in _in_parts((document, *piece) for document, pieces in cut for piece in pieces):
-            documents, texts, fates = map(list, zip(*batch, strict=True))
-            part = make_part([Document(text) for text in texts], fates)
+        sized = (((document, *piece), len(piece[0])) for document, pieces in cut for piece in pieces)
+        for batch in batches(sized, PART_CHARACTERS):
+            documents, texts, outcomes = map(list, zip(*batch, strict=True))
+            part = make_part([Document(text) for text in texts], outcomes)
             for column in (*NAMED_COLUMNS, "line", "link"):
                 part.rows[column] = self.rows[column][documents]
             part.rows["is_piece"] = True
-            self.rows["fate"][documents] = Fate.REPLACED
+            self.rows["outcome"][documents] = Outcome.REPLACED
             paths.append(folder / f"pieces-{len(paths)}.part")
             part.save(paths[-1])
             rows.append(part.rows)
             starts.append(starts[-1] + len(batch))
         rows_now = np.concatenate(rows) if len(rows) > 1 else self.rows
         return type(self)(rows_now, self.names, paths, np.array(starts))
-
-
-def _in_parts(pieces: Iterable[tuple[int, str, Fate]]) -> Iterator[list[tuple[int, str, Fate]]]:
-    batch, size = [], 0
-    for piece in pieces:
-        batch.append(piece)
-        size += len(piece[1])
-        if size >= PART_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlm.corpus import Document
 from jaxlm.errors import UserError
 from jaxlm.prepare.index import Index
-from jaxlm.prepare.parts import Contents, Fate
+from jaxlm.prepare.parts import Contents, Outcome
 from jaxlm.progress import track
 from jaxlm.storage import atomic
 
@@ -30,7 +30,7 @@ def write_documents(index: Index, path: Path) -> None:
     """Write the kept documents, held-out ones included, in the format that the file's ending names."""
     require_known_ending(path)
     is_parquet = path.suffix == ".parquet"
-    if is_parquet and index.rows["kind"][index.rows["fate"] <= Fate.VALIDATION].any():
+    if is_parquet and index.rows["kind"][index.rows["outcome"] <= Outcome.VALIDATION].any():
         raise UserError("Chats and prompts are written only as JSON Lines. End the file's name with .jsonl.")
     with atomic(path) as scratch:
         (_write_parquet if is_parquet else _write_json_lines)(_records(index), scratch)
@@ -39,7 +39,8 @@ def write_documents(index: Index, path: Path) -> None:
 def _records(index: Index) -> Iterator[Records]:
     for number, path in enumerate(track(index.paths, "Writing", len(index.paths))):
         rows = index.part_rows(number)
-        if len(kept := np.flatnonzero(rows["fate"] <= Fate.VALIDATION).tolist()):
+        kept = np.flatnonzero(rows["outcome"] <= Outcome.VALIDATION).tolist()
+        if kept:
             documents = Contents.load(path).documents(rows, index.names)
             yield [_record(documents[each]) for each in kept]
 

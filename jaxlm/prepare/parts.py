@@ -1,13 +1,13 @@
 """A part: a megabyte or so of documents, with all that is known of them without seeing the others."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import zstandard
@@ -20,11 +20,15 @@ from jaxlm.prepare.filters.protocol import Edits, FilterChain
 from jaxlm.prepare.overlap import Hits
 from jaxlm.prepare.sections import read_sections, write_sections
 
+T = TypeVar("T")
+PART_CHARACTERS = 1 << 19
+
 Rows = Shaped[np.ndarray, "documents"]
+"""A table of type `ROW`, with a row for each document."""
 Indices = Int[np.ndarray, "some"]
 
 
-class Fate(IntEnum):
+class Outcome(IntEnum):
     """Where a document goes, or why it is dropped."""
 
     TRAIN = 0
@@ -44,7 +48,7 @@ class Kind(IntEnum):
     PREFERENCE = 3
 
 
-LAST_KEPT = Fate.REPLACED
+LAST_KEPT = Outcome.REPLACED
 MALFORMED = "malformed"
 
 ROW = np.dtype(
@@ -60,7 +64,7 @@ ROW = np.dtype(
         ("lost_bytes", "<i4"),  # to filters' edits
         ("lines", "<u4"),
         ("test_bytes", "<u4"),  # that were removed from it
-        ("fate", "u1"),
+        ("outcome", "u1"),
         ("kind", "u1"),
         ("is_guessed", "?"),  # it had no label
         ("is_piece", "?"),  # of a document that has a row of its own
@@ -156,18 +160,36 @@ class Part:
         return FilterChain(documents, reasons, self.rows["lost_bytes"].tolist(), self.edits)
 
 
+def batches(sized: Iterable[tuple[T, int]], least: int) -> Iterator[list[T]]:
+    """Consecutive items, in lists whose sizes add up to `least` or just over."""
+    batch, total = [], 0
+    for item, size in sized:
+        batch.append(item)
+        total += size
+        if total >= least:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
 def chain_part(chain: FilterChain) -> Part:
-    fates = [{"": Fate.TRAIN, MALFORMED: Fate.MALFORMED}.get(each, Fate.FILTERED) for each in chain.reasons]
-    part = make_part(chain.documents, fates, chain.reasons)
+    outcomes = [
+        {"": Outcome.TRAIN, MALFORMED: Outcome.MALFORMED}.get(each, Outcome.FILTERED)
+        for each in chain.reasons
+    ]
+    part = make_part(chain.documents, outcomes, chain.reasons)
     part.rows["lost_bytes"] = chain.lost_bytes
     return replace(part, edits=chain.edits)
 
 
-def make_part(documents: Sequence[Document], fates: Sequence[Fate], reasons: Sequence[str] = ("",)) -> Part:
+def make_part(
+    documents: Sequence[Document], outcomes: Sequence[Outcome], reasons: Sequence[str] = ("",)
+) -> Part:
     names: dict[str, int] = {}
     texts = [document.text.encode() for document in documents]
     rows = np.zeros(len(documents), ROW)
-    rows["fate"] = fates
+    rows["outcome"] = outcomes
     rows["bytes"] = [len(text) for text in texts]
     rows["lines"] = [text.rstrip().count(b"\n") + 1 for text in texts]
     rows["hash"] = [_content_hash(*pair) for pair in zip(documents, texts, strict=True)]
@@ -195,7 +217,7 @@ def _kind(document: Document) -> Kind:
 
 
 def _link(document: Document) -> int:
-    """What records that must share a side of the split have in common."""
+    """A hash that is equal for documents which must share a side of the split, or else 0."""
     if not document.is_dialogue:
         return hash64(document.article.encode(errors="replace")) if document.article else 0
     turns = (turn for turn in document.messages or () if turn["role"] != "system")

@@ -1,4 +1,4 @@
-"""The whole preparation: clean the text once, and make stores and tokenizers from it."""
+"""The entry points of preparation: cleaned text as a file, a token store, or a tokenizer."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -17,13 +17,13 @@ from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.encoding import Encoder, encode_parts, has_chats
 from jaxlm.prepare.output import require_known_ending, write_documents
 from jaxlm.prepare.overlap import holds_test_text
-from jaxlm.prepare.parts import Fate, Indices, Rows, load_rows
+from jaxlm.prepare.parts import Indices, Outcome, Rows, load_rows
 from jaxlm.prepare.report import describe_contents
 from jaxlm.prepare.shards import find_shards
 from jaxlm.prepare.store import (
     MANIFEST,
     TokenStore,
-    identities,
+    matching_starts,
     open_store,
     read_manifest,
     token_dtype,
@@ -58,7 +58,7 @@ def prepare(
     recipe, folder = Recipe(corpus, config, test_texts), _absolute(folder)
 
     def cleaned_corpus(work: Path) -> CleanedCorpus:
-        return clean(recipe, _kept_in(recipe, folder, cleaned) or work, workers)
+        return clean(recipe, _cache_folder(recipe, folder, cleaned) or work, workers)
 
     return _store(recipe, cleaned_corpus, tokenizer, folder, workers)
 
@@ -91,7 +91,7 @@ def prepare_share(
         return []
     require_room(folder)
     shards, work = find_shards(recipe.listing.files, corpus, job, jobs), folder / UNFINISHED
-    paths, _ = recipe.scan(shards, _kept_in(recipe, folder, cleaned) or work, workers)
+    paths, _ = recipe.scan(shards, _cache_folder(recipe, folder, cleaned) or work, workers)
     parts = [(path, _stored(load_rows(path))) for path in paths]
     encode_parts(parts, Encoder(tokenizer, config, has_chats(parts)), work, workers)
     return [file.name for shard in shards for file in shard.files]
@@ -113,7 +113,7 @@ def write_cleaned(
     if any(Path(file.path).resolve() == path.resolve() for file in recipe.listing.files):
         raise UserError(f"{path} is one of the files to clean. Write to a place outside them.")
     with TemporaryDirectory(prefix="jaxlm-") as scratch:
-        text = clean(recipe, _kept_in(recipe, path, cleaned) or Path(scratch), workers)
+        text = clean(recipe, _cache_folder(recipe, path, cleaned) or Path(scratch), workers)
         write_documents(text.index, path)
         return text.report | describe_contents(text.index)
 
@@ -151,7 +151,7 @@ def train_tokenizer(
         "test_texts": recipe.tests_fingerprint if test_texts else None,
     }
     with TemporaryDirectory(prefix="jaxlm-") as scratch:
-        text = clean(recipe, _kept_in(recipe, folder, cleaned) or Path(scratch), workers)
+        text = clean(recipe, _cache_folder(recipe, folder, cleaned) or Path(scratch), workers)
         is_test_text = holds_test_text(test_texts if training.is_parity_aware else ())
         tokenizer = from_files.train_into(
             folder, training, text.training_texts(), made_from, unseen=lambda line: not is_test_text(line)
@@ -187,22 +187,21 @@ def _store(
 
 
 def _stored(rows: Rows) -> Indices:
-    return np.flatnonzero(rows["fate"] <= Fate.VALIDATION)
+    return np.flatnonzero(rows["outcome"] <= Outcome.VALIDATION)
 
 
 def _absolute(folder: Path | str) -> Path:
     return Path(os.path.abspath(Path(folder).expanduser()))
 
 
-def _kept_in(recipe: Recipe, out: Path, cleaned: Path | str | None) -> Path | None:
-    """Where cleaned text outlasts the command: beside its result, and so on a disk with room for it."""
+def _cache_folder(recipe: Recipe, out: Path, cleaned: Path | str | None) -> Path | None:
+    """Where cleaned text is cached: beside the result, and so on a disk with room. None for no cache."""
     if cleaned is not None:
         return _absolute(cleaned)
     folder = out.parent / CLEANED
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    if sum(file.size for file in recipe.listing.files) < WORTH_KEEPING_BYTES or not os.access(
-        nearest, os.W_OK
-    ):
+    is_small = sum(file.size for file in recipe.listing.files) < WORTH_KEEPING_BYTES
+    if is_small or not os.access(nearest, os.W_OK):
         return None
     console.print(f"Cleaned text is kept in {folder}, for later commands. It can be deleted afterwards.")
     return folder
@@ -211,7 +210,7 @@ def _kept_in(recipe: Recipe, out: Path, cleaned: Path | str | None) -> Path | No
 def _require_same(folder: Path, wanted: dict[str, Any], tokenizer: Tokenizer) -> None:
     with as_damage(folder / MANIFEST):
         found = PrepareConfig().model_dump(mode="json") | read_manifest(folder)["made_from"]
-        if found["tokenizer"] in identities(tokenizer):
+        if matching_starts(found["tokenizer"], tokenizer):
             found["tokenizer"] = wanted["tokenizer"]
     differences = [name for name in wanted | found if found.get(name) != wanted.get(name)]
     if differences == ["rules"]:  # runs may depend on it, so it stays as it is

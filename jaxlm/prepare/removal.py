@@ -10,7 +10,7 @@ from jaxlm.prepare.duplicates import Pairs
 from jaxlm.prepare.index import Index, Piece
 from jaxlm.prepare.letters import without_spans
 from jaxlm.prepare.overlap import Chosen, Hits, Passages
-from jaxlm.prepare.parts import Contents, Fate, Indices, Kind
+from jaxlm.prepare.parts import Contents, Indices, Kind, Outcome
 from jaxlm.progress import track
 from jaxlm.workers import Workers, parallel_map
 
@@ -21,19 +21,19 @@ MOST_PROTECTED_BYTES = 32_000_000
 def remove_test_text(index: Index, hits: Hits, passages: Passages, folder: Path) -> tuple[Index, Pairs]:
     """Cut test text out of prose, and drop dialogues. Also pairs each trimmed document with what is left."""
     rows = index.rows
-    hits = hits[rows["fate"][hits[:, 0]] == Fate.TRAIN]
+    hits = hits[rows["outcome"][hits[:, 0]] == Outcome.TRAIN]
     is_prose = rows["kind"][hits[:, 0]] == Kind.PROSE
     _drop(index, passages.leaking_dialogues(hits[~is_prose]))
     index = _trim(index, np.unique(hits[is_prose, 0]), passages, passages.distinctive, folder)
-    return index, np.column_stack([index.having(Fate.REPLACED), np.arange(len(rows), len(index.rows))])
+    return index, np.column_stack([index.having(Outcome.REPLACED), np.arange(len(rows), len(index.rows))])
 
 
 def remove_held_out_copies(index: Index, folder: Path, workers: Workers) -> Index:
     """Cut held-out documents out of those that collect or overlap them, or nothing would be left to score."""
     rows = index.rows
     training, held_out = (
-        np.flatnonzero((rows["fate"] == fate) & (rows["kind"] == Kind.PROSE))
-        for fate in (Fate.TRAIN, Fate.VALIDATION)
+        np.flatnonzero((rows["outcome"] == outcome) & (rows["kind"] == Kind.PROSE))
+        for outcome in (Outcome.TRAIN, Outcome.VALIDATION)
     )
     if not (len(training) and len(held_out)):
         return index
@@ -47,9 +47,9 @@ def remove_held_out_copies(index: Index, folder: Path, workers: Workers) -> Inde
     if not len(holders):
         return index
     trimmed = _trim(index.copy(), holders, passages, leaked, folder)
-    left = trimmed.rows["bytes"][trimmed.having(Fate.TRAIN)].sum()
+    left = trimmed.rows["bytes"][trimmed.having(Outcome.TRAIN)].sum()
     # Text that is mostly repeats would be used up. Its score then says that it was trained on.
-    return trimmed if 2 * left >= rows["bytes"][index.having(Fate.TRAIN)].sum() else index
+    return trimmed if 2 * left >= rows["bytes"][index.having(Outcome.TRAIN)].sum() else index
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +63,7 @@ class _Finder:
 
 
 def _drop(index: Index, documents: Indices | int) -> None:
-    index.rows["fate"][documents] = Fate.TEST_TEXT
+    index.rows["outcome"][documents] = Outcome.TEST_TEXT
     index.rows["test_bytes"][documents] = index.rows["bytes"][documents]
 
 
@@ -76,6 +76,6 @@ def _trim(index: Index, documents: Indices, passages: Passages, chosen: Chosen, 
                 _drop(index, document)
                 if (rest := without_spans(text, spans)).strip():
                     index.rows["test_bytes"][document] -= len(rest.encode())
-                    yield document, [(rest, Fate.TRAIN)]
+                    yield document, [(rest, Outcome.TRAIN)]
 
     return index.with_pieces(remainders(), folder)

@@ -11,12 +11,12 @@ from jaxlm.languages import is_kept, require_script
 from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.filters.protocol import EXAMPLE_CHARACTERS, EXAMPLES_EACH
 from jaxlm.prepare.index import Index
-from jaxlm.prepare.parts import LAST_KEPT, Fate, Indices, Kind
+from jaxlm.prepare.parts import LAST_KEPT, Indices, Kind, Outcome
 from jaxlm.prepare.scan import OTHER_LANGUAGE, WRONG_SCRIPT
 from jaxlm.prepare.split import MOST_OF_A_SMALL_CORPUS
 from jaxlm.progress import console
 
-# Web text loses its copies as a matter of course; only the other rules are suspect.
+# Web text loses its duplicates as a matter of course, so only filters count towards the first limit.
 WARN_ABOVE_SHARE_FILTERED = 0.1
 WARN_BELOW_SHARE_KEPT = 0.5
 LARGEST_SHOWN = 10
@@ -36,7 +36,7 @@ def make_report(
     losses = filter(None, (_warning(name, _counts(index, each)) for name, each in wanted.items()))
     absent = [name for name in config.keep if not any(is_kept(each, [name]) for each in languages)]
     held_out = (
-        {} if tokens is None else {"validation_tokens": int(tokens[index.having(Fate.VALIDATION)].sum())}
+        {} if tokens is None else {"validation_tokens": int(tokens[index.having(Outcome.VALIDATION)].sum())}
     )
     return {
         **describe(everything),
@@ -55,7 +55,7 @@ def require_documents(index: Index) -> None:
     if not len(index.rows):
         raise UserError("All the files are empty. Name files that hold text.")
     _require_true_labels(index)
-    if Fate.TRAIN in index.rows["fate"]:
+    if Outcome.TRAIN in index.rows["outcome"]:
         return _require_pairs_alone(index)
     everything = np.arange(len(index.rows))
     dropped = _counts(index, everything)["dropped"]
@@ -78,7 +78,7 @@ def require_documents(index: Index) -> None:
 
 def _require_true_labels(index: Index) -> None:
     """A few pages in another script are dropped. If they are most of a large language, its label is wrong."""
-    sizes, wrong = index.rows["bytes"], _by_reason(index, index.having(Fate.FILTERED)).get(WRONG_SCRIPT)
+    sizes, wrong = index.rows["bytes"], _by_reason(index, index.having(Outcome.FILTERED)).get(WRONG_SCRIPT)
     for language, documents in index.by_name("language", wrong).items() if wrong is not None else ():
         is_own = index.rows["language"] == index.rows["language"][documents[0]]
         if sizes[documents].sum() > max(sizes[is_own].sum() / 2, sizes.sum() / 10):
@@ -87,7 +87,7 @@ def _require_true_labels(index: Index) -> None:
 
 
 def _require_pairs_alone(index: Index) -> None:
-    rows = index.rows[index.rows["fate"] <= LAST_KEPT]
+    rows = index.rows[index.rows["outcome"] <= LAST_KEPT]
     is_pair = rows["kind"] == Kind.PREFERENCE
     if is_pair.any() and not is_pair.all():
         pair, other = (
@@ -102,10 +102,10 @@ def _require_pairs_alone(index: Index) -> None:
 
 def _by_reason(index: Index, documents: Indices) -> dict[str, Indices]:
     """Those of the documents that were dropped, by the name of the reason."""
-    fates, groups = index.rows["fate"][documents], dict[str, Indices]()
-    for fate in list(Fate)[LAST_KEPT + 1 :]:
-        own = documents[fates == fate]
-        named = index.by_name("reason", own) if fate == Fate.FILTERED else {fate.name.lower(): own}
+    outcomes, groups = index.rows["outcome"][documents], dict[str, Indices]()
+    for outcome in list(Outcome)[LAST_KEPT + 1 :]:
+        own = documents[outcomes == outcome]
+        named = index.by_name("reason", own) if outcome == Outcome.FILTERED else {outcome.name.lower(): own}
         for name, each in named.items():  # a user's filter may give one of jaxlm's reasons
             groups[name] = np.union1d(groups[name], each) if name in groups else each
     return {name: each for name, each in groups.items() if len(each)}
@@ -115,19 +115,22 @@ def _counts(index: Index, documents: Indices) -> dict[str, Any]:
     """Pieces count towards what is stored, and the documents that they came from towards the rest."""
     rows = index.rows[documents]
     read, dropped = rows[~rows["is_piece"]], _by_reason(index, documents[~rows["is_piece"]])
-    counts, sound = np.bincount(read["fate"], minlength=len(Fate)), read[read["fate"] != Fate.MALFORMED]
+    counts, sound = (
+        np.bincount(read["outcome"], minlength=len(Outcome)),
+        read[read["outcome"] != Outcome.MALFORMED],
+    )
     return {
         "documents_read": len(read),
         "documents_kept": int(counts[: LAST_KEPT + 1].sum()),
-        "validation_documents": int(np.count_nonzero(rows["fate"] == Fate.VALIDATION)),
+        "validation_documents": int(np.count_nonzero(rows["outcome"] == Outcome.VALIDATION)),
         "bytes_read": int(sound["bytes"].sum()) + int(sound["lost_bytes"].sum()),
-        "bytes_kept": int(rows["bytes"][rows["fate"] <= Fate.VALIDATION].sum()),
+        "bytes_kept": int(rows["bytes"][rows["outcome"] <= Outcome.VALIDATION].sum()),
         "bytes_edited_out": int(sound["lost_bytes"].sum()),
         "dropped": {name: len(each) for name, each in dropped.items()},
         "dropped_bytes": {name: int(index.rows["bytes"][each].sum()) for name, each in dropped.items()},
         "test_text": {
-            "documents": int(counts[Fate.TEST_TEXT]),
-            "trimmed": int(np.count_nonzero(read["test_bytes"][read["fate"] == Fate.REPLACED])),
+            "documents": int(counts[Outcome.TEST_TEXT]),
+            "trimmed": int(np.count_nonzero(read["test_bytes"][read["outcome"] == Outcome.REPLACED])),
             "bytes": int(rows["test_bytes"].sum()),
         },
     }
@@ -147,10 +150,10 @@ def _warning(language: str, counts: dict[str, Any]) -> str | None:
 
 
 def _large_splits(index: Index, fraction: float) -> Iterator[str]:
-    """Whole documents are held out, so of two short ones one is."""
-    fates, sizes = index.rows["fate"], index.rows["bytes"]
-    for name, documents in index.by_name("group", np.flatnonzero(fates <= Fate.VALIDATION)).items():
-        share = sizes[documents[fates[documents] == Fate.VALIDATION]].sum() / sizes[documents].sum()
+    """Warnings for languages with so few documents that whole ones make a large validation split."""
+    outcomes, sizes = index.rows["outcome"], index.rows["bytes"]
+    for name, documents in index.by_name("group", np.flatnonzero(outcomes <= Outcome.VALIDATION)).items():
+        share = sizes[documents[outcomes[documents] == Outcome.VALIDATION]].sum() / sizes[documents].sum()
         if share > fraction + 1.25 * MOST_OF_A_SMALL_CORPUS:
             yield (
                 f"{name} holds out {share:.0%} of its bytes, since it has only {len(documents):,} documents. "
@@ -175,7 +178,7 @@ def find_examples(index: Index) -> list[dict[str, Any]]:
 
 def describe_contents(index: Index) -> dict[str, Any]:
     """The largest `sources` of what was kept, and `kept_examples` from across the largest languages."""
-    kept, sizes = np.flatnonzero(index.rows["fate"] <= Fate.VALIDATION), index.rows["bytes"]
+    kept, sizes = np.flatnonzero(index.rows["outcome"] <= Outcome.VALIDATION), index.rows["bytes"]
 
     def largest(column: str) -> dict[str, Indices]:
         groups = sorted(index.by_name(column, kept).items(), key=lambda item: -int(sizes[item[1]].sum()))
@@ -198,7 +201,7 @@ def describe_contents(index: Index) -> dict[str, Any]:
 def example(index: Index, document: int, text: str) -> dict[str, Any]:
     row = index.rows[document]
     return {
-        "reason": index.names[row["reason"]] or Fate(row["fate"]).name.lower(),
+        "reason": index.names[row["reason"]] or Outcome(row["outcome"]).name.lower(),
         "language": index.names[row["language"]],
         "source": index.names[row["source"]],
         "line": int(row["line"]),

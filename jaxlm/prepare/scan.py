@@ -18,7 +18,7 @@ from jaxlm.prepare.filters.quality import judge_quality
 from jaxlm.prepare.filters.spam import remove_spam
 from jaxlm.prepare.framing import has_reply
 from jaxlm.prepare.overlap import Passages
-from jaxlm.prepare.parts import Fate, Kind, Part, chain_part
+from jaxlm.prepare.parts import Kind, Outcome, Part, chain_part
 
 OTHER_LANGUAGE, WRONG_SCRIPT = "other_language", "wrong_script"
 
@@ -51,7 +51,7 @@ class Scanner:
 
         part = chain_part(chain)
         part.rows["is_guessed"] = is_guessed
-        is_kept = part.rows["fate"] == Fate.TRAIN
+        is_kept = part.rows["outcome"] == Outcome.TRAIN
         texts = [each.text if kept else "" for each, kept in zip(chain.documents, is_kept, strict=True)]
         sketches = np.zeros((len(texts) * self.config.deduplicate, PERMUTATIONS), np.uint8)
         if self.config.deduplicate:

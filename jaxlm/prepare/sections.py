@@ -1,4 +1,4 @@
-"""Working files: strings of bytes end to end, each after its length and its checksum."""
+"""The format of working files: sections of bytes, each after its length and its checksum."""
 
 import struct
 import zlib
@@ -19,7 +19,7 @@ def write_sections(path: Path, sections: Iterable[bytes]) -> None:
 
 
 def read_sections(path: Path, start: int, stop: int) -> list[bytes]:
-    """Those numbered from `start` and below `stop`. The others are not read."""
+    """The sections from `start` up to `stop`, verified. The others are skipped."""
     sections = []
     try:
         with path.open("rb") as file:

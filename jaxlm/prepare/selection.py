@@ -1,4 +1,4 @@
-"""What needs the whole corpus in view: which documents are copies, hold test text, or are held out."""
+"""The steps that need the whole corpus in view: deduplication, decontamination and the validation split."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -11,7 +11,7 @@ from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.duplicates import PERMUTATIONS, Pairs, equal_pairs, near_duplicates, similar_pairs
 from jaxlm.prepare.index import Index
 from jaxlm.prepare.overlap import Hits, Passages
-from jaxlm.prepare.parts import NAMED_COLUMNS, ROW, Fate, Indices, Kind, load_index, load_rows
+from jaxlm.prepare.parts import NAMED_COLUMNS, ROW, Indices, Kind, Outcome, load_index, load_rows
 from jaxlm.prepare.removal import remove_held_out_copies, remove_test_text
 from jaxlm.prepare.split import hold_out
 from jaxlm.prepare.strays import regroup_strays
@@ -23,13 +23,13 @@ Signatures = UInt8[np.ndarray, "documents permutations"]
 def select(
     paths: Sequence[Path], config: PrepareConfig, passages: Passages, folder: Path, workers: Workers
 ) -> Index:
-    """Decide every document's fate. Pieces of documents go to `folder`."""
+    """Decide every document's outcome. Pieces of documents go to `folder`."""
     index, signatures, hits = _load(paths, config.deduplicate)
     if not config.keep:
         regroup_strays(index)
     copies = np.zeros((0, 2), np.int64)
     if config.deduplicate:
-        copies = _drop_copies(index, signatures, config.similarity)
+        copies = _deduplicate(index, signatures, config.similarity)
     del signatures
     index, trimmed = remove_test_text(index, hits, passages, folder)
     if not config.validation_fraction:
@@ -38,10 +38,10 @@ def select(
     return remove_held_out_copies(index, folder, workers)
 
 
-def _load(paths: Sequence[Path], is_sketched: bool) -> tuple[Index, Signatures, Hits]:
+def _load(paths: Sequence[Path], has_signatures: bool) -> tuple[Index, Signatures, Hits]:
     starts = np.cumsum([0, *(len(load_rows(path)) for path in paths)])
     rows = np.empty(starts[-1], ROW)
-    signatures = np.empty((starts[-1] * is_sketched, PERMUTATIONS), np.uint8)
+    signatures = np.empty((starts[-1] * has_signatures, PERMUTATIONS), np.uint8)
     names: dict[str, int] = {}
     hits = [np.zeros((0, 2), np.int64)]
     for path, (start, end) in zip(paths, pairwise(starts), strict=True):
@@ -54,24 +54,24 @@ def _load(paths: Sequence[Path], is_sketched: bool) -> tuple[Index, Signatures, 
     return Index(rows, list(names), list(paths), starts), signatures, np.concatenate(hits)
 
 
-def _drop_copies(index: Index, signatures: Signatures, similarity: float) -> Pairs:
-    """Each variety and group keeps its own text. The copies that this leaves between them are returned."""
-    rows, fates = index.rows, index.rows["fate"]
+def _deduplicate(index: Index, signatures: Signatures, similarity: float) -> Pairs:
+    """Drop duplicates within each language and group. Gives the pairs that are left between them."""
+    rows, outcomes = index.rows, index.rows["outcome"]
 
     def prose(documents: Indices) -> Indices:
         # Dialogues that share a long system prompt or template are alike, and still teach different things.
-        is_prose = (fates[documents] == Fate.TRAIN) & (rows["kind"][documents] == Kind.PROSE)
+        is_prose = (outcomes[documents] == Outcome.TRAIN) & (rows["kind"][documents] == Kind.PROSE)
         return documents[is_prose]
 
     scopes = [
         documents
-        for group in index.by_name("group", index.having(Fate.TRAIN)).values()
+        for group in index.by_name("group", index.having(Outcome.TRAIN)).values()
         for documents in index.by_name("language", group).values()
     ]
     for documents in scopes:
-        fates[equal_pairs(rows["hash"], documents)[:, 0]] = Fate.EXACT_DUPLICATE
-        fates[near_duplicates(signatures, prose(documents), similarity)] = Fate.NEAR_DUPLICATE
-    kept = index.having(Fate.TRAIN) if len(scopes) > 1 else np.zeros(0, int)
+        outcomes[equal_pairs(rows["hash"], documents)[:, 0]] = Outcome.EXACT_DUPLICATE
+        outcomes[near_duplicates(signatures, prose(documents), similarity)] = Outcome.NEAR_DUPLICATE
+    kept = index.having(Outcome.TRAIN) if len(scopes) > 1 else np.zeros(0, int)
     return np.concatenate(
         [equal_pairs(rows["hash"], kept), similar_pairs(signatures, prose(kept), similarity)]
     )

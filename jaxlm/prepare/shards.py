@@ -1,4 +1,4 @@
-"""Files → parts on disk, in two passes. Work that an earlier run or another job did is not done again."""
+"""Turning files into parts on disk, in two passes. Parts that exist already are reused."""
 
 import json
 import zlib
@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
@@ -19,7 +19,7 @@ from jaxlm.prepare.boilerplate import find_boilerplate
 from jaxlm.prepare.config import RULES
 from jaxlm.prepare.long_texts import LONG_BYTES, cut_aligned_text, cut_long_text
 from jaxlm.prepare.parse import Parser
-from jaxlm.prepare.parts import Part, load_lines, load_pages
+from jaxlm.prepare.parts import PART_CHARACTERS, Part, batches, load_lines, load_pages
 from jaxlm.prepare.scan import Scanner
 from jaxlm.prepare.sections import read_sections, write_sections
 from jaxlm.progress import progress_bar, track
@@ -27,20 +27,18 @@ from jaxlm.storage import fingerprint
 from jaxlm.storage.digests import file_stamp
 from jaxlm.workers import Workers, parallel_map
 
-T = TypeVar("T")
 VERSION = 2
-PART_CHARACTERS = 1 << 19
 RECORD_OVERHEAD = 100
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A file, or a run of small ones: what one job takes."""
+    """The unit of work of a job array: a file, or several small ones."""
 
     files: list[CorpusFile]
     file_hashes: list[str]
     stamps: list[Any]
-    """From before the files were hashed."""
+    """Each file's size, times and inode, from before it was hashed."""
 
     def folder(self, root: Path, parser: Parser) -> Path:
         """Its name changes with anything that would change its parsed parts, so none is ever stale."""
@@ -61,7 +59,7 @@ def corpus_changed(name: str) -> UserError:
 def find_shards(
     files: Sequence[CorpusFile], corpus: CorpusConfig, job: int = 0, jobs: int = 1
 ) -> list[Shard]:
-    runs = list(_batches(((file, file.size + RECORD_OVERHEAD) for file in files), PART_CHARACTERS))[job::jobs]
+    runs = list(batches(((file, file.size + RECORD_OVERHEAD) for file in files), PART_CHARACTERS))[job::jobs]
     stamps = [list(map(_stamp, run)) for run in runs]
     hashes = iter(file_fingerprints(list(chain(*runs)), corpus))
     return [Shard(run, list(islice(hashes, len(run))), own) for run, own in zip(runs, stamps, strict=True)]
@@ -140,7 +138,7 @@ def _is_finished(folder: Path) -> bool:
 
 
 def _siblings(file: CorpusFile) -> Any:
-    """How a file is read may depend on the files that translate it."""
+    """The state of the file's translations, on which its reading may depend."""
     if file.siblings is None:
         return None
     states = [[each.name, each.size, each.checksum, _stamp(each)] for each in file.siblings.files]
@@ -168,16 +166,4 @@ def _pieces(file: CorpusFile, records: Iterable[Record]) -> Iterator[Record]:
 
 
 def _blocks(records: Iterable[Record]) -> Iterator[list[Record]]:
-    return _batches(((record, record.size + RECORD_OVERHEAD) for record in records), PART_CHARACTERS)
-
-
-def _batches(sized: Iterable[tuple[T, int]], least: int) -> Iterator[list[T]]:
-    batch, total = [], 0
-    for item, size in sized:
-        batch.append(item)
-        total += size
-        if total >= least:
-            yield batch
-            batch, total = [], 0
-    if batch:
-        yield batch
+    return batches(((record, record.size + RECORD_OVERHEAD) for record in records), PART_CHARACTERS)

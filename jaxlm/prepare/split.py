@@ -14,7 +14,7 @@ from jaxlm.intervals import FEWEST_ITEMS
 from jaxlm.prepare.config import USUAL_FRACTION, PrepareConfig
 from jaxlm.prepare.duplicates import Pairs, equal_pairs, hash64
 from jaxlm.prepare.index import Index, Piece
-from jaxlm.prepare.parts import Fate, Indices, Kind, Rows
+from jaxlm.prepare.parts import Indices, Kind, Outcome, Rows
 
 ENOUGH_PIECES, ENOUGH_BYTES = 20, 10_000
 MOST_OF_A_SMALL_CORPUS = 0.2
@@ -29,7 +29,7 @@ Families = Int[np.ndarray, "documents"]
 
 def hold_out(index: Index, copies: Pairs, config: PrepareConfig, folder: Path) -> Index:
     """Choose the validation split. `copies`, translations and records with one prompt stay on one side."""
-    rows, kept = index.rows, index.having(Fate.TRAIN)
+    rows, kept = index.rows, index.having(Outcome.TRAIN)
     linked = equal_pairs(rows["link"], np.flatnonzero(rows["link"]))
     ties = np.concatenate([copies, linked])
     families = _components(len(rows), np.concatenate([ties, _same_places(rows, ties)]))
@@ -52,7 +52,7 @@ def hold_out(index: Index, copies: Pairs, config: PrepareConfig, folder: Path) -
         own = families[documents]
         if is_held[own].all():
             is_held[own[draws[own].argmax()]] = False
-    rows["fate"][kept[is_held[families[kept]]]] = Fate.VALIDATION
+    rows["outcome"][kept[is_held[families[kept]]]] = Outcome.VALIDATION
     cut = kept[is_cut[families[kept]] & (rows["kind"][kept] == Kind.PROSE)]
     return index.with_pieces(_heads_and_tails(index, cut, config), folder)
 
@@ -153,8 +153,8 @@ def _heads_and_tails(
         else:
             cut = min(max(int((1 - shares[number]) * len(text)), 1), len(text) - 1)
         count = ceil(ENOUGH_PIECES * int(rows["bytes"][number]) / totals[number])
-        tails = [(piece, Fate.VALIDATION) for piece in _pieces(text[cut:], count)]
-        yield int(documents[number]), [(text[:cut], Fate.TRAIN), *tails]
+        tails = [(piece, Outcome.VALIDATION) for piece in _pieces(text[cut:], count)]
+        yield int(documents[number]), [(text[:cut], Outcome.TRAIN), *tails]
 
 
 def _is_aligned(rows: Rows) -> Bool[np.ndarray, "documents"]:

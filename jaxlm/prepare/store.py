@@ -15,6 +15,7 @@ from jaxlm.data.documents import TokenizedDocuments
 from jaxlm.errors import UserError
 from jaxlm.progress import progress_bar
 from jaxlm.storage import Damaged, as_damage, fingerprint, fingerprint_file, read_record
+from jaxlm.storage.migrations import store_1_start_id
 from jaxlm.storage.places import Bucket, Place, place_at
 from jaxlm.storage.ranges import RangedArray, view
 from jaxlm.tokenizers import Tokenizer, start_id
@@ -39,7 +40,7 @@ def token_dtype(vocab_size: int) -> np.dtype:
 
 
 def tokenizer_identity(tokenizer: Tokenizer) -> str:
-    """A base model and its chat model may encode alike, and still frame documents differently."""
+    """A hash of how it encodes and frames documents, in which a base model and its chat model may differ."""
     return _identity(tokenizer, start_id(tokenizer))
 
 
@@ -47,10 +48,10 @@ def _identity(tokenizer: Tokenizer, start: int | None) -> str:
     return fingerprint([tokenizer.fingerprint, start, tokenizer.eos_id, tokenizer.chat_template])
 
 
-def identities(tokenizer: Tokenizer) -> dict[str, int | None]:
-    """Each that a store made by this tokenizer may record, with its start token. Version 1 chose another."""
-    starts = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id, start_id(tokenizer)
-    return {_identity(tokenizer, start): start for start in starts}
+def matching_starts(identity: str, tokenizer: Tokenizer) -> list[int | None]:
+    """The start token with which this tokenizer has a store's `identity`, in a list. Empty for another's."""
+    starts = start_id(tokenizer), store_1_start_id(tokenizer.bos_id, tokenizer.eos_id)
+    return [start for start in starts if _identity(tokenizer, start) == identity]
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +70,7 @@ class TokenStore:
 
     @property
     def folder(self) -> Path:
-        """For a store in a bucket, a passing one that holds only its record and its held-out text."""
+        """For a store in a bucket, a temporary folder that holds only its record and its held-out text."""
         return self.place.path
 
     def validation_texts(self, language: str) -> list[str]:
@@ -94,10 +95,11 @@ def open_store(folder: Path | str, tokenizer: Tokenizer, verify: bool = True) ->
 
     The folder may be a URL. Without `verify`, the tokens' checksum is left to someone else.
     """
-    place, starts = place_at(folder), identities(tokenizer)
+    place = place_at(folder)
     manifest = fetch_manifest(place)
     with as_damage(f"{place}/{MANIFEST}"):
-        if (identity := manifest["made_from"]["tokenizer"]) not in starts:
+        starts = matching_starts(manifest["made_from"]["tokenizer"], tokenizer)
+        if not starts:
             raise UserError(
                 f"The tokens in {place} were made by another tokenizer. "
                 "Use that one, or prepare the text again."
@@ -117,7 +119,7 @@ def open_store(folder: Path | str, tokenizer: Tokenizer, verify: bool = True) ->
                 paired=group.get("paired", False),
             )
         about = {key: manifest[key] for key in ("fingerprint", "report", "has_chats")}
-        return TokenStore(place, **splits, **about, start_id=starts[identity])
+        return TokenStore(place, **splits, **about, start_id=starts[0])
 
 
 def publish_store(bucket: Bucket) -> None:
@@ -166,12 +168,13 @@ def _open_arrays(place: Place, manifest: Manifest) -> Arrays:
     if manifest["dtype"] not in ("<u2", "<u4"):
         raise ValueError(f"its tokens are of type {manifest['dtype']}")
     arrays = {name: place.array(name, dtypes[name]) for name in _files(manifest) if name in dtypes}
-    return arrays | {LENGTHS: arrays[LENGTHS][:]}  # rows are laid out from all of them
+    return arrays | {LENGTHS: arrays[LENGTHS][:]}  # sequences are laid out from all of them
 
 
 def _require_files(place: Place, manifest: Manifest) -> None:
     for name in _files(manifest):
-        if not (listed := place.describe(name)) or listed.size != manifest["sizes"][name]:
+        listed = place.describe(name)
+        if not listed or listed.size != manifest["sizes"][name]:
             raise Damaged(f"{place}/{name} is missing or cut short. {REMEDY}")
     if manifest["validation_checksum"] not in (None, fingerprint_file(place.fetch(VALIDATION))):
         raise Damaged(f"{place}/{VALIDATION} is damaged: its checksum differs. {REMEDY}")

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxlm.languages import UNKNOWN_LANGUAGE
 from jaxlm.prepare.index import Index
-from jaxlm.prepare.parts import Fate
+from jaxlm.prepare.parts import Outcome
 
 MOST_DOCUMENTS, MOST_SHARE = 100, 0.01
 
@@ -14,7 +14,7 @@ def regroup_strays(index: Index) -> None:
 
     They keep their own language, for the report.
     """
-    rows, kept = index.rows, index.having(Fate.TRAIN)
+    rows, kept = index.rows, index.having(Outcome.TRAIN)
     groups = index.by_name("group", kept[rows["group"][kept] == rows["language"][kept]])
     sizes = {
         name: int(rows["bytes"][own].sum()) for name, own in groups.items() if rows["is_guessed"][own].any()

@@ -1,4 +1,4 @@
-"""Tokens → the files of a token store."""
+"""Writing the files of a token store."""
 
 import os
 import shutil
@@ -46,7 +46,7 @@ class Chunk(NamedTuple):
     name: str
     tokens: Int[np.ndarray, "tokens"]
     scored: Bool[np.ndarray, "tokens"] | None
-    """None when all are."""
+    """The loss mask, or None when every token counts."""
 
 
 def require_room(folder: Path) -> None:
@@ -114,11 +114,12 @@ def _lay_out(groups: Sequence[Group]) -> list[dict[str, Any]]:
             {
                 "split": group.split,
                 "group": group.name,
-                "documents": [documents, documents := documents + len(group.lengths)],
-                "tokens": [tokens, tokens := tokens + int(group.lengths.sum())],
+                "documents": [documents, documents + len(group.lengths)],
+                "tokens": [tokens, tokens + int(group.lengths.sum())],
                 "text_bytes": group.text_bytes,
                 "has_prompts": group.has_prompts,
                 **({"paired": True} if group.paired else {}),
             }
         )
+        documents, tokens = layout[-1]["documents"][1], layout[-1]["tokens"][1]
     return layout

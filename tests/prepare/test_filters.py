@@ -154,10 +154,10 @@ def test_other_numbers_and_other_kinds_are_not_masked():
     "unit", ["<script>", "<!--", "<a b=", "[b]", "```a", "&amp;", "a@", "1 ", "+1", "\n "]
 )
 def test_no_filter_takes_quadratic_time(unit):
-    """At this length, quadratic time would be minutes."""
-    document, start = page(unit * 50_000 + "</b>[/i]"), time.process_time()
+    """At this length, quadratic time would be many seconds."""
+    document, start = page(unit * 20_000 + "</b>[/i]"), time.process_time()
     strip_markup(document), remove_spam(document), mask_text(document.text, ALL)
-    assert time.process_time() - start < 20
+    assert time.process_time() - start < 3
 
 
 def test_the_sample_passes_every_filter_unchanged(tmp_path):

@@ -23,7 +23,7 @@ _HIDDEN = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _BBCODE = re.compile(
-    r"\[(b|i|u|url|img|quote|color|size|font)(?:=[^\]\n]{1,300})?\](.{0,1000}?)\[/\1\]", re.IGNORECASE
+    r"\[(b|i|u|url|img|quote|color|size|font)(?:=[^\]\n]{1,300})?\](.{0,300}?)\[/\1\]", re.IGNORECASE
 )
 _REFERENCE = re.compile(r"&(?:amp;)*(#\d{2,7}|#[xX][\da-fA-F]{2,6}|[A-Za-z]\w{1,30});")
 _QUOTED_CODE = re.compile(r"(```.*?```|`[^`\n]+`)", re.DOTALL)

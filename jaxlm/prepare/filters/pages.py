@@ -11,7 +11,8 @@ _LINE_OF_CODE = re.compile(r"^(?: {2,}|\t+)[!-~]|^(?:import|from|def|class|#incl
 
 def site_of(document: Document) -> str | None:
     """A web page's host, or the folder of a saved page that has no address. None for other text."""
-    if host := document.url and _HOST.match(document.url.strip().lower()):
+    host = _HOST.match((document.url or "").strip().lower())
+    if host:
         return host[1]
     return f"{document.source.rpartition('/')[0]}/" if _SAVED_PAGE.search(document.source) else None
 

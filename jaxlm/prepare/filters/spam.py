@@ -52,7 +52,8 @@ def remove_spam(document: Document) -> str | Dropped:
 
 
 def _is_advertisement(text: str) -> bool:
-    if not (wares := _WARE.findall(text)):
+    wares = _WARE.findall(text)
+    if not wares:
         return False
     pitches = _PITCH.findall(text)
     terms = [term.lower() for term in wares + pitches]
