@@ -139,7 +139,10 @@ def command(
     if out:
         write_card(card, out)
     if json:
-        return print_json(card | {"rows": [summary(row) for row in card["rows"]]})
+        brief: dict[str, Any] = {"rows": list(map(summary, card["rows"]))}
+        if "others" in card:
+            brief["others"] = {name: list(map(summary, rows)) for name, rows in card["others"].items()}
+        return print_json(card | brief)
     print_card(card)
     if out:
         stdout.print(f"The page is {out / 'card.html'}", soft_wrap=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import jaxlm
+from jaxlm.evaluate import EvaluationConfig
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.plan import new_plan
 from jaxlm.run.stores import reachable_store
@@ -58,7 +59,7 @@ def test_a_store_that_was_prepared_earlier_is_checked(cli):
 
 
 @pytest.mark.slow
-def test_what_is_removed_is_counted_and_fixed_and_later_overlap_is_marked(cli):
+def test_what_is_removed_is_counted_and_fixed_and_later_overlap_is_left_out(cli):
     error, output = cli("run", "tiny.toml", *LEAKY, "--out", "run")
     assert (error, f"{len(TEST)} document(s) left out" in " ".join(output.split()), "†" in output) == (
         None,
@@ -69,10 +70,37 @@ def test_what_is_removed_is_counted_and_fixed_and_later_overlap_is_marked(cli):
 
     shutil.rmtree("run/prepared")
     later = ("run", "tiny.toml", *LEAKY, "evaluate.files=my-text/train.txt", "--out", "run")
-    assert "†" in cli(*later)[1]
-    assert reachable_store(RunFolder("run")).fingerprint == tokens
     scores = json.loads(cli(*later, "--json")[1])["scores"]
-    assert [row["corpus"] for row in scores if row.get("trained_on")] == ["my-text/train.txt"]
+    assert reachable_store(RunFolder("run")).fingerprint == tokens
+    (row,) = (row for row in scores if row["trained_on"])
+    assert (row["corpus"], row["left_out"]) == ("my-text/train.txt", pytest.approx(0.75, abs=0.1))
+
+
+@pytest.mark.slow
+def test_what_an_ancestor_trained_on_is_left_out_and_a_lost_ancestor_is_unknown(monkeypatch):
+    first = ["corpus.files=my-text/train.txt", "corpus.unit=lines", "prepare.validation_fraction=0.01"]
+    jaxlm.run_config("tiny.toml", "first", first)
+    trained = trained_text(reachable_store(RunFolder("first")), jaxlm.load_tokenizer("bytes"))
+    write_lines("mixed.txt", [line for line in TRAINING if line in trained][:10] + ENGLISH[30:40])
+    write_lines("fresh.txt", ENGLISH[30:40])
+    second = ["base=first", "tokenizer=", "model=", "replay.share=0", "evaluate.files=mixed.txt"]
+    result = jaxlm.run_config("tiny.toml", "second", second)
+    after, before = ({row["corpus"]: row for row in each["scores"]} for each in (result, result["before"]))
+    assert (
+        after["mixed.txt"]["bytes"]
+        == before["mixed.txt"]["bytes"]
+        == len("\n".join(ENGLISH[30:40]).encode()) + 1
+    )
+    assert after["mixed.txt"]["left_out"] > 0.3 and not result["unchecked"]
+
+    def trained_on(name):
+        config = EvaluationConfig(files=f"../{name}")
+        return jaxlm.report_card("../second", config)["rows"][0]["trained_on"]
+
+    monkeypatch.chdir("my-text")
+    assert (trained_on("mixed.txt"), trained_on("fresh.txt")) == (after["mixed.txt"]["trained_on"], 0)
+    shutil.rmtree("../first")
+    assert trained_on("mixed.txt") is None
 
 
 def test_a_study_keeps_its_parallel_text_from_models_tokenizers_and_their_balancing():
