@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 
 from jaxlm.corpus import Document
 from jaxlm.errors import UserError
-from jaxlm.evaluate.log_probs import Marked, Reach, for_scoring, score_tokens, window_of
+from jaxlm.evaluate.log_probs import Marked, Reach, for_scoring, score_tokens, size_of, window_of
 from jaxlm.evaluate.scoring import document_start
 from jaxlm.evaluate.seen import MOST_LEFT_OUT, Seen, seen_bytes, seen_share, trained_on
 from jaxlm.intervals import FEWEST_ITEMS, Interval, Items
@@ -71,7 +71,7 @@ def bits_per_byte(
 ) -> list[TextScore]:
     """Score each document alone, after the start token and with no end token. Of a chat, only the replies."""
     documents = {source: documents_to_score(texts, max_bytes) for source, texts in sources.items()}
-    model = for_scoring(model, (each.text for own in documents.values() for each in own))
+    model = for_scoring(model, size_of(each.text for own in documents.values() for each in own))
     window = window_of(model, context)
     return [
         score_examples(model, source, _examples(model.tokenizer, own), Reach(window, window))

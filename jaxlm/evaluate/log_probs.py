@@ -81,18 +81,42 @@ def score_tokens(
     return [TokenScores(log_probs[start:stop], is_greedy[start:stop]) for start, stop in pairwise(cuts)]
 
 
-def for_scoring(model: LanguageModel, texts: Iterable[str] | None = None) -> LanguageModel:
+def for_scoring(model: LanguageModel, text_bytes: int | None = None) -> LanguageModel:
     """In float32 unless a dtype was chosen, so that scores do not depend on the hardware.
 
-    The amount of `texts` decides whether layers are scanned. Training's settings are reset, so that a base
+    The amount of text decides whether layers are scanned. Training's settings are reset, so that a base
     and the model that was trained from it compile once.
     """
     dtype = "float32" if model.config.dtype == "auto" else model.config.dtype
     config = model.config.model_copy(update={"dtype": dtype, "dropout": 0.0, "remat": False})
-    if texts is not None:
-        tokens = sum(len(text.encode(errors="replace")) for text in texts) // BYTES_PER_TOKEN
+    if text_bytes is not None:
+        tokens = text_bytes // BYTES_PER_TOKEN
         config = for_work(config, tokens, calls=1 + tokens // TOKENS_PER_BATCH)
     return replace(model, config=config)
+
+
+def size_of(texts: Iterable[str]) -> int:
+    return sum(len(text.encode(errors="replace")) for text in texts)
+
+
+def in_float32(model: LanguageModel, text_bytes: int) -> LanguageModel:
+    """`for_scoring`, however the model was trained."""
+    config = model.config.for_inference().model_copy(update={"dtype": "float32"})
+    return for_scoring(replace(model, config=config), text_bytes)
+
+
+def compile_scoring(model: LanguageModel, length: int, text_bytes: int = 100_000) -> None:
+    """Compile ahead of time what a run needs to score about this much text, in windows of `length`."""
+    model, length = in_float32(model, text_bytes), min(length, model.config.context)
+    ((batch, _),) = _batches(
+        [Window(0, [0] * (length + 1), [False] + [True] * length)], np.zeros(2, int), length
+    )
+    compiled = _hidden.lower(model.config, model.params, batch).compile()
+    hidden = jax.ShapeDtypeStruct(
+        compiled.out_info.shape, compiled.out_info.dtype, sharding=compiled.output_shardings
+    )
+    places = np.zeros(LABELS_PER_CHUNK, np.int32)
+    _label_log_probs.lower(model.config, model.params, hidden, places, places).compile()
 
 
 def window_of(model: LanguageModel, context: int | None) -> int:

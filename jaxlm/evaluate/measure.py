@@ -1,14 +1,14 @@
 """A run's measurements of one model. The base and the trained model go through the same call."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from jaxlm.evaluate.bits import score_examples, text_row
 from jaxlm.evaluate.chat_form import ChatForm, reply_end_ids
 from jaxlm.evaluate.config import EvaluationConfig
 from jaxlm.evaluate.journal import Journal
-from jaxlm.evaluate.log_probs import Reach, for_scoring
+from jaxlm.evaluate.log_probs import Reach, in_float32, size_of
 from jaxlm.evaluate.seen import Seen, Trained, seen_in_training, seen_share, trained_on
 from jaxlm.evaluate.suite import Suite
 from jaxlm.evaluate.task import Row
@@ -35,9 +35,7 @@ def measure(
 ) -> dict[str, Any]:
     """Score a model in float32, without what is `seen`. `base_tokenizer` is the one that the run extends."""
     assert suite.held_out is not None
-    samples, custom = _samples(model, suite.config, generation), suite.custom
-    scorer = replace(model, config=model.config.for_inference().model_copy(update={"dtype": "float32"}))
-    scorer = for_scoring(scorer, suite.scored_texts())
+    scorer = in_float32(model, size_of(suite.scored_texts()))
     context, tokenizer = suite.config.context, suite.held_out.tokenizer
     longest = min(context or row_length, model.config.context)
 
@@ -62,8 +60,8 @@ def measure(
         "scores": scores,
         "replies": list(_reply_scores(scorer, suite, seen, row_length)),
         "tasks": tasks,
-        "samples": samples,
-        "custom": {name: evaluation(model) for name, evaluation in custom.items()},
+        "samples": _samples(model, suite.config, generation),
+        "custom": {name: evaluation(model) for name, evaluation in suite.custom.items()},
         "unchecked": seen["unchecked"],
     }
 

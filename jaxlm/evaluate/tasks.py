@@ -15,7 +15,7 @@ from jaxlm.evaluate.benchmarks import sib200, xcopa
 from jaxlm.evaluate.chat_form import ChatForm
 from jaxlm.evaluate.config import EvaluationConfig
 from jaxlm.evaluate.journal import Journal
-from jaxlm.evaluate.log_probs import for_scoring, window_of
+from jaxlm.evaluate.log_probs import for_scoring, size_of, window_of
 from jaxlm.evaluate.parallel import next_sentence, translate, true_translation
 from jaxlm.evaluate.replies import read_reply_test
 from jaxlm.evaluate.seen import MOST_LEFT_OUT, Seen, is_leaked, trained_on
@@ -80,7 +80,7 @@ def read_tasks(config: EvaluationConfig, encoding: str = "utf-8") -> list[Task]:
 def run_task(
     model: LanguageModel, task: Task, context: int | None = None, journal: Journal | None = None
 ) -> list[Row]:
-    model, window = for_scoring(model, task.texts()), window_of(model, context)
+    model, window = for_scoring(model, size_of(task.texts())), window_of(model, context)
     method = {"window": window, "dtype": np.dtype(model.config.compute_dtype).name}
     return [row | method for row in task.run(model, window, journal or Journal())]
 

@@ -12,7 +12,7 @@ from jaxlm.errors import UserError
 from jaxlm.evaluate import EvaluationConfig, read_sources, read_tasks
 from jaxlm.evaluate.bits import documents_to_score, scored_text, text_row
 from jaxlm.evaluate.journal import Journal
-from jaxlm.evaluate.log_probs import Reach, for_scoring, window_of
+from jaxlm.evaluate.log_probs import Reach, for_scoring, size_of, window_of
 from jaxlm.evaluate.ranking import rank
 from jaxlm.evaluate.seen import Seen, seen_in_training
 from jaxlm.evaluate.task import Row, Task
@@ -111,7 +111,7 @@ def _measure(
     own: Seen,
     by_any: Seen,
 ) -> list[Row]:
-    scorer = for_scoring(model, (each.text for documents in sources.values() for each in documents))
+    scorer = for_scoring(model, size_of(each.text for documents in sources.values() for each in documents))
     window, seen = window_of(model, context), fingerprint([own, by_any])
     rows = [
         journal.once(

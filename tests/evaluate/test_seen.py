@@ -65,7 +65,9 @@ def test_boilerplate_is_read_but_not_scored(model, plain_log_prob, store_of):
 
 
 def test_the_same_bytes_are_left_out_whatever_the_tokenizer(uniform, store_of):
-    merges = build_tokenizer(TokenizerConfig(kind="bpe", vocab_size=264), {"en": lambda: ["ll", "ts", "rv", "om", "ws", "ll"] * 9})
+    merges = build_tokenizer(
+        TokenizerConfig(kind="bpe", vocab_size=264), {"en": lambda: ["ll", "ts", "rv", "om", "ws", "ll"] * 9}
+    )
     trained = [(store_of(PAGES[:100]), BYTES)]
     one, other = (
         row_of(each, PAGES[100:112], trained) for each in (uniform, replace(uniform, tokenizer=merges))
@@ -129,17 +131,21 @@ def test_the_selection_loses_what_was_trained_on(store_of):
     assert len(text.splitlines()) == 6 and set(text.splitlines()) <= set(SENTENCES)
 
 
-def test_a_base_and_its_model_share_one_program_and_replies_are_masked_too(make_model, store_of, monkeypatch):
+def test_a_base_and_its_model_share_programs_and_replies_are_masked_too(make_model, store_of, caplog):
     chats = [{"prompt": f"{n}?", "response": f"{text}{FOOTER}"} for n, text in enumerate(SENTENCES[200:300])]
     store = store_of([*PAGES[:60], *({**chat, "language": "fr"} for chat in chats)])
     suite = read_suite(EvaluationConfig(max_bytes=3000), {}, has_base=True).with_held_out(
         store, BYTES, None, True
     )
-    seen, traces, hidden_states = find_seen(suite, [(store, BYTES)]), [], log_probs.hidden_states
-    monkeypatch.setattr(log_probs, "hidden_states", lambda *given: traces.append(1) or hidden_states(*given))
-    for each in make_model(context=250), make_model(context=250, seed=1, dropout=0.1, remat=True):
-        found = measure(each, suite, json.loads(json.dumps(seen)), 128, None, GenerationConfig())
-    assert len(traces) == 1
+    seen = json.loads(json.dumps(find_seen(suite, [(store, BYTES)])))
+    models = make_model(context=250), make_model(context=250, seed=1, dropout=0.1, remat=True)
+    base, model = (replace(each, params=jax.device_put(each.params, jax.devices()[0])) for each in models)
+    with jax.log_compiles():
+        log_probs.compile_scoring(base, 128)
+        ahead = caplog.text.count("Finished XLA compilation")
+        for each in base, model:
+            found = measure(each, suite, seen, 128, None, GenerationConfig())
+    assert caplog.text.count("Finished XLA compilation") == ahead == 2
     (replies,) = found["replies"]
     assert replies["bytes"] == replies["documents"] * len(f"{SENTENCES[0]}\n")
 
