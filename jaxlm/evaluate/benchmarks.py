@@ -71,10 +71,11 @@ def _copa(row: Row, connective: str) -> Question:
 
 
 def sib200(folder: str | None, config: EvaluationConfig) -> list[ChoiceTask]:
-    if root := _local("sib200", folder):
+    root, languages = _local("sib200", folder), list(map(language_code, config.languages))
+    if root:
         present = sorted(path.parent.name for path in root.glob("data/annotated/*/test.tsv"))
         languages = choose_languages("sib200", config.languages, present)
-    elif not (languages := list(map(language_code, config.languages))):
+    elif not languages:
         raise UserError("sib200 has over 200 languages to download. Name some, as in --languages en,zh-TW.")
 
     def questions(language: str, split: str) -> list[Question]:
@@ -98,7 +99,8 @@ def sib200(folder: str | None, config: EvaluationConfig) -> list[ChoiceTask]:
 
 
 def _topic(row: Row) -> Question:
-    if (topic := row.text("category").partition("/")[0]) not in TOPICS:
+    topic = row.text("category").partition("/")[0]
+    if topic not in TOPICS:
         raise UserError(f"{row.place}: {topic!r} is not a topic of SIB-200. Use its files unchanged.")
     return Question(f"{row.text('text')}\nTopic:", tuple(f" {each}" for each in TOPICS), TOPICS.index(topic))
 
@@ -128,7 +130,8 @@ def _file(name: str, root: Path | None, file: str) -> str:
         return str(root / file)
     import fsspec
 
-    if not (path := cache_folder() / name / file).exists():
+    path = cache_folder() / name / file
+    if not path.exists():
         try:
             with fsspec.open(f"{ORIGINS[name]}/{file}") as source, atomic(path) as scratch:
                 scratch.write_bytes(source.read())

@@ -1,3 +1,5 @@
+"""The settings of `[evaluate]` and of `jaxlm eval`."""
+
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from jaxlm.config import Config, Names
@@ -15,7 +17,7 @@ class EvaluationConfig(Config):
     max_bytes: PositiveInt | None = None
     """Score only about this much of each source, from its start."""
     context: int | None = Field(default=None, ge=2)
-    """The window that slides over long documents. The length of a training row if unset."""
+    """The window that slides over long documents. The length of a training sequence if unset."""
     pairs: Names = ()
     """Tables of minimal pairs, with the columns `good` and `bad`."""
     tasks: Names = ()

@@ -1,4 +1,4 @@
-"""A `LanguageModel` as lm-evaluation-harness sees models. Needs the `harness` extra."""
+"""An adapter that lets lm-evaluation-harness score a `LanguageModel`. Needs the `harness` extra."""
 
 import json
 from collections import defaultdict
@@ -58,7 +58,7 @@ class HarnessModel(LM):
         if self.thinking:
             raise UserError("A model cannot think before a choice that is only scored. Turn thinking off.")
         results = [(0.0, False)] * len(requests)
-        order = sorted(range(len(requests)), key=lambda index: requests[index].args)  # like with like
+        order = sorted(range(len(requests)), key=lambda index: requests[index].args)  # shared prefixes meet
         with progress_bar("Requests", len(order)) as advance:
             for first in range(0, len(order), REQUESTS_PER_SAVE):
                 indices = order[first : first + REQUESTS_PER_SAVE]
@@ -71,7 +71,7 @@ class HarnessModel(LM):
         return results
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        """The harness's windows do not overlap, unlike those of `bits_per_byte`."""
+        """Each text's log-likelihood, in the harness's windows, which do not overlap."""
         (start,) = self._start()
         owners, pairs = [], []
         for index, request in enumerate(requests):
@@ -88,7 +88,8 @@ class HarnessModel(LM):
         groups = defaultdict(list)
         for index, request in enumerate(requests):
             config = _generation_config(request.args[1])
-            if (room := self.max_length - config.max_new_tokens) < 1:
+            room = self.max_length - config.max_new_tokens
+            if room < 1:
                 raise UserError(
                     f"The task asks for {config.max_new_tokens:,} new tokens, which leave no room for a "
                     f"prompt in a context of {self.max_length:,}. Lower its max_gen_toks."
@@ -162,7 +163,8 @@ class HarnessModel(LM):
         try:
             return encode_chat(self.model.tokenizer, messages, True, date=date, **variables).ids
         except UserError:
-            if (without := [each for each in messages if each["role"] != "system"]) == messages:
+            without = [each for each in messages if each["role"] != "system"]
+            if without == messages:
                 raise
         ids = self._encode_chat(without)
         if not self.drops_system:
@@ -171,7 +173,7 @@ class HarnessModel(LM):
         return ids
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
-        """The text is encoded whole and then cut. Spaces that end the context go with the continuation."""
+        """Encode a pair whole and then cut it. Spaces that end the context go with the continuation."""
         given = self._encode(context.rstrip())
         scored = self._encode(context + continuation)[len(given) :]
         if not scored:

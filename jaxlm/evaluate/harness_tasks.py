@@ -82,8 +82,9 @@ class HarnessTasks:
 
 
 def _manager(names: Sequence[str], folders: Sequence[str]) -> TaskManager:
-    """The harness's own tasks take long to index, so that is done only if they are needed."""
-    if missing := [folder for folder in folders if not Path(folder).is_dir()]:
+    """An index of tasks. The harness's own are slow to index, so they are added only if needed."""
+    missing = [folder for folder in folders if not Path(folder).is_dir()]
+    if missing:
         raise UserError(f"There is no folder of tasks at {missing[0]}. Check the path.")
     for include_defaults in (False, True):
         manager = TaskManager(include_path=list(folders) or None, include_defaults=include_defaults)
@@ -126,7 +127,7 @@ def _task_rows(name: str, task: Any, samples: Sequence[dict[str, Any]], shots: i
 
 
 def _baselines(task: Any, samples: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """What guessing scores. That is unknown where a task has its own scoring or several right answers."""
+    """The chance and majority baselines, unless a task has its own scoring or several right answers."""
     if task.OUTPUT_TYPE != "multiple_choice" or task.config.process_results or task.multiple_target:
         return {}
     choices = [tuple(task.doc_to_choice(sample["doc"])) for sample in samples]

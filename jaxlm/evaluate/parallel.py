@@ -1,4 +1,4 @@
-"""Tasks that any parallel corpus gives, so that every language in it has some."""
+"""Tasks made from any parallel corpus: choosing a translation or the next sentence, and translating."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -1,4 +1,4 @@
-"""Real sentences for the wording test, and the terms that they show to be fit for it."""
+"""Finding real sentences for the wording test, and dropping the terms that they show to be ambiguous."""
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -56,7 +56,8 @@ def find_frames(
         sides = [sorted(found[term, side], key=_short_first) for side in (0, 1)]
         is_attested = min(map(len, sides)) >= min(most, FEWEST_SENTENCES)
         mixing = [side for side in (0, 1) if _mixes(all_uses, term, side) and not (side and is_attested)]
-        if mixing := [0] if term in other_senses else mixing:
+        mixing = [0] if term in other_senses else mixing
+        if mixing:
             foreign = terms.in_script(term.words[1 - mixing[0]], 1 - mixing[0], mixing[0])
             reasons[term] = f"{terms.names[mixing[0]]} text also has {foreign}"
         elif not is_attested:
@@ -81,7 +82,7 @@ def definition_frames(terms: TermList) -> Frames:
 
 
 def _short_first(frame: Frame) -> tuple[bool, str]:
-    """Short sentences cost less to score. Among them, the order is as good as random."""
+    """A sort key: short sentences first, since they cost less to score, and then in hash order."""
     return len((frame.before + frame.after).encode()) > SHORT_BYTES, fingerprint(frame)
 
 
@@ -116,7 +117,7 @@ def _scan(terms: TermList, documents: Iterable[Document]) -> tuple[Uses, dict[tu
 
 
 def _sentences(terms: TermList, documents: Iterable[Document]) -> Iterator[tuple[int | None, str]]:
-    """Each with its side, where the documents' labels tell the two varieties apart."""
+    """The documents' sentences, each with its side if the labels tell the two varieties apart."""
     documents, labels = (
         list(documents),
         [each or name for each, name in zip(terms.languages, terms.names, strict=True)],

@@ -83,6 +83,7 @@ def _rows(corpus: CorpusConfig, wanted: Sequence[str]) -> dict[str, list[Documen
     if len(rows) == 1 and (is_one_file or UNKNOWN_LANGUAGE in rows):
         return {file: rows.popitem()[1]}
     chosen = {language: find_among(language, list(rows)) for language in wanted}
-    if missing := [language_label(language) for language, name in chosen.items() if name is None]:
+    missing = [language_label(language) for language, name in chosen.items() if name is None]
+    if missing:
         raise UserError(f"{file} holds no {', '.join(missing)}. Ask only for languages that it has.")
     return {name: rows[name] for name in list(filter(None, chosen.values())) or rows}

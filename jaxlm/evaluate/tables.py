@@ -69,12 +69,12 @@ def read_questions(
 
 
 def _tied_by_text(pair: Question) -> Question:
-    """Pairs that spoil one good text in several ways are not independent."""
+    """Cluster the pairs that spoil one good text in several ways: they are not independent."""
     return replace(pair, article=pair.article or pair.choices[0])
 
 
 def _text(value: Any) -> str:
-    """Spaces round a cell are a slip of the hand, and would change its tokens."""
+    """A cell's text, without the stray spaces round it that would change its tokens."""
     return "" if value is None else well_formed(str(value)).replace("\r\n", "\n").strip()
 
 
@@ -93,7 +93,7 @@ def _required(row: Row, names: Sequence[str]) -> str:
 
 
 def _choices(row: Row) -> dict[str, str]:
-    """By the letter or the number in their column's name. An empty one keeps its place."""
+    """A record's choices, by the letter or number of their column. An empty one keeps its place."""
     listed = next((row.cells[name] for name in LISTED if name in row.cells), None)
     if isinstance(listed, dict):  # as in ARC
         listed = listed.get("text")
@@ -109,7 +109,7 @@ def _choices(row: Row) -> dict[str, str]:
 
 
 def _answers(rows: Sequence[Row], choices: Sequence[dict[str, str]]) -> list[int]:
-    """One reading must fit the whole table. Numbers may count from 0 or 1, or be the answers themselves."""
+    """Each answer's index. Letters, numbers from 0 or 1, or texts: one reading must fit the whole table."""
     typed = [_required(row, ANSWER) for row in rows]
     plain = [unicodedata.normalize("NFKC", each).strip("().").upper() for each in typed]
     numbers = [int(each) if each.isdecimal() and len(each) < 3 else -1 for each in plain]

@@ -1,4 +1,4 @@
-"""Whose words does a model prefer? One sentence is scored in each wording, and for Chinese in each script."""
+"""The wording test: which variety's words a model prefers, by minimal pairs in each wording and script."""
 
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
@@ -66,7 +66,7 @@ class WordingTest:
         return range(1 + self.terms.has_two_scripts)
 
     def versions(self, term: Term, frame: Frame) -> list[str]:
-        """By script, then wording. The parts are converted apart, so that only the term differs."""
+        """A sentence by script, then wording. Its parts are converted apart, so only the term differs."""
         convert = self.terms.in_script
         return [
             convert(frame.before, frame.side, script)
@@ -140,7 +140,7 @@ class WordingTest:
         return rows
 
     def _by_term(self, values: Float[np.ndarray, " sentence"]) -> Float[np.ndarray, "term side"]:
-        """Means by side, since a sentence favours the word that it was written with."""
+        """Average each side first, since a sentence favours the word that it was written with."""
         owners = [
             2 * index + frame.side for index, frames in enumerate(self.frames.values()) for frame in frames
         ]
@@ -149,7 +149,7 @@ class WordingTest:
     def _terms(
         self, preferences: Sequence[float], margins: Sequence[float], main: Bool[np.ndarray, " term"]
     ) -> list[Row]:
-        """From the one that leans most to the first variety. `margin` is the mean log-odds, in nats."""
+        """The terms by `margin`: their mean log-odds for the first variety, in nats."""
         terms = [
             {
                 "first": term.words[0],

@@ -118,7 +118,7 @@ def _block(documents: TokenizedDocuments, first: int, end: int) -> Block:
 
 
 def _as_stored(texts: Sequence[str], tokenizer: Tokenizer) -> Sequence[str]:
-    """What a tokenizer does not know is missing from the store too."""
+    """The texts without what the tokenizer does not know, which the store lacks too."""
     if tokenizer.unk_id is None:
         return texts
 
@@ -201,7 +201,8 @@ def _write_copy(store: TokenStore, removals: dict[str, _Removal], folder: Path, 
     for split, languages in ("train", store.train), ("validation", store.validation):
         for name, each in languages.items():
             removal = removals[name] if split == "train" else _Removal([], each.lengths, {"bytes": 0})
-            if len(lengths := removal.lengths[removal.lengths > 0]):
+            lengths = removal.lengths[removal.lengths > 0]
+            if len(lengths):
                 size = max(each.text_bytes - removal.counts["bytes"], 1)
                 groups.append(Group(split, name, lengths, size, each.scored is not None, each.paired))
                 chunks.append(_chunks_outside(removal.spans, each, split, name))

@@ -74,7 +74,8 @@ def _trim(index: Index, documents: Indices, passages: Passages, chosen: Chosen, 
             cuts = passages.stretches_in(texts, chosen)
             for document, text, spans in zip(own.tolist(), texts, cuts, strict=True):
                 _drop(index, document)
-                if (rest := without_spans(text, spans)).strip():
+                rest = without_spans(text, spans)
+                if rest.strip():
                     index.rows["test_bytes"][document] -= len(rest.encode())
                     yield document, [(rest, Outcome.TRAIN)]
 
