@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from jaxlm.corpus import CorpusConfig, load_parallel, read_documents
+from jaxlm.corpus import CorpusConfig, read_documents
 from jaxlm.errors import UserError
 from tests.corpus import documents as make
 from tests.corpus.documents import DOCUMENTS, PARAGRAPHS, web_page
@@ -241,8 +241,16 @@ def test_a_package_that_unpacks_to_too_much_is_refused(save, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("language", ["tha_Thai", "arb_Arab", "hin_Deva"])
-def test_a_browsers_pdf_in_a_shaped_script(page, paragraphs, language):
-    line = load_parallel("sample").lines[language][0]
+@pytest.mark.parametrize(
+    "line",
+    [
+        "ตอนเช้า ซาร่าไปตลาดกับคุณยาย",
+        "सुबह सारा दादी के साथ बाज़ार जाती है।",
+        "في عام 2024 زار Omar Ali المدينة (مرتين)، ودفع 3.5 دينار ولا شيء غير ذلك.",
+        "הוא קנה 25 ספרים של Agatha Christie בשנת 1999.",
+    ],
+    ids=["Thai", "Devanagari", "Arabic", "Hebrew"],
+)
+def test_a_browsers_pdf_in_a_shaped_script(page, paragraphs, line):
     page.set_content(f"<p dir=auto>{line}</p>")
     assert paragraphs("a.pdf", page.pdf()) == [line]

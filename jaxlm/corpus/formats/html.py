@@ -124,34 +124,41 @@ def _remove_furniture(main: Any) -> None:
 
 
 def _is_furniture(element: Any, prose_of_page: int) -> bool:
-    tag, classes = element.tag, element.get("class", "")
+    tag, classes = element.tag, element.get("class", "").split()
     if tag not in BLOCKS and tag not in (*CELLS, "dialog"):  # a footnote's number, or a heading's link
-        return (tag != "a" and not _MARKERS.isdisjoint(classes.split())) or classes == "headerlink"
+        return "headerlink" in classes or (tag != "a" and not _MARKERS.isdisjoint(classes))
     if tag in ("nav", "dialog") or element.get("role") in _FURNITURE_ROLES:
-        return element.find(".//main") is None and element.find(".//article") is None
+        return not _holds(element, "main", "article")
     if tag in ("header", "footer", "aside"):
         is_inside = next(element.iterancestors("article", "main", "section"), None) is not None
         is_title = tag == "header" and (is_inside or _titles_the_page(element))
-        is_note = tag == "aside" and is_inside and ("note" in classes or not _linked_letters(element))
-        return not (is_title or is_note) and element.find(".//article") is None
+        is_note = tag == "aside" and is_inside and not _linked_letters(element)
+        return not (is_title or is_note or (tag != "aside" and _holds(element, "main", "article")))
+    return tag not in ("body", "article") and "section" not in classes and _is_widget(element, prose_of_page)
+
+
+def _is_widget(element: Any, prose_of_page: int) -> bool:
+    """Its name says so, and it holds too little prose to be a wrapper such as `has-sidebar`."""
     # A section's or a heading's id is made of its own words.
-    names = f"{classes} {element.get('id', '') if tag in ('div', 'ul', 'table', 'td', 'p') else ''}"
-    names = re.sub("(?<=[a-z])(?=[A-Z])", " ", names).lower()
+    own_id = element.get("id", "") if element.tag in ("div", "ul", "table", "td", "p") else ""
+    names = re.sub("(?<=[a-z])(?=[A-Z])", " ", f"{element.get('class', '')} {own_id}").lower()
     is_consent = _CONSENT.search(names)
-    if tag == "body" or not (is_consent or _WIDGETS.search(names)) or "section" in classes.split():
-        return False
-    if any(element.find(f".//{inner}") is not None for inner in ("h1", "main")):
+    if not (is_consent or _WIDGETS.search(names)) or _holds(element, "h1", "main"):
         return False
     linked = _linked_letters(element)
     prose = _letters(element) - linked
-    if prose == prose_of_page or (2 * prose > prose_of_page and not is_consent):
-        return False
+    if 2 * prose > prose_of_page:
+        return bool(is_consent) and prose < min(prose_of_page, 2 * LONGEST_WIDGET)
     return bool(is_consent) or prose < LONGEST_WIDGET or 3 * linked > prose
+
+
+def _holds(element: Any, *tags: str) -> bool:
+    return next(element.iterdescendants(*tags), None) is not None
 
 
 def _titles_the_page(header: Any) -> bool:
     """A site's header links to its home, and a document's own does not."""
-    return header.find(".//h1") is not None and header.find(".//a") is None
+    return _holds(header, "h1") and not _holds(header, "a")
 
 
 def _letters(element: Any) -> int:
@@ -172,23 +179,25 @@ def _is_menu(block: Block) -> bool:
 def _blocks(root: Any) -> Iterator[Block]:
     """The text between the edges of block elements, in order."""
     pieces: list[str] = []
-    open_blocks, links, linked = ["body"], [], 0
+    open_blocks, in_link, linked = ["body"], False, 0
     for event, element in etree.iterwalk(root, ("start", "end")):
         tag, is_start = element.tag, event == "start"
         if tag in BLOCKS or element is root:
-            if text := _shown("".join(pieces), "pre" in open_blocks):
+            text = _shown("".join(pieces), "pre" in open_blocks)
+            if text:
                 yield Block(text, open_blocks[-1], linked)
             pieces, linked = [], 0
-            open_blocks.append(tag) if is_start else open_blocks.pop()
+            open_blocks = [*open_blocks, tag] if is_start else open_blocks[:-1]
         elif tag == "a" and "href" in element.attrib:
             # A heading that links to itself is no menu.
             is_own = open_blocks[-1][1:].isdigit() and element.get("href").startswith("#")
-            links.append(not is_own) if is_start else links.pop()
+            in_link = is_start and not is_own
         elif is_start and (tag == "br" or tag in CELLS):
             pieces.append(BREAK if tag == "br" else CELL)
-        if text := element.text if is_start else element.tail:
+        text = element.text if is_start else element.tail
+        if text and not (element is root and not is_start):
             pieces.append(text)
-            linked += len(_NOT_LETTERS.sub("", text)) if links and links[-1] else 0
+            linked += len(_NOT_LETTERS.sub("", text)) if in_link else 0
 
 
 def _shown(text: str, is_preformatted: bool) -> str:

@@ -19,6 +19,8 @@ def read_warc(file: CorpusFile, reading: Reading) -> Items:
     with file.open() as stream:
         try:
             for number, record in enumerate(ArchiveIterator(stream, parse_http=False), 1):
+                if "Content-Length" not in record.headers:
+                    raise ValueError("a record has no length")
                 if record.headers.get("WARC-Type") not in ("response", "resource", "conversion"):
                     continue
                 item = _item(record, reading.config.encoding)
@@ -26,6 +28,8 @@ def read_warc(file: CorpusFile, reading: Reading) -> Items:
                     passed_over[item] += 1
                 else:
                     yield number, item
+            if file.size > 100 and not number:
+                raise ValueError("it has no whole record")
         except (OSError, ValueError, EOFError) as error:
             raise UserError(
                 f"Cannot read {file.name} as WARC after record {number} ({error}). Check that it is whole."

@@ -45,7 +45,9 @@ def _html(file: CorpusFile, reading: Reading) -> html.Page:
 
 def _mhtml(file: CorpusFile, reading: Reading) -> html.Page:
     """A page that a browser saved as one file. Its first HTML part is the page, and the others its frames."""
-    message = email.message_from_bytes(_bytes(file, html.MAX_BYTES))
+    message = email.message_from_bytes(
+        b"\n".join(map(bytes.rstrip, _bytes(file, html.MAX_BYTES).splitlines()))
+    )
     for part in message.walk():
         if part.get_content_type() == "text/html" and isinstance(
             data := part.get_payload(decode=True), bytes
