@@ -20,3 +20,9 @@ def reuse_step_memory() -> None:
         mallopt(M_TRIM_THRESHOLD, largest)
         # Only the main thread's heap grows past 64 MiB, so steps must start there.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def release_freed_memory() -> None:
+    """Give freed pages back to the system. A step's one large block cannot reuse what earlier stages left."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

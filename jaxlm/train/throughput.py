@@ -4,11 +4,13 @@ import functools
 import re
 import resource
 import sys
+import time
 import timeit
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import loky
 import numpy as np
 
 from jaxlm.errors import UserError
@@ -96,9 +98,11 @@ def named_device(name: str) -> Device:
 def this_device() -> Device:
     """This machine's first device. A peak that is not in the tables is timed."""
     device = jax.local_devices()[0]
-    if device.platform == "cpu":  # in NumPy, which compiles nothing
-        matrix = np.ones((768, 768), np.float32)
-        flops = 2 * len(matrix) ** 3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=5))
+    if device.platform == "cpu":
+        # NumPy compiles nothing. Products this small stay on one thread, whose clock ignores other processes.
+        matrices = np.ones((200, 64, 64), np.float32)
+        timings = timeit.repeat(lambda: matrices @ matrices, timer=time.thread_time, number=1, repeat=5)
+        flops = loky.cpu_count(only_physical_cores=True) * 2 * matrices.size * 64 / min(timings)
         return Device("CPU", flops, CPU_BYTES_PER_SECOND, device_bytes())
     flops = (peak_tflops(device.device_kind) or 0) * 1e12
     if not flops:
