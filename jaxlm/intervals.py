@@ -79,7 +79,7 @@ class Items:
             return _wilson_interval(self.value, self.effective_count)
         if len(self) < FEWEST_ITEMS:
             return None
-        low, high = _jackknife_interval(self.value, self.leave_one_out())
+        low, high = _jackknife_interval(self.value, self.leave_one_out(), self.weights)
         if not self.is_share:
             return [low, high] if high - low > _ROUNDING or not self.higher_is_better else None
         # The effective sample size of clustered answers (Korn and Graubard, 1998).
@@ -90,7 +90,7 @@ class Items:
     @property
     def effective_count(self) -> float:
         """The effective sample size of weighted items (Kish, 1965)."""
-        return float(np.sum(self.weights) ** 2 / np.square(self.weights).sum())
+        return _effective_count(np.array(self.weights))
 
     def leave_one_out(self) -> Float[np.ndarray, " item"]:
         """The figure without each item."""
@@ -146,7 +146,7 @@ def _paired_interval(items: Items, other: Items) -> Interval:
     Losses are continuous, and tie only if the two models compute the same.
     """
     value = items.value - other.value
-    low, high = _jackknife_interval(value, items.leave_one_out() - other.leave_one_out())
+    low, high = _jackknife_interval(value, items.leave_one_out() - other.leave_one_out(), items.weights)
     if high - low < _ROUNDING and (items.is_share or items.higher_is_better):
         reach = max(abs(items.value), abs(other.value), 1)
     elif items.is_share:
@@ -207,19 +207,26 @@ def degrees_of_freedom(squares: Float[np.ndarray, " item"]) -> float:
     """The degrees of freedom of a variance, from the items' squared deviations.
 
     Real documents are skewed: a few make most of the variance, which is then known less well than their
-    number suggests. The factor is calibrated by experiments/interval_coverage.
+    number suggests. The factor was calibrated on Wikipedia, and experiments/interval_coverage checks it.
     """
-    influential = 1 / ((squares / squares.sum()) ** 2).sum()
-    return float(min(len(squares) - 1, 1.5 * influential))
+    return min(len(squares) - 1, 1.5 * _effective_count(squares))
 
 
-def _jackknife_interval(value: float, left_out: Float[np.ndarray, " item"]) -> Interval:
+def _effective_count(weights: Float[np.ndarray, " item"]) -> float:
+    return float(1 / np.square(weights / weights.sum()).sum())
+
+
+def _jackknife_interval(
+    value: float, left_out: Float[np.ndarray, " item"], weights: Sequence[float]
+) -> Interval:
     from scipy.special import stdtrit  # slow to import
 
     count, squares = len(left_out), (left_out - left_out.mean()) ** 2
     if not squares.any():
         return [value, value]
-    margin = stdtrit(degrees_of_freedom(squares), QUANTILE) * np.sqrt((count - 1) * squares.mean())
+    # The longest documents make most of the true variance, even if those drawn happen to lie near the mean.
+    freedom = min(degrees_of_freedom(squares), degrees_of_freedom(np.square(weights)))
+    margin = stdtrit(freedom, QUANTILE) * np.sqrt((count - 1) * squares.mean())
     return [float(value - margin), float(value + margin)]
 
 

@@ -14,7 +14,7 @@ from jaxlm.report import card_tables as tables
 from jaxlm.report.blocks import Block, Details, Heading, Image, Table, Text, facts
 from jaxlm.report.figures import COLORS, MUTED, paper_figure, plain, save_figure
 from jaxlm.report.page import write_page
-from jaxlm.report.replies import measure_name, model_headings, reply_examples, reply_table
+from jaxlm.report.replies import measure_name, model_headings, reply_examples
 from jaxlm.report.results import Result, Row
 from jaxlm.report.tables import write_csv, write_latex
 from jaxlm.storage import read_record, require_own, write_record
@@ -59,25 +59,19 @@ def write_card(card: Mapping[str, Any], folder: Path) -> None:
         sides = zip(names, ("terms", "against_terms"), strict=False)
         terms = [{"model": name} | term for name, key in sides for term in wording.details[key]]
         write_csv(folder / "card-terms.csv", terms)
-    write_page(folder / "card.html", " against ".join(names[:2]), _blocks(card, results, folder))
+    write_page(folder / "card.html", tables.card_title(card), _blocks(card, results, folder))
 
 
 def _blocks(card: Mapping[str, Any], results: Sequence[Result], folder: Path) -> Iterator[Block]:
     models, names = card["models"], [model["name"] for model in card["models"]]
-    yield from tables.verdicts(results)
+    yield from tables.verdicts(card, results)
     yield Image(folder / "card.png", "Each score with its 95% interval")
     yield Text("Lines are 95% intervals. Each stands alone, so about one in twenty misses.", "note")
-    if len(names) > 1:
+    if len(names) > 1 and "ranking" not in card:
         paired = f"The tables give the paired difference, {names[0]} − {names[1]}"
         yield Text(f"{paired}, which may be clear though the lines overlap.", "note")
-    sections = {
-        "Ranking": tables.ranking_table(card.get("ranking", ())),
-        "Text": tables.text_table(results),
-        "Pairs and tasks": tables.task_table(results),
-        "Replies": reply_table(results, model_headings(names)),
-    }
-    for heading, table in sections.items():
-        yield from (Heading(heading), table) if table.rows else ()
+    for heading, section in tables.card_tables(card, results).items():
+        yield from (Heading(heading), *section)
     yield from reply_examples(results, model_headings(names))
     yield from tables.notes(results, models)
 

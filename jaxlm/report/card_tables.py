@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
-from jaxlm.intervals import FEWEST_ITEMS, MARGIN
+from jaxlm.intervals import FEWEST_ITEMS, MARGIN, is_contaminated
 from jaxlm.report.blocks import Table, Text, signed
+from jaxlm.report.replies import model_headings, reply_table
 from jaxlm.report.results import Result, Row, Score
 
 LEANING_TERMS, MOST_NAMED = 8, 20
@@ -52,20 +54,45 @@ def task_table(results: Sequence[Result], headings: tuple[str, str] = AGAINST) -
     return Table(rows, labels=2)
 
 
+def card_tables(card: Row, results: Sequence[Result]) -> dict[str, list[Table]]:
+    """A card's scores, by heading. Each model after the second is set against the first."""
+    names = [model["name"] for model in card["models"]]
+    comparisons = [(names[:2], results)]
+    comparisons += [
+        ([name, names[0]], list(map(Result.of, rows))) for name, rows in card.get("others", {}).items()
+    ]
+    tasks = [
+        replace(task_table(each), title=" against ".join(pair) if len(names) > 2 else None)
+        for pair, each in comparisons
+    ]
+    tables = {
+        "Text": [ranking_table(card["ranking"]) if "ranking" in card else text_table(results)],
+        "Pairs and tasks": tasks,
+        "Replies": [reply_table(each, model_headings(pair)) for pair, each in comparisons],
+    }
+    return {heading: each for heading, each in tables.items() if any(table.rows for table in each)}
+
+
+def card_title(card: Row) -> str:
+    first, *others = (model["name"] for model in card["models"])
+    return f"{first} against {', '.join(others)}" if others else first
+
+
 def ranking_table(ranking: Sequence[Row]) -> Table:
     """Several models on the same text, each set against the best."""
 
     def cells(row: Row) -> dict[str, Any]:
         interval, seconds = row["difference_interval"], row["decode_seconds"]
+        marks = "*" * bool(row["lossy_documents"]) + "†" * is_contaminated(row)
         return {
             "Source": row["source"],
             "Model": f"{row['rank']}. {row['model']}",
-            "Bits per byte": f"{row['bits_per_byte']:.3f}" + "*" * bool(row["lossy_documents"]),
+            "Bits per byte": f"{row['bits_per_byte']:.3f}" + marks,
             "Behind the best": interval and " to ".join(signed(end, ".3f") for end in interval),
             "Verdict": row["verdict"],
             "Tokens": row["tokens"],
             "Decode time": seconds and f"{seconds:,.1f} s",
-        }
+        } | ({"Left out": f"{row['left_out']:.1%}"} if any(each["left_out"] for each in ranking) else {})
 
     return Table(list(map(cells, ranking)), labels=2)
 
@@ -90,8 +117,10 @@ def term_tables(wording: Result, models: Sequence[str]) -> list[Table]:
     return tables
 
 
-def verdicts(results: Sequence[Result]) -> list[Text]:
-    """The paired results by their verdict, with what is worse first."""
+def verdicts(card: Row, results: Sequence[Result]) -> list[Text]:
+    """The paired results by their verdict, with what is worse first. A ranking has verdicts of its own."""
+    if "ranking" in card or "others" in card:
+        return []
     found = defaultdict(list)
     for result in results:
         if result.verdict and not result.group:

@@ -17,6 +17,7 @@ NOTE = (
     "Measured by jaxlm in float32. Lower is better for bits per byte and for losses. Held-out text was set "
     f"aside from the training data, and so resembles it. Unchanged means within {MARGIN:.0%}."
 )
+_NAMES = ("corpus", "source", "task")
 
 
 def run_card(folder: RunFolder, record: RunRecord, step: int, is_shipped: bool = True) -> dict[str, Any]:
@@ -60,20 +61,20 @@ def _results(result: Row, record: RunRecord) -> Iterator[dict[str, str]]:
     rows, before = _rows(result), result.get("before")
     earlier = {id(new): old for new, old in pair_rows(rows, _rows(before or {}))}
     mixed = before and any(row["verdict"] == "mixed" for row in verdict(before, result))
-    names = _short_names(row[key] for row in rows for key in ("corpus", "source", "task") if key in row)
+    names = _short_names(row[key] for row in rows for key in _NAMES if key in row)
+    on_files = {row.get("language") for row in rows if row.get("corpus") not in (None, "sample", "held-out")}
     for row in rows:
-        parts = [names[row[key]] for key in ("corpus", "source", "task") if key in row] + [
-            row.get("language")
-        ]
+        parts = [*(names[row[key]] for key in _NAMES if key in row), row.get("language")]
         scored = ", ".join(dict.fromkeys(language_name(part) for part in parts if part and part != "und"))
         metric: str = row.get("metric", "bits per byte")
         measure = MEASURES.get(metric, metric) if row.get("task") == "replies" else metric
         cells = _row(scored, measure, row, earlier.get(id(row)))
-        yield (
-            cells | {"Verdict": "mixed"}
-            if mixed and "source" in row and cells["Verdict"] == "better"
-            else cells
-        )
+        if mixed and "source" in row and cells["Verdict"] == "better":
+            cells["Verdict"] = "mixed"
+        # The packaged sample gives way to the user's own text in its language, unless it shows a loss.
+        is_superseded = row.get("corpus") == "sample" and row.get("language") in on_files - {None}
+        if not is_superseded or cells["Verdict"] == "worse":
+            yield cells
 
 
 def _rows(measured: Row) -> list[Row]:

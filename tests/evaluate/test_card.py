@@ -39,6 +39,16 @@ def test_a_model_against_itself_differs_by_nothing(evaluate, tmp_path):
     assert not list((tmp_path / "cache/scores").iterdir())
 
 
+def test_three_models_are_ranked_and_each_is_shown_on_the_tasks(evaluate, tmp_path):
+    others = ["--against", "uniform", "--against", "c"]
+    error, output = evaluate(
+        "a", "text.txt", "--unit", "lines", "--pairs", "=pairs.csv", *others, "--out", "card"
+    )
+    assert error is None
+    for text in output, (tmp_path / "card/card.html").read_text():
+        assert all(words in text for words in ("1. uniform", "3. c", "a against uniform", "c against a"))
+
+
 def test_one_short_document_gets_a_difference_but_no_verdict(evaluate):
     (row,) = json.loads(evaluate("uniform", "text.txt", "--against", "a", "--json")[1])["rows"]
     assert row["difference"] == pytest.approx(row["bits_per_byte"] - row["against"])

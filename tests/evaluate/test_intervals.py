@@ -35,6 +35,14 @@ def test_intervals_cover_the_truth_for_skewed_documents():
     assert 0.92 < np.mean([low <= bits.sum() / sizes.sum() <= high for low, high in draws]) < 0.97
 
 
+def test_intervals_cover_the_truth_when_long_documents_score_otherwise():
+    random = np.random.default_rng(0)
+    sizes = random.lognormal(7, 1.1, 5000)
+    bits = sizes * (3 - 0.1 * np.log(sizes) + random.normal(0, 0.15, 5000))
+    draws = [Items(bits[each], sizes[each]).interval for each in random.integers(5000, size=(2000, 50))]
+    assert 0.92 < np.mean([low <= bits.sum() / sizes.sum() <= high for low, high in draws]) < 0.97
+
+
 def test_copies_of_an_answer_add_no_certainty():
     copied = answers(100, 200).grouped([index // 10 for index in range(200)], "articles")
     assert (len(copied), copied.value) == (20, 0.5)
