@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxlm.prepare.duplicates import Pairs
 from jaxlm.prepare.index import Index, Piece
@@ -47,9 +48,14 @@ def remove_held_out_copies(index: Index, folder: Path, workers: Workers) -> Inde
     if not len(holders):
         return index
     trimmed = _trim(index.copy(), holders, passages, leaked, folder)
-    left = trimmed.rows["bytes"][trimmed.having(Outcome.TRAIN)].sum()
-    # Text that is mostly repeats would be used up. Its score then says that it was trained on.
-    return trimmed if 2 * left >= rows["bytes"][index.having(Outcome.TRAIN)].sum() else index
+    # A language that is mostly repeats would be used up, so it stays whole and its score says so.
+    is_spared = (2 * _training_bytes(trimmed) < _training_bytes(index))[rows["group"][holders]]
+    return _trim(index, holders[~is_spared], passages, leaked, folder) if is_spared.any() else trimmed
+
+
+def _training_bytes(index: Index) -> Float[np.ndarray, "groups"]:
+    training = index.having(Outcome.TRAIN)
+    return np.bincount(index.rows["group"][training], index.rows["bytes"][training], len(index.names))
 
 
 @dataclass(frozen=True, eq=False)

@@ -179,8 +179,12 @@ def test_held_out_text_is_cut_out_of_other_documents(store_of, prose, texts_of, 
     assert places[True, True] <= (0 if collections else places[True, False] / 2)
 
 
-def test_text_that_only_repeats_itself_is_not_used_up(store_of, prose):
-    store = store_of(["\n".join(prose[:5] * 40)], validation_fraction=0.1, filter=False)
+def test_a_language_that_only_repeats_itself_is_not_used_up(store_of, prose):
+    records = [
+        {"text": "\n".join(prose[:2] * 9), "lang": "fr"},
+        *({"text": each, "lang": "en"} for each in prose[2:]),
+    ]
+    store = store_of(records, validation_fraction=0.1, filter=False)
     assert store.report["bytes_kept"] == store.report["bytes_read"]
 
 
