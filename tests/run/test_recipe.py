@@ -161,7 +161,7 @@ def test_a_language_that_the_packaged_sample_lacks_can_be_scored(base, tmp_path)
 
 @pytest.mark.slow
 def test_a_base_is_scored_on_replies_that_hold_new_tokens(base, tmp_path):
-    pairs = [{"prompt": f"{n}?", "response": line[:12]} for n, line in enumerate(LINES["tur_Latn"])]
+    pairs = [{"prompt": f"{n}?", "response": line[:12], "language": "tr"} for n, line in enumerate(LINES["tur_Latn"])]
     (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     extended = ["tokenizer.extend=base", "tokenizer.vocab_size=290"]
     run = planned("corpus.files=pairs.jsonl", *extended)
