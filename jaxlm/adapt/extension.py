@@ -4,6 +4,7 @@ The model is distilled from its base across the two tokenizations, and then its 
 states. Good input embeddings make poor output embeddings, so the head is untied.
 """
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -29,6 +30,7 @@ from jaxlm.train.config import OptimizerConfig
 from jaxlm.train.context import RunContext
 from jaxlm.train.loop import Feed
 from jaxlm.train.objective import Objective, Shard
+from jaxlm.train.stacking import is_stacked
 from jaxlm.train.step import LossResult
 
 Pieces = Mapping[int, Sequence[int]]
@@ -201,14 +203,21 @@ def _batches(snippets: int, devices: int = 1) -> Int[np.ndarray, "steps batch"]:
 def relative_adam(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:
     """Adam with steps relative to each parameter's size, and its own rate for the new embeddings."""
 
+    def times_size(path: jax.tree_util.KeyPath, update: Array, param: Array) -> Array:
+        square = jnp.square(param).mean(axis=tuple(range(is_stacked(path), param.ndim)), keepdims=True)
+        return update * jnp.maximum(jnp.sqrt(square), 1e-3)
+
     def adam(rate: float, momentum: float) -> optax.GradientTransformation:
         scaled = optax.adam(lambda step: rate * schedule(step), momentum, 0.99)
-        return optax.chain(scaled, optax.scale_by_param_block_rms())
+        return optax.chain(scaled, optax.stateless(functools.partial(jax.tree.map_with_path, times_size)))
 
     parts = {"rows": adam(ROW_RATE, 0.9), "layers": adam(LAYER_RATE, 0.5)}
     return optax.partition(
         parts, lambda tree: {name: "rows" if name == "rows" else "layers" for name in tree}
     )
+
+
+relative_adam.takes_stacks = True  # type: ignore[attr-defined]
 
 
 def _states(config: ModelConfig, params: Params, tokens: Array) -> Float[Array, "depths snippets time width"]:

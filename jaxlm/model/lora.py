@@ -1,10 +1,12 @@
 """Low-rank adaptation (LoRA; Hu et al. 2021): adding adapters to kernels, and merging them."""
 
+import functools
 import math
 from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import PRNGKeyArray
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -38,11 +40,15 @@ def add_adapters(params: Params, config: LoraConfig, key: PRNGKeyArray) -> Param
         return params
     flat = flatten_dict(params, sep="/")
     kernels = [name for name, leaf in flat.items() if name.endswith("/kernel") and leaf.ndim == 2]
-    for index, name in enumerate(sorted(matching(kernels, config.lora_targets, "lora_targets"))):
-        (inputs, outputs), layer = flat[name].shape, name.removesuffix("kernel")
-        a = jax.random.normal(jax.random.fold_in(key, index), (inputs, config.lora_rank))
-        flat[layer + "lora_a"] = a / math.sqrt(inputs)
-        flat[layer + "lora_b"] = jnp.zeros((config.lora_rank, outputs))
+    targets = sorted(matching(kernels, config.lora_targets, "lora_targets"))
+    for inputs in {flat[name].shape[0] for name in targets}:  # one draw for each shape is quicker to compile
+        numbers = [number for number, name in enumerate(targets) if flat[name].shape[0] == inputs]
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, np.array(numbers, np.uint32))
+        drawn = jax.lax.map(functools.partial(jax.random.normal, shape=(inputs, config.lora_rank)), keys)
+        for number, a in zip(numbers, jnp.unstack(drawn / math.sqrt(inputs)), strict=True):
+            layer = targets[number].removesuffix("kernel")
+            flat[layer + "lora_a"] = a
+            flat[layer + "lora_b"] = jnp.zeros((config.lora_rank, flat[layer + "kernel"].shape[1]))
     return unflatten_dict(flat, sep="/")
 
 

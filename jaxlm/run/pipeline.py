@@ -19,7 +19,7 @@ from jaxlm.run.results import (
     stored_result,
     write_result,
 )
-from jaxlm.run.start import open_job, start_run
+from jaxlm.run.start import compiling_for_scoring, open_job, start_run
 from jaxlm.run.stores import LostStore
 from jaxlm.run.summary import summarise_plan, warn_if_not_exportable
 from jaxlm.run.trackers import Tracker
@@ -53,7 +53,7 @@ def run_job(job: Job, on_plan: Callable[[Result], None] = lambda summary: None) 
         opened = open_job(job)
         with folder.claimed():
             try:
-                with stage("Preparing the text"):
+                with stage("Preparing the text"), compiling_for_scoring(opened):
                     run = first_host_first(lambda: start_run(opened))
             except LostStore as lost:
                 return where | result_without_tokens(job, lost)

@@ -53,10 +53,10 @@ def run_trials(
         settings = optimizer.model_copy(update={"learning_rate": rate, "warmup_steps": warmup})
         trial = replace(short, optimizer_config=settings)
         try:  # on a copy, since a step donates its state
-            state = train(trial, jax.tree.map(jnp.copy, first), feed, title=f"Trying a rate of {rate:.2g}")
+            params = train(trial, jax.tree.map(jnp.copy, first), feed, title=f"Trying a rate of {rate:.2g}")
         except Diverged:
             return math.inf
-        loss = trial.mean_loss(state.params, held_out(), feed.frozen)
+        loss = trial.mean_loss(params, held_out(), feed.frozen)
         if loss is None:
             raise UserError('learning_rate = "auto" needs held-out text. Hold some out, or give a number.')
         return loss

@@ -1,13 +1,19 @@
 """The first two stages of a run: checking a job and loading its base, and then planning it."""
 
 import functools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
+from jaxlm.adapt.defaults import ROW_TOKENS
 from jaxlm.data import TokenizedDocuments
 from jaxlm.errors import UserError
+from jaxlm.evaluate.log_probs import compile_scoring
 from jaxlm.model import LanguageModel
 from jaxlm.model.lora import merge_adapters
 from jaxlm.model.sharding import make_mesh
@@ -27,6 +33,7 @@ from jaxlm.train import Trainer
 from jaxlm.train.cache import RunCache
 from jaxlm.train.context import RunContext
 from jaxlm.train.hosts import from_first_host, is_first_host
+from jaxlm.train.stacking import unstack_layers
 from jaxlm.train.trainer import micro_batch_size
 
 
@@ -82,6 +89,17 @@ def open_job(job: Job) -> OpenJob:
     return OpenJob(job, mesh, trackers, text, contents, open_base(config, job.folder, job.trust_code))
 
 
+@contextmanager
+def compiling_for_scoring(opened: OpenJob) -> Iterator[None]:
+    """Compile the scoring of the base on another thread, at the length that the run will likely use."""
+    config, base = opened.job.config, opened.base
+    with ThreadPoolExecutor(1) as thread:
+        if base and base.is_needed and not opened.job.like and jax.process_count() == 1:
+            length = config.evaluate.context or config.data.length or ROW_TOKENS
+            thread.submit(compile_scoring, base(), min(length, base.origin.model.context))
+        yield
+
+
 def start_run(opened: OpenJob) -> Run:
     """Plan the run. Its folder becomes a run only when the whole config has proved sound."""
     job, base, folder = opened.job, opened.base, opened.job.folder
@@ -118,8 +136,10 @@ def _context(job: Job, plan: Plan, base: LazyBase | None, trainer: Trainer) -> R
         raise UserError("The objective needs a model to start from. Name a base.")
 
     def initial() -> LanguageModel:
-        params = trainer.init(first_weights(context, base, trainer.frozen) if base else None).params
-        return plan.with_weights(merge_adapters(params, config.adapt))
+        params = first_weights(context, base, trainer.frozen) if base else None
+        if params is None or config.model.user_code:  # some of the weights are drawn at random
+            params = merge_adapters(unstack_layers(trainer.init(params).params), config.adapt)
+        return plan.with_weights(params)
 
     context = RunContext(
         config=config,

@@ -18,6 +18,7 @@ from jaxlm.run.results import is_trained, selection_losses
 from jaxlm.run.start import Run
 from jaxlm.run.summary import with_bits_per_byte
 from jaxlm.train import Trainer, TrainState
+from jaxlm.train.allocator import release_freed_memory
 from jaxlm.train.checkpoints import Borrowed, Checkpoints
 from jaxlm.train.context import RunContext
 from jaxlm.train.hosts import from_first_host, is_first_host
@@ -42,17 +43,19 @@ def train_run(
     folder, config = run.job.folder, run.plan.config
     if is_trained(run, latest):
         return None
-    with explaining_memory(run.trainer):
-        feed = context.feed(run.trainer.objective)
-        state, borrowed = _first_state(run, context, checkpoints, latest)
     earlier = None if latest is None else from_first_host(folder.logs.last_computed_on)
     trainer = with_model_settled(run.trainer, config.train.batch_size, config.row_length, earlier)
+    with explaining_memory(trainer):
+        feed = context.feed(trainer.objective)
+        state, borrowed = _first_state(run, trainer, context, checkpoints, latest)
+        state = trainer.stacked(state)
     batch = feed.batch(trainer, int(state.step), state.params)
     with compiling_meanwhile(trainer, batch, feed.frozen):
         meanwhile()
     if run.base:
         run.base.release()  # or its weights would take memory all through training
     trainer = tune(trainer, batch, feed.frozen, earlier)
+    release_freed_memory()
 
     def batches_of(split: dict[str, TokenizedDocuments]) -> Batches:
         arguments = split, config.data, config.row_length, trainer.micro_batch_size
@@ -79,7 +82,7 @@ def train_run(
                     borrowed=borrowed,
                     log=with_bits_per_byte(folder.logs.write, run.plan),
                     profile=profile,
-                ).params
+                )
         finally:
             if profile:
                 folder.place.publish(PROFILE)
@@ -108,10 +111,10 @@ def shipped_weights(run: Run, checkpoints: Checkpoints, last: Params | None) -> 
 
 
 def _first_state(
-    run: Run, context: RunContext, checkpoints: Checkpoints, latest: int | None
+    run: Run, trainer: Trainer, context: RunContext, checkpoints: Checkpoints, latest: int | None
 ) -> tuple[TrainState, Borrowed | None]:
     """The state to go on from, and the frozen weights that checkpoints can leave to the base."""
-    job, base, trainer = run.job, run.base, run.trainer
+    job, base = run.job, run.base
     if latest is not None:
         console.print(f"Resuming {job.folder} at step {latest:,}.")
         if all(line["step"] < latest for line in job.folder.read_metrics()):

@@ -147,16 +147,17 @@ class RunContext:
         )
         with Checkpoints(self.cached.place, keep_last=1, folder=f"stages/{name}") as checkpoints:
             latest = checkpoints.latest_whole()
-            if latest is None:
-                state = trainer.init(params)
-            else:
-                state = checkpoints.restore(latest, trainer.abstract_state)
-            if latest != steps:
-                feed = replace(feed, frozen=self._placed(feed.frozen)) if feed else self.feed(objective)
-                trainer = tune(trainer, feed.batch(trainer, latest or 0, state.params), feed.frozen)
-                with explaining_memory(trainer):
-                    state = train(trainer, state, feed, title=f"Fitting the {name}", checkpoints=checkpoints)
-        return state.params
+            if latest == steps:
+                return checkpoints.restore_params(steps, trainer.abstract_state.params)
+            feed = replace(feed, frozen=self._placed(feed.frozen)) if feed else self.feed(objective)
+            trainer = tune(trainer, feed.batch(trainer, 0, params), feed.frozen)
+            with explaining_memory(trainer):
+                state = (
+                    trainer.init(params)
+                    if latest is None
+                    else checkpoints.restore(latest, trainer.abstract_state)
+                )
+                return train(trainer, state, feed, title=f"Fitting the {name}", checkpoints=checkpoints)
 
     def _placed(self, frozen: PyTree) -> PyTree:
         frozen = jax.tree.map(lambda leaf: leaf if hasattr(leaf, "shape") else np.asarray(leaf), frozen)

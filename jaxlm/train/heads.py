@@ -132,8 +132,8 @@ def train_classifier(
     params = heads.add_classifier(model.config, model.params, len(classes))
     mesh, shapes = make_mesh(MeshConfig(), jax.local_devices()[:1]), jax.eval_shape(lambda: params)
     trainer = Trainer(model.config, optimizer, config, mesh, adapt, _Classification(), shapes)
-    state = train(trainer, trainer.init(params), Feed(read), title="Training the classifier")
-    trained = replace(model, params=merge_adapters(state.params, adapt))
+    params = train(trainer, trainer.init(params), Feed(read), title="Training the classifier")
+    trained = replace(model, params=merge_adapters(params, adapt))
     return Classifier(trained, tuple(classes.tolist()), length)
 
 

@@ -18,6 +18,7 @@ from jaxlm.progress import console, progress_bar
 from jaxlm.train.checkpoints import Borrowed, Checkpoints
 from jaxlm.train.meter import Diverged, Log, Meter
 from jaxlm.train.objective import Shard
+from jaxlm.train.stacking import unstack_layers
 from jaxlm.train.step import TrainState
 from jaxlm.train.stopping import StopRequest
 from jaxlm.train.trainer import Trainer, batch_part, batch_shape
@@ -40,7 +41,9 @@ class Feed:
     def batch(self, trainer: Trainer, step: int, params: Params | None) -> PyTree:
         """The step's batch, on the devices."""
         if trainer.objective.on_policy:  # hosts sample together, so each makes all of it
-            return trainer.place(functools.partial(batch_part, self.read(step, Shard(), params)))
+            return trainer.place(
+                functools.partial(batch_part, self.read(step, Shard(), unstack_layers(params)))
+            )
         return trainer.place(lambda *shard: self.read(step, Shard(*shard), None))
 
 
@@ -55,13 +58,13 @@ def train(
     borrowed: Borrowed | None = None,
     log: Log = lambda line: None,
     profile: Path | None = None,
-) -> TrainState:
-    """Train from the state's step to the last, or until the model has overfit.
+) -> Params:
+    """Train from the state's step to the last, or until the model has overfit, and return the weights.
 
     Checkpoints leave out the `borrowed` weights. Call it inside their `with` block.
     After SIGTERM or Ctrl-C it saves the step, and raises `SystemExit` or `KeyboardInterrupt`.
     """
-    config, start = trainer.config, int(state.step)
+    config, start, state = trainer.config, int(state.step), trainer.stacked(state)
     selection_losses = list(validation.earlier) if validation else []
     compiled, saved_at, val_loss = set(), time.monotonic(), None
 
@@ -133,7 +136,7 @@ def train(
                     is_early = time.monotonic() - saved_at < config.min_checkpoint_seconds
                     is_worth_it = (is_due or is_best) and (not is_early or jax.process_count() > 1)
                     if may_ship or permanent or interrupted or is_worth_it:
-                        checkpoints.save(step, state, ranked_loss, permanent, borrowed)
+                        checkpoints.save(step, unstack_layers(state), ranked_loss, permanent, borrowed)
                         saved_at = time.monotonic()
             if overfit:
                 console.print(f"Stopping early at step {step:,}: more steps only raise the held-out loss.")
@@ -142,7 +145,7 @@ def train(
                 console.print(f"Stopped at step {step:,}, which is saved. The same command resumes the run.")
             if interrupted or overfit:
                 break
-    return state
+    return unstack_layers(state.params)
 
 
 def _note(**losses: float | None) -> str:

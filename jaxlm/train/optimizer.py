@@ -13,6 +13,7 @@ from jaxtyping import Float
 from jaxlm.config import import_object, is_user_code
 from jaxlm.model.params import Params
 from jaxlm.train.config import OptimizerConfig
+from jaxlm.train.stacking import is_stacked
 
 SCHEDULE_KEYS = {"learning_rate", "schedule", "warmup_steps", "decay_fraction", "final_fraction"}
 MUON_OWNS = ("kernel", "lora_a", "lora_b")
@@ -90,7 +91,9 @@ def adamw(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTr
         config.beta1,
         config.beta2,
         weight_decay=config.weight_decay,
-        mask=lambda params: jax.tree.map(lambda leaf: leaf.ndim >= 2, params),
+        mask=lambda params: jax.tree.map_with_path(
+            lambda path, leaf: leaf.ndim - is_stacked(path) >= 2, params
+        ),
     )
 
 

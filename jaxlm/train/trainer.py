@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
-from jaxlm.config import is_user_code
+from jaxlm.config import import_object, is_user_code
 from jaxlm.data import Batch, bucket
 from jaxlm.errors import UserError
 from jaxlm.kernels.compiler import compiler_options
+from jaxlm.kernels.memory import device_bytes
 from jaxlm.kernels.products import full_precision
 from jaxlm.model import ModelConfig, Params, inherit_params, init_params, parameter_shapes
 from jaxlm.model.kernel_choice import for_batch
@@ -27,9 +28,12 @@ from jaxlm.train.config import AdaptConfig, OptimizerConfig, TrainConfig
 from jaxlm.train.freezing import frozen_names, narrow_frozen
 from jaxlm.train.objective import Objective
 from jaxlm.train.optimizer import SCHEDULE_KEYS, learning_rates, make_optimizer
+from jaxlm.train.stacking import can_stack, stack_layers, stack_shapes, stacked_paths, unstack_layers
 from jaxlm.train.step import LossResult, StepMetrics, TrainState, init_state, measure, train_step
 from jaxlm.train.throughput import peak_tflops
 
+MOST_STACKED_MEMORY = 0.3
+"""Of a device. While a checkpoint is taken, a stacked state is held twice."""
 SHORTEST_TABLE = 2**14
 """Learning rates are padded, so that runs of different lengths have one shape."""
 
@@ -53,6 +57,7 @@ class Trainer:
 
     def __post_init__(self) -> None:
         micro_batch_size(self.config, self.mesh)
+        _ = self.frozen  # a pattern that matches nothing is refused at once
 
     def with_settings(self, **train: Any) -> "Trainer":
         """The same trainer with other values in its `TrainConfig`."""
@@ -76,14 +81,32 @@ class Trainer:
 
     @functools.cached_property
     def abstract_state(self) -> TrainState:
-        """The state's shapes, dtypes and shardings."""
+        """The shapes, dtypes and shardings of the state as a checkpoint holds it."""
         shapes = jax.eval_shape(self._first_state, self._shapes, np.uint32(0))
         places = parameter_shardings(self.mesh, shapes, self.model)
         return jax.tree.map(lambda leaf, place: leaf.update(sharding=place), shapes, places)
 
-    @property
-    def shardings(self) -> TrainState:
-        return jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+    @functools.cached_property
+    def stacks(self) -> bool:
+        """Whether `init` and `step` give a state with stacked layers, which `unstack_layers` undoes."""
+        name, state = self.optimizer_config.name, self.abstract_state
+        knows_stacks = name == "adamw" or (
+            is_user_code(name) and hasattr(import_object(name), "takes_stacks")
+        )
+        if not (self.model.layer_loop == "scan" and knows_stacks and can_stack(state, self.model.layers)):
+            return False
+        size = sum(
+            math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(state)
+        )
+        return size <= MOST_STACKED_MEMORY * device_bytes()
+
+    def stacked(self, tree: PyTree) -> PyTree:
+        """A state or its parameters, as the step holds them."""
+        params = tree.params if isinstance(tree, TrainState) else tree
+        if not self.stacks or "layer_0" not in params:
+            return tree
+        places = self._shardings if isinstance(tree, TrainState) else self._shardings.params
+        return jax.jit(stack_layers, out_shardings=places)(tree)
 
     @property
     def parameters(self) -> int:
@@ -123,16 +146,16 @@ class Trainer:
 
     def step(self, state: TrainState, batch: PyTree, frozen: PyTree = None) -> tuple[TrainState, StepMetrics]:
         """One update. It donates `state`, so go on with the one that it returns."""
-        return self._step(self._program_for(batch), state, batch, frozen, *self._schedule)
+        return self._step(self._program_for(batch), self.stacked(state), batch, frozen, *self._schedule)
 
     def lower(self, batch: PyTree, frozen: PyTree = None, platform: str | None = None) -> jax.stages.Lowered:
         """The step for batches like this one. Once that is compiled, `step` need not compile."""
-        arguments = self._program_for(batch), self.abstract_state, batch, frozen, *self._schedule
+        arguments = self._program_for(batch), self._held_state, batch, frozen, *self._schedule
         return self._step.trace(*arguments).lower(lowering_platforms=platform and (platform,))
 
     def validate(self, params: Params, batches: Iterable[PyTree], frozen: PyTree = None) -> dict[str, float]:
         """The mean `loss` without dropout, and each metric's. Every host gives the same whole batches."""
-        program = self._program_for(None)
+        program, params = self._program_for(None), self.stacked(params)
         placed = (self.place(functools.partial(batch_part, batch)) for batch in batches)
         results = jax.device_get([self._evaluate(program, params, batch, frozen) for batch in placed])
         targets = math.fsum(count for _, (count, _) in results)
@@ -152,14 +175,21 @@ class Trainer:
         return self.shapes or parameter_shapes(self.model)
 
     @functools.cached_property
+    def _held_state(self) -> TrainState:
+        return stack_layers(self.abstract_state, stack_shapes) if self.stacks else self.abstract_state
+
+    @property
+    def _shardings(self) -> TrainState:
+        return jax.tree.map(lambda leaf: leaf.sharding, self._held_state)
+
+    @functools.cached_property
     def _program(self) -> "_Program":
         optimizer = self.optimizer_config
         if not is_user_code(optimizer.name):  # the user's may read its rate from the config
             optimizer = OptimizerConfig(**optimizer.model_dump(exclude=SCHEDULE_KEYS))
         micro_batches = self.config.batch_size // self.micro_batch_size
-        return _Program(
-            self.model, self.adapt, self.mesh, self.objective, optimizer, self.frozen, micro_batches
-        )
+        frozen = stacked_paths(self.frozen) if self.stacks else self.frozen
+        return _Program(self.model, self.adapt, self.mesh, self.objective, optimizer, frozen, micro_batches)
 
     def _program_for(self, batch: PyTree) -> "_Program":
         """With a kernel that suits the batch's documents, where this host can know them."""
@@ -181,7 +211,11 @@ class Trainer:
 
     @functools.cached_property
     def _init(self) -> Any:
-        return jax.jit(self._first_state, out_shardings=self.shardings)
+        def first_state(params: Params | None, seed: UInt32[Array, ""]) -> TrainState:
+            state = self._first_state(params, seed)
+            return stack_layers(state) if self.stacks else state
+
+        return jax.jit(first_state, out_shardings=self._shardings)
 
     @functools.cached_property
     def _step(self) -> Any:
@@ -190,8 +224,8 @@ class Trainer:
         return jax.jit(
             _Program.step,
             static_argnums=0,
-            in_shardings=(self.shardings, rows, None, *[everywhere] * 3),
-            out_shardings=(self.shardings, everywhere),
+            in_shardings=(self._shardings, rows, None, *[everywhere] * 3),
+            out_shardings=(self._shardings, everywhere),
             donate_argnums=1,
             compiler_options=compiler_options(work, deterministic=self.config.deterministic),
         )
@@ -201,7 +235,7 @@ class Trainer:
         return jax.jit(
             _Program.evaluate,
             static_argnums=0,
-            in_shardings=(self.shardings.params, sharding(self.mesh, "batch"), None),
+            in_shardings=(self._shardings.params, sharding(self.mesh, "batch"), None),
             out_shardings=sharding(self.mesh),
             compiler_options=compiler_options(deterministic=self.config.deterministic),
         )
@@ -250,6 +284,7 @@ class _Program:
             return measure(functools.partial(self._loss, frozen), params, batch, None)
 
     def _loss(self, frozen: PyTree, params: Params, batch: PyTree, key: PRNGKeyArray | None) -> LossResult:
+        params = unstack_layers(params)
         if self.objective.reads_kernels:
             params = merge_adapters(params, self.adapt)
         else:

@@ -168,7 +168,7 @@ def test_fine_tuning_on_chats_adds_no_start_token_that_the_base_did_not(base, pr
     (project / "chats.jsonl").write_text('{"prompt": "A cat?", "response": "no"}\n')
     chatty = replace(base, tokenizer=jaxlm.load_tokenizer("base"), adds_start=False)
     assert not plan_on(chatty, ["corpus.files=chats.jsonl"]).with_weights({}).adds_start
-    assert plan_on(chatty, []).with_weights({}).adds_start
+    assert not plan_on(chatty, []).with_weights({}).adds_start, "nor does raw text, on a chat model"
 
 
 @pytest.mark.parametrize(
