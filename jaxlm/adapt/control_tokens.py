@@ -1,4 +1,4 @@
-"""The template's control tokens that a base lacks or never trained, and where their rows start."""
+"""First embeddings for a chat template's control tokens that the base lacks or never trained."""
 
 from collections.abc import Collection
 
@@ -13,11 +13,11 @@ from jaxlm.tokenizers.chat import terminator_ids
 from jaxlm.tokenizers.chat_setup import written_by
 
 TWIN_DISTANCE = 0.05
-"""As a share of a typical row's length. In SmolLM2-135M, unused tokens lie at 0.02 and others beyond 0.2."""
+"""Relative to an embedding's norm. In SmolLM2-135M, unused tokens lie at 0.02 and others beyond 0.2."""
 
 
 def untrained_controls(model: LanguageModel) -> tuple[int, ...]:
-    """Tokens that never occurred all get the same updates, so their rows end up as twins, or near zero."""
+    """The control tokens that were never trained. Those got equal updates, and so have twin embeddings."""
     ids = np.array(sorted(model.tokenizer.control_tokens.values()), np.int32)
     ids = ids[ids < model.config.vocab_dim]
     tables = [model.params[name] for name in ("embedding", "head") if name in model.params]

@@ -1,7 +1,7 @@
-"""Head rows that let a model copy a new token from its context, as it copies the old ones.
+"""Output embeddings that let a model copy a new token from its context, as it copies old ones.
 
 A base predicts a word cheaply once it has appeared: attention carries it forward, and the head knows it
-again. Rows that were fitted to n-grams do not.
+again. Embeddings that were fitted to n-grams do not.
 """
 
 import math
@@ -16,11 +16,11 @@ from jaxlm.model import ModelConfig, Params, hidden_states
 from jaxlm.progress import track
 
 FEWEST_COPIES, MOST_COPIES = 2, 8
-"""Of a token. One cannot be checked against another, and more gain little."""
+"""Repeats of each token. One cannot be checked against another, and more gain little."""
 MOST_SHARE = 1 / 6
-"""Of the tokens for fitting."""
+"""The most of `adapt.fit_tokens` that goes to copying."""
 LOGIT_SPREAD = 0.4
-"""How far the rows move a logit in ordinary text, if they raise a copy's by at least as much."""
+"""How far the embeddings move a logit in ordinary text, if they raise a copy's by at least as much."""
 
 Repeats = Int[np.ndarray, "snippets time"]
 
@@ -47,7 +47,7 @@ def draw_repeats(new: Int[np.ndarray, " new"], start: int, count: int, length: i
 def with_copying(
     config: ModelConfig, params: Params, repeats: Repeats, ordinary: Float[Array, "snippets time width"]
 ) -> Params:
-    """Each new token's row gains the direction that tells its copies from the `ordinary` final states."""
+    """Add to each new output embedding the direction that tells its copies from `ordinary` states."""
     if not len(repeats):
         return params
     second = repeats.shape[1] // 2 + 1  # where the span begins again
@@ -59,7 +59,7 @@ def with_copying(
 
     ids, places, counts = np.unique(repeats[:, second + 1 :].ravel(), return_inverse=True, return_counts=True)
     sums = jax.ops.segment_sum(states, places, len(ids))
-    # Each copy is tried on a row made from the others, so a base that cannot copy gets no noise.
+    # Each copy is tried on an embedding made from the others, so a base that cannot copy gets no noise.
     directions = jnp.concatenate([sums, sums[places] - states])
     rows, from_others = jnp.split(discriminants(directions, ordinary), [len(ids)])
     gains = (from_others * states).sum(axis=1)
@@ -68,7 +68,7 @@ def with_copying(
 
 
 def discriminants(directions: Rows, states: Float[Array, "tokens width"]) -> Rows:
-    """Fisher's, with a ridge. Each gives the states logits whose mean square is 1."""
+    """Fisher's linear discriminants, with a ridge, scaled to give the states logits of mean square 1."""
     moments = states.T @ states / len(states)
     variances = jnp.linalg.eigvalsh(moments)
     ridge = (jnp.median(variances) + 1e-6 * variances[-1]) * jnp.eye(len(moments))

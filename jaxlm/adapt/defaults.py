@@ -173,6 +173,7 @@ def _untied(config: RunConfig) -> RunConfig:
     """Untie the head, since new tokens' input and output embeddings are fitted apart."""
     if not (config.adapt.fit_tokens and config.model.tied_head):
         return config
-    if "embedding" in (unfreeze := config.adapt.unfreeze or ()):
+    unfreeze = config.adapt.unfreeze or ()
+    if "embedding" in unfreeze:
         config = with_setting(config, "adapt.unfreeze", (*unfreeze, "head"))
     return with_setting(config, "model.tied_head", False)

@@ -1,4 +1,4 @@
-"""Head rows for new tokens, fitted to a model's final states with no further pass through its layers."""
+"""Output embeddings for new tokens, fitted to a model's final states by softmax regression."""
 
 import functools
 from collections.abc import Mapping
@@ -16,11 +16,11 @@ Rows = Float[Array, "rows width"]
 
 LABELS_PER_STATE = 64
 CONTEXT_TOKENS, ID_BITS = 3, 21
-"""So that a context fits in one integer."""
+"""The length of an n-gram's context, and the bits of each id, so that a context fits in one integer."""
 BACK_OFF = 10
 """A context that was seen this often gives half of the labels, and a shorter one the rest."""
 OLD_TEXT_WEIGHT = 30.0
-"""In the prior, of snippets with no new token as a group. Their labels are too few to hold their logits."""
+"""The prior's weight on snippets with no new token, whose labels are too few to hold their logits."""
 LOGIT_CHANGE = (5.0, 15.0)
 """A fitted logit's expected distance from its first guess: with no such text, and with enough to hold it."""
 STEPS, RATE, STATES_AT_ONCE = 100, 0.02, 2048
@@ -54,7 +54,7 @@ def continuations(
 
 
 def _contexts(tokens: Int[np.ndarray, "... time"]) -> Int[np.ndarray, "... time"]:
-    """Each token in the highest bits, and then those before it, so that sorting groups every length."""
+    """Pack each token and then those before it into an integer, so that sorting groups every length."""
     keys = np.zeros(tokens.shape, np.int64)
     for back in range(min(CONTEXT_TOKENS, tokens.shape[-1])):
         earlier = tokens[..., : tokens.shape[-1] - back].astype(np.int64)
@@ -70,10 +70,10 @@ def fit_head(
     labels: Int[np.ndarray, "snippets time labels"],
     counts: Float[np.ndarray, " vocab"],
 ) -> Rows:
-    """The head, with new rows that predict the labels from the states.
+    """The head, with new embeddings that predict the labels from the states.
 
     What the base gives a first piece is shared out by `counts` among the tokens that begin with it. A
-    regression then moves those rows as far as the labels bear out.
+    regression then moves those embeddings as far as the labels bear out.
     """
     changed = np.array(sorted({*first_pieces, *first_pieces.values()}))
     parents = np.array([first_pieces.get(id, id) for id in changed.tolist()])
@@ -115,7 +115,7 @@ def _regress(
 ) -> Rows:
     """Softmax regression, with a Gaussian prior of this `spread` on how far the weighted states' logits move.
 
-    A label of -1 is a token whose row stays.
+    A label of -1 is a token whose embedding stays.
     """
     count, width = states.shape
     variances, axes = jnp.linalg.eigh(states.T * weights @ states)

@@ -11,13 +11,13 @@ from jaxlm.model.params import VOCABULARY_TABLES
 
 
 def grow_vocabulary(params: Params, pieces: Mapping[int, Sequence[int]], vocab_size: int) -> Params:
-    """Each new token's row starts as the mean of the rows of its old pieces."""
+    """Grow the embedding tables. Each new token starts as the mean of its old pieces."""
     new = np.array([id for id, parts in pieces.items() for _ in parts], np.int32)
     old = np.array([part for parts in pieces.values() for part in parts], np.int32)
     weights = np.array([1 / len(parts) for parts in pieces.values() for _ in parts], np.float32)
 
     def grow(table: Float[Array, "vocab width"]) -> Float[Array, "new_vocab width"]:
-        # Spare rows take the mean: a row of zeros would outbid real tokens, whose logits are often negative.
+        # Spare ones take the mean, as zeros would outbid real tokens, whose logits are often negative.
         grown = jnp.pad(table, ((0, vocab_size - len(table)), (0, 0)), mode="mean")
         return grown.at[new].set(0).at[new].add(table[old] * weights[:, None])
 

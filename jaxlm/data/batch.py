@@ -18,9 +18,9 @@ class Batch(NamedTuple):
     labels: Int[Array, "batch time"]
     """The token that follows each input. The loss also takes several for each, along a last axis."""
     positions: Int[Array, "batch time"]
-    """Counts from 0 in each row and each document."""
+    """Counts from 0 in each sequence and each document."""
     segment_ids: Int[Array, "batch time"]
-    """Numbers a row's documents from 1. Padding is 0."""
+    """Numbers a sequence's documents from 1. Padding is 0."""
     weights: Float[Array, "batch time"]
     """0 where the label is not scored, and otherwise 1 as a rule."""
 
@@ -30,7 +30,7 @@ def shift(
     documents: Int[Array, "*batch time+1"],
     scored: Shaped[Array, "*batch time+1"] | None = None,
 ) -> Batch:
-    """Turn rows of T+1 tokens into inputs and labels. Takes NumPy or JAX arrays, under `jit` too.
+    """Turn sequences of T+1 tokens into inputs and labels. Takes NumPy or JAX arrays, under `jit` too.
 
     `documents` numbers each token's document, with 0 for padding. `scored` is false for prompts, or holds
     each token's real-valued weight as a label.

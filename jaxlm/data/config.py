@@ -11,13 +11,13 @@ class DataConfig(Config):
     layout: Literal["auto", "windows", "packed", "buckets"] = "auto"
     """Cut the stream, pack whole documents, or pad by length. `auto` packs chats and cuts other text."""
     length: PositiveInt | None = None
-    """Tokens in a row. The model's context if unset."""
+    """Tokens in a sequence. The model's context if unset."""
     stride: PositiveInt | None = None
-    """Tokens from one training window to the next. The row's length if unset."""
+    """Tokens from one training window to the next. The sequence's length if unset."""
     isolate: bool = True
-    """Whether documents that share a row are kept from reading each other."""
+    """Whether documents that share a sequence are kept from reading each other."""
     drop_long_chats: bool = False
-    """Leave out, and count, chats and prompts that no row can hold. Otherwise they are an error."""
+    """Leave out, and count, chats and prompts that no sequence can hold. Otherwise they are an error."""
     weights: dict[str, NonNegativeFloat] = {}  # noqa: RUF012
     """Each source's or language's part of the mixture. Its own size if unset."""
     weigh_by: Literal["tokens", "bytes"] = "tokens"

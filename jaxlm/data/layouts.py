@@ -1,4 +1,4 @@
-"""Which tokens go in which row. A layout is planned from lengths alone, and reads tokens only on demand."""
+"""Windowing and packing. A layout is planned from lengths alone, and reads tokens only on demand."""
 
 import bisect
 from collections import defaultdict
@@ -15,7 +15,7 @@ from jaxlm.errors import UserError
 from jaxlm.storage.ranges import RangedArray
 
 STEPS_AHEAD = 8
-"""How long before their step rows are asked of a bucket."""
+"""How long before their step sequences are asked of a bucket."""
 
 Spans = Int[np.ndarray, "spans 2"]
 """Start and stop of stretches of the token stream."""
@@ -24,7 +24,7 @@ Stretch = tuple[TokenizedDocuments, Spans]
 
 
 class Layout(Protocol):
-    """An index from row to spans. A row holds up to `length + 1` tokens, since the shift costs one."""
+    """An index from sequence to spans. Each holds up to `length + 1` tokens, since the shift costs one."""
 
     def __len__(self) -> int: ...
 
@@ -32,7 +32,7 @@ class Layout(Protocol):
 
     @property
     def inputs(self) -> int:
-        """Real input tokens over all rows."""
+        """Real input tokens over all sequences."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Windows:
 
 @dataclass(frozen=True)
 class Packed:
-    """Row r holds `spans[bounds[r]:bounds[r + 1]]`."""
+    """Sequence r holds `spans[bounds[r]:bounds[r + 1]]`."""
 
     spans: Spans
     bounds: Int[np.ndarray, " rows+1"]
@@ -91,15 +91,16 @@ def places_of(spans: Spans) -> Int[np.ndarray, " tokens"]:
 
 
 def long_chats(documents: TokenizedDocuments, length: int) -> list[int]:
-    """The documents that have a prompt and fit no row. Cut up, their replies would lose their prompts."""
-    if (scored := documents.scored) is None:
+    """The documents that have a prompt and fit no sequence. Cut up, replies would lose prompts."""
+    scored = documents.scored
+    if scored is None:
         return []
     offsets, too_long = documents.offsets, np.flatnonzero(documents.lengths > length + 1).tolist()
     return [number for number in too_long if not scored[offsets[number] : offsets[number + 1]].all()]
 
 
 def split_spans(spans: Spans, length: int) -> Spans:
-    """Cut what is too long for a row. Pieces overlap by one token, so that no label is lost."""
+    """Cut what is too long for a sequence. Pieces overlap by one token, so that no label is lost."""
     counts = np.maximum(0, -((spans[:, 0] + 1 - spans[:, 1]) // length))
     whole = np.repeat(spans, counts, axis=0)
     starts = whole[:, 0] + length * (np.arange(len(whole)) - np.repeat(np.cumsum(counts) - counts, counts))
@@ -112,11 +113,11 @@ def one_per_row(spans: Spans, length: int) -> Packed:
 
 
 def best_fit(spans: Spans, length: int) -> Packed:
-    """Best-fit decreasing: longest first, each piece goes to the fullest row that has room for it."""
+    """Best-fit decreasing: longest first, each piece goes to the fullest sequence that has room for it."""
     pieces = split_spans(spans, length)
     pieces = pieces[np.argsort(pieces[:, 0] - pieces[:, 1], kind="stable")]
     rows_with_room: defaultdict[int, list[int]] = defaultdict(list)
-    rooms: list[int] = []  # the sorted keys of rows_with_room, so a search never walks over rows
+    rooms: list[int] = []  # the sorted keys of rows_with_room, so a search never walks over sequences
     row_of, rows = np.empty(len(pieces), np.int64), 0
     for piece, size in enumerate((pieces[:, 1] - pieces[:, 0]).tolist()):
         fit = bisect.bisect_left(rooms, size)
@@ -135,7 +136,7 @@ def best_fit(spans: Spans, length: int) -> Packed:
 
 
 def read_ahead(rows: Sequence[Stretch]) -> None:
-    """Ask at once for those rows that lie in a bucket, so that `gather` does not wait for each in turn."""
+    """Fetch the sequences that lie in a bucket all at once, so that `gather` need not wait for each."""
     wanted: defaultdict[RangedArray, list[slice]] = defaultdict(list)
     for documents, spans in rows:
         for array in (documents.tokens, documents.scored):
@@ -146,7 +147,7 @@ def read_ahead(rows: Sequence[Stretch]) -> None:
 
 
 def gather(rows: Sequence[Stretch], length: int, isolate: bool = True) -> Batch:
-    """Read each row's spans, pad on the right and shift. Unless isolated, a row is one document."""
+    """Read each sequence's spans, pad on the right and shift. Unless isolated, a sequence is one document."""
     read_ahead(rows)
     tokens, owners = np.zeros((2, len(rows), length + 1), np.int64)
     scored = np.ones(tokens.shape, np.float32)

@@ -19,7 +19,7 @@ from jaxlm.languages import language_label
 from jaxlm.storage.ranges import RangedArray
 
 POOL_STEPS = 32
-"""With length buckets, the rows of this many steps are sorted by length together."""
+"""With length buckets, the sequences of this many steps are sorted by length together."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Share:
     source: str
     tokens: int
     share: float
-    """Of the tokens drawn."""
+    """Its share of the tokens drawn."""
     tokens_drawn: int
     epochs: float
     dropped: int
@@ -60,7 +60,7 @@ class Mixture:
         return self.part(step, 0, 1)
 
     def part(self, step: int, host: int, hosts: int) -> Batch:
-        """One host's contiguous share of a step's rows. It reads no other host's tokens."""
+        """One host's contiguous share of a step's sequences. It reads no other host's tokens."""
         rows, length = self.rows(step), self.length
         if self.config.layout == "buckets":
             length = min(length, bucket(max(map(_size, rows)) - 1))
@@ -70,7 +70,7 @@ class Mixture:
         return gather(rows[mine], length, self.config.isolate)
 
     def rows(self, step: int) -> list[Stretch]:
-        """Where each row of a step comes from. No token is read yet."""
+        """Where each sequence of a step comes from. No token is read yet."""
         if self.config.layout == "buckets":
             return self._pool(step // POOL_STEPS)[step % POOL_STEPS]
         return [self._rows[step * self.batch_size + row] for row in range(self.batch_size)]
@@ -128,13 +128,16 @@ def _inputs_per_row(source: Source) -> float:
 
 
 def _row_shares(sources: Sequence[Source], config: DataConfig) -> Float[np.ndarray, " sources"]:
-    """How often to draw a row from each source, so that tokens or bytes come in the proportions asked for."""
+    """How often to draw from each source, so that tokens or bytes come in the proportions asked for."""
     tokens = np.array([source.tokens for source in sources], float)
     sizes = tokens if config.weigh_by == "tokens" else np.array([source.text_bytes for source in sources])
     weights = _named_weights(config.weights, [source.name for source in sources]) if config.weights else sizes
     per_row = np.array([_inputs_per_row(source) for source in sources]) * sizes / np.maximum(tokens, 1)
-    if not (usable := (weights > 0) & (per_row > 0)).any():
-        raise UserError("There is nothing to train on. Give more text, longer rows, or a weight above 0.")
+    usable = (weights > 0) & (per_row > 0)
+    if not usable.any():
+        raise UserError(
+            "There is nothing to train on. Give more text, longer sequences, or a weight above 0."
+        )
     rows = np.zeros(len(sources))
     rows[usable] = (weights[usable] / weights.max()) ** (1 / config.temperature) / per_row[usable]
     return rows / rows.sum()

@@ -1,4 +1,4 @@
-"""A source is one language's or one collection's tokens, laid out in rows."""
+"""A source is one language's or one collection's tokens, laid out in sequences."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -24,21 +24,23 @@ from jaxlm.errors import UserError
 PACKING_KEYS = {"layout", "isolate", "drop_long_chats"}
 _packings: WeakKeyDictionary[TokenizedDocuments, dict[tuple[int, str], tuple[Layout, int, int]]]
 _packings = WeakKeyDictionary()
-"""Packing a large source is slow, and a run asks for it to plan, to add replay and at each validation."""
+"""A cache of layouts. Packing a large source is slow, and a run asks for it many times."""
 
 
 @dataclass(frozen=True)
 class Source:
+    """A named part of the mixture, and its sequences."""
+
     name: str
     documents: TokenizedDocuments
     layout: Layout
     dropped: int = 0
-    """Chats that were too long for a row."""
+    """Chats that were too long for a sequence."""
     dropped_tokens: int = 0
 
     @property
     def tokens(self) -> int:
-        """Those that are laid out."""
+        """The number of tokens that were not dropped."""
         return len(self.documents.tokens) - self.dropped_tokens
 
     @property
@@ -58,18 +60,18 @@ def lay_out(name: str, documents: TokenizedDocuments, config: DataConfig, length
 def _pack(
     name: str, documents: TokenizedDocuments, config: DataConfig, length: int
 ) -> tuple[Layout, int, int]:
-    """The rows, and how many chats and tokens fit none."""
+    """The sequences, and how many chats and tokens fit none."""
     if documents.paired:
         if not config.isolate:
             raise UserError("A rejected reply must not read the chosen one. Leave data.isolate on.")
-        whole, kind = replace(documents, offsets=documents.offsets[::2]), "pairs"  # a pair shares a row
+        whole, kind = replace(documents, offsets=documents.offsets[::2]), "pairs"  # a pair shares a sequence
     else:
         whole, kind = documents, "chats"
     too_long = long_chats(whole, length)
     lengths = whole.lengths[too_long]
     if too_long and not config.drop_long_chats:
         raise UserError(
-            f"{len(too_long):,} of the {len(whole.lengths):,} {kind} in {name} do not fit a row of "
+            f"{len(too_long):,} of the {len(whole.lengths):,} {kind} in {name} do not fit a sequence of "
             f"{length:,} tokens (the longest has {lengths.max():,}). "
             "Raise data.length, or set data.drop_long_chats=true."
         )
@@ -85,7 +87,7 @@ def _windows(name: str, documents: TokenizedDocuments, stride: int, length: int)
         )
     if stride > length:
         raise UserError(
-            f"data.stride={stride} would skip text. Set it to the row's length, {length}, or less."
+            f"data.stride={stride} would skip text. Set it to the sequence's length, {length}, or less."
         )
     return Windows(len(documents.tokens), length, stride)
 

@@ -31,7 +31,7 @@ class LoraConfig(Config):
 
 
 def add_adapters(params: Params, config: LoraConfig, key: PRNGKeyArray) -> Params:
-    """Two thin matrices beside each target kernel. The second is zero, so the model starts unchanged."""
+    """Add two thin matrices beside each target kernel. The second is zero, so the model is unchanged."""
     if not config.lora_rank:
         if config.lora_alpha or config.lora_targets != LoraConfig().lora_targets:
             raise UserError(

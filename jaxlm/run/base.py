@@ -150,7 +150,8 @@ def trunk_with_state(config: RunConfig, step: int) -> RunFolder:
 
 
 def _trunk(config: RunConfig) -> tuple[RunFolder, str | None]:
-    if not (found := find_run(str(config.base))):
+    found = find_run(str(config.base))
+    if not found:
         raise UserError(
             f"{config.base} is no run, and has no optimiser's state. Leave optimizer.from_base out."
         )
@@ -159,7 +160,8 @@ def _trunk(config: RunConfig) -> tuple[RunFolder, str | None]:
 
 def lasting_address(base: str) -> str | None:
     """A MODEL that will go on naming the base's very weights, unless someone removes them."""
-    if not (found := find_run(base)):
+    found = find_run(base)
+    if not found:
         return base
     run, step = found[0], checkpoint_step(*found)
     name = SHIPPED if found[1] in (None, SHIPPED) and run.shipped().steps else step

@@ -16,7 +16,7 @@ from jaxlm.train.checkpoints import Borrowed
 
 
 def shared_names(first: Params, base: Params, frozen: frozenset[str]) -> tuple[str, ...]:
-    """The frozen parameters that start as the base's. A table with new rows is not among them."""
+    """The frozen parameters that start as the base's. A table with new embeddings is not among them."""
     ours, theirs = (flatten_dict(tree, sep="/") for tree in (first, base))
     return tuple(
         name
@@ -27,7 +27,8 @@ def shared_names(first: Params, base: Params, frozen: frozenset[str]) -> tuple[s
 
 def addresses(base: str, folder: RunFolder) -> tuple[str, ...]:
     """The base's absolute path and its path from the run, so that the run may move alone or with its base."""
-    if is_url(base) or not (path := Path(base).expanduser()).exists():
+    path = Path(base).expanduser()
+    if is_url(base) or not path.exists():
         return (base,)
     path = path.resolve()
     if is_url(str(folder)):
@@ -41,7 +42,8 @@ def find_base(folder: RunFolder, borrowed: Borrowed, read: Callable[[str], Param
         os.path.normpath(folder.path.resolve() / name) if name.startswith(os.curdir) else name
         for name in borrowed.addresses
     ]
-    if (moved_to := folder.read_latest_config().base) and moved_to != folder.read_record().config.base:
+    moved_to = folder.read_latest_config().base
+    if moved_to and moved_to != folder.read_record().config.base:
         names.append(addresses(moved_to, folder)[0])
     faults = []
     for name in dict.fromkeys(names):

@@ -25,7 +25,7 @@ PATH_KEYS = (
 def read_config(
     config: RunConfig | str | Path, overrides: Sequence[str] = (), *, trust_code: Trust = False
 ) -> RunConfig:
-    """A path or a shipped config's name, with overrides such as `train.steps=100`."""
+    """Read a config by its path or shipped name, with overrides such as `train.steps=100`."""
     settings = read_settings(config, overrides, trust_code=trust_code)
     if kind := next((kind for kind in ("sweep", "study") if kind in settings), None):
         raise UserError(f"{config} is a {kind}, not one run. Use run_{kind}, or name one of its run folders.")
@@ -60,7 +60,8 @@ def find_config(name: str | Path, beside: Path = Path()) -> Path:
 def merge(old: Settings, new: Settings) -> Settings:
     """`new` over `old`. None unsets a key, and another tokenizer, objective or budget drops the old one."""
     for name, keys in BUDGETS.items():
-        if isinstance(section := new.get(name), dict) and any(map(section.get, keys)):
+        section = new.get(name)
+        if isinstance(section, dict) and any(map(section.get, keys)):
             new = new | {name: dict.fromkeys(keys) | section}
     named, before = new.get("objective"), old.get("objective")
     if (
@@ -69,7 +70,8 @@ def merge(old: Settings, new: Settings) -> Settings:
         and named.get("name", before.get("name")) != before.get("name")
     ):
         old = old | {"objective": {}}
-    if isinstance(chosen := new.get("tokenizer"), dict) and chosen.keys() & {"name", "kind", "extend"}:
+    chosen = new.get("tokenizer")
+    if isinstance(chosen, dict) and chosen.keys() & {"name", "kind", "extend"}:
         kept = () if chosen.get("name") else ("vocab_size", "weights", "languages")
         inherited = old["tokenizer"] if isinstance(old.get("tokenizer"), dict) else {}
         if "kind" not in chosen or chosen["kind"] != inherited.get("kind"):
@@ -87,7 +89,8 @@ def _read_file(path: Path, children: tuple[Path, ...], trust_code: Trust) -> Set
     if path.resolve() in children:
         raise UserError(f"{path} extends itself. Break the circle.")
     settings = read_toml(path)
-    if (parent := settings.pop("extends", None)) is not None:
+    parent = settings.pop("extends", None)
+    if parent is not None:
         inherited = _read_file(find_config(str(parent), path.parent), (*children, path.resolve()), trust_code)
         settings = merge(inherited, {"note": None} | settings)
     if any((each.parent / "run.json").exists() for each in (path, path.resolve())):  # anyone may have sent it

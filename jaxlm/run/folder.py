@@ -39,9 +39,9 @@ class Base(Config):
 
     model: ModelConfig
     weights: str
-    """Their fingerprint."""
+    """The fingerprint of its weights."""
     tokenizer_size: int | None = None
-    """Its tokenizer's entries, which may be fewer than its rows."""
+    """Its tokenizer's entries, which may be fewer than its embeddings."""
     step: NonNegativeInt = 0
     """With `optimizer.from_base`, the step that the run counts on from."""
     untrained: tuple[int, ...] = ()
@@ -55,7 +55,7 @@ class RunRecord(Config):
     """What made a run. It is written once, as `run.json`."""
 
     config: RunConfig
-    """With every default, and all that a base or a tokenizer decided, filled in."""
+    """The config with every default, and all that a base or a tokenizer decided, filled in."""
     contents: Contents
     """Fingerprints of what the config's paths held."""
     store: str
@@ -108,7 +108,7 @@ class RunRecord(Config):
 
 
 class RunFolder:
-    """A path or a URL. Every host reads it, and only the first writes."""
+    """A run's folder, at a path or a URL. Every host reads it, and only the first writes."""
 
     def __init__(self, location: str | Path) -> None:
         self.place = place_at(location)
@@ -125,10 +125,11 @@ class RunFolder:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """Keep other runs out."""
+        """Lock the folder against other runs."""
 
         def claim() -> None:
-            if not self.is_run and (foreign := set(self.place.names()) - {PREPARED}):
+            foreign = set(self.place.names()) - {PREPARED}
+            if foreign and not self.is_run:
                 raise UserError(f"{self} is not a run, but holds {min(foreign)}. Choose another --out.")
             held.enter_context(self.place.claimed())
 
@@ -140,7 +141,7 @@ class RunFolder:
         return Checkpoints(self.place, keep_last, before_commit=self.logs.publish, folder=name)
 
     def shipped(self) -> Checkpoints:
-        """It holds the weights that the run stands for, if those are not its last step's."""
+        """The checkpoint of the best step's interpolated weights, if the best step is not the last."""
         return self.checkpoints(keep_last=1, name=SHIPPED)
 
     def read_record(self) -> RunRecord:
@@ -151,7 +152,7 @@ class RunFolder:
             raise Damaged(f"{self}/run.json is damaged, or from a newer jaxlm. {error}") from error
 
     def read_latest_config(self) -> RunConfig:
-        """The record's, with the changes of later starts."""
+        """The recorded config, with the changes of later starts."""
         return RunConfig.parse(read_toml(self.place.fetch("config.toml")))
 
     def start(self, record: RunRecord, tokenizer: Tokenizer, base_tokenizer: Tokenizer | None = None) -> None:
@@ -170,7 +171,7 @@ class RunFolder:
 
     @property
     def has_tokenizer(self) -> bool:
-        """A bucket gets a folder file by file, so it is whole only once the config has followed."""
+        """Whether the tokenizer is whole. A bucket gets it file by file, and the config after it."""
         return self.place.exists("tokenizer") and self.place.exists("config.toml")
 
     def read_tokenizer(self) -> Tokenizer:
@@ -206,7 +207,7 @@ class RunFolder:
             self.place.remove(name)
 
     def plot_loss(self) -> None:
-        from jaxlm.report.curves import save_loss_plot  # matplotlib is slow to import, and loading needs none
+        from jaxlm.report.curves import save_loss_plot  # loading a model draws nothing
 
         save_loss_plot(self.read_metrics(), self.path / "loss")
         for path in self.path.glob("loss.*"):

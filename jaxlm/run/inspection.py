@@ -1,4 +1,4 @@
-"""From what a user calls SOURCE to a pipeline that can be inspected. No run folder is made."""
+"""Open a config, a run or the user's code as a pipeline for `jaxlm inspect`. No run folder is made."""
 
 import functools
 import re
@@ -39,7 +39,7 @@ def open_pipeline(
 ) -> Pipeline:
     """A config's or a run's batch at `step`, or the pipeline that `module:object` is or returns.
 
-    With no `step`, it is the early batch that shows most. `most_rows` keeps the rows that show most.
+    With no `step`, it is the early batch that shows most. `most_rows` keeps the sequences that show most.
     The model has the config's architecture and random weights, since no mask depends on training.
     """
     if isinstance(source, str) and re.fullmatch(r"[\w.]+:\w+", source):
@@ -99,7 +99,7 @@ def _planned(source: RunConfig | str | Path, overrides: Sequence[str], trust_cod
 
 
 def _interest(batch: Batch) -> np.ndarray:
-    """For each row, whether it holds a boundary, and whether it holds padding."""
+    """For each sequence, whether it holds a boundary, and whether it holds padding."""
     return np.stack([batch.segment_ids.max(axis=1) > 1, batch.segment_ids.min(axis=1) == 0], axis=1)
 
 
@@ -111,7 +111,7 @@ def _telling_rows(batch: Batch, most: int | None) -> list[int]:
 
 
 def _documents_drawn(mixture: Mixture, step: int, rows: list[int]) -> list[tuple[np.ndarray, np.ndarray]]:
-    """Every document that those rows touch, as the store has it, and which of its tokens are scored."""
+    """Every document that those sequences touch, as the store has it, and which of its tokens are scored."""
     drawn, found = mixture.rows(step), {}
     for source, spans in (drawn[row] for row in rows):
         for first, last in np.searchsorted(source.offsets, spans - [0, 1], side="right"):
@@ -124,12 +124,12 @@ def _documents_drawn(mixture: Mixture, step: int, rows: list[int]) -> list[tuple
 
 
 def _hidden(config: ModelConfig, params: Params, batch: Batch) -> jax.Array:
-    """Not logits: the head takes each position alone, and a vocabulary of them fills memory."""
+    """The final hidden states. They show any leak that logits would, in far less memory."""
     return hidden_states(config, params, batch.inputs, batch.positions, batch.segment_ids)[0]  # type: ignore[arg-type]
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _probing_params(config: ModelConfig) -> Params:
-    """With noise on every parameter, since a gate that starts at zero would hide the leak behind it."""
+    """Random weights with noise on every parameter, since a gate that starts at zero would hide a leak."""
     params = init_params(config, jax.random.key(0))
     return optax.tree.add_scale(params, config.init_std, optax.tree.random_like(jax.random.key(1), params))

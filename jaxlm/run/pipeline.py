@@ -5,10 +5,9 @@ from pathlib import Path
 
 from jaxlm.adapt.replay import with_replay
 from jaxlm.evaluate.verdict import judge
-from jaxlm.progress import stage, timeline
+from jaxlm.progress import Timeline, stage, timeline
 from jaxlm.run.config import RunConfig
 from jaxlm.run.config_files import read_config
-from jaxlm.run.costs import stage_seconds
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.job import Job
 from jaxlm.run.results import (
@@ -19,9 +18,10 @@ from jaxlm.run.results import (
     stored_result,
     write_result,
 )
-from jaxlm.run.start import compiling_for_scoring, open_job, start_run
+from jaxlm.run.start import Run, compiling_for_scoring, open_job, start_run
 from jaxlm.run.stores import LostStore
-from jaxlm.run.summary import summarise_plan, warn_if_not_exportable
+from jaxlm.run.summary import expected_seconds, summarise_plan, warn_if_not_exportable
+from jaxlm.run.text import Text
 from jaxlm.run.trackers import Tracker
 from jaxlm.run.training import shipped_weights, train_run
 from jaxlm.train.hosts import first_host_first, from_first_host
@@ -48,36 +48,42 @@ def run_config(
 
 def run_job(job: Job, on_plan: Callable[[Result], None] = lambda summary: None) -> Result:
     """`run_config`, with the further choices that a `Job` has."""
-    folder, where = job.folder, {"run_dir": str(job.folder)}
     with timeline() as stages:
         opened = open_job(job)
-        with folder.claimed():
+        with job.folder.claimed():
             try:
                 with stage("Preparing the text"), compiling_for_scoring(opened):
                     run = first_host_first(lambda: start_run(opened))
             except LostStore as lost:
-                return where | result_without_tokens(job, lost)
-            checkpoints = folder.checkpoints(job.config.train.keep_last)
-            latest = resume_point(run, checkpoints)
-            result = stored_result(run)
-            if result and (result.get("before") or not measure_base(run)):
-                return where | result
+                result = result_without_tokens(job, lost)
+            else:
+                result = _complete(run, opened.text, stages, on_plan)
+    return {"run_dir": str(job.folder), **result}
 
-            held_out = sum(len(each.tokens) for each in run.plan.store.validation.values())
-            done = latest or run.plan.record.first_step
-            stages.expected = stage_seconds(run.plan.config, held_out, devices=opened.mesh.size, done=done)
-            context = with_replay(run.context, run.plan.replay, lambda: opened.text.test_texts)
-            summary = summarise_plan(run.plan, run.trainer, context.mixture)
-            on_plan(summary | {"premiums": run.premiums()})
-            warn_if_not_exportable(run.plan)
-            with checkpoints:  # the last one is written while the model is scored
-                last = train_run(run, context, checkpoints, latest, meanwhile=lambda: measure_base(run))
-                before = measure_base(run)
-                step, params = shipped_weights(run, checkpoints, last)
-                model = run.plan.with_weights(params)
-                with stage("Scoring the model"):
-                    found = summary | run.measure(model) | {"before": before}
-            origin = run.plan.record.base
-            found["verdict"] = origin and (judge(model, origin.model, before, found) if before else [])
-            found["stage_seconds"] = dict(stages.seconds)
-            return where | from_first_host(lambda: write_result(run, step, found))
+
+def _complete(run: Run, text: Text, stages: Timeline, on_plan: Callable[[Result], None]) -> Result:
+    plan = run.plan
+    checkpoints = run.job.folder.checkpoints(plan.config.train.keep_last)
+    latest = resume_point(run, checkpoints)
+    stored = stored_result(run)
+    if stored and (stored.get("before") or not measure_base(run)):
+        return stored
+    stages.expected = expected_seconds(plan, run.trainer, latest)
+
+    context = with_replay(run.context, plan.replay, lambda: text.test_texts)
+    summary = summarise_plan(plan, run.trainer, context.mixture)
+    on_plan(summary | {"premiums": run.measurer.premiums(plan.tokenizer)})
+    warn_if_not_exportable(plan)
+
+    with checkpoints:  # the last one is written while the model is scored
+        last = train_run(run, context, checkpoints, latest, meanwhile=lambda: measure_base(run))
+        before = measure_base(run)
+        step, params = shipped_weights(run, checkpoints, last)
+        model = plan.with_weights(params)
+        with stage("Scoring the model"):
+            after = run.measure(model)
+
+    base = plan.record.base
+    verdict = base and (judge(model, base.model, before, after) if before else [])
+    found = summary | after | {"before": before, "verdict": verdict, "stage_seconds": dict(stages.seconds)}
+    return from_first_host(lambda: write_result(run, step, found))

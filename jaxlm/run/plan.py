@@ -145,8 +145,9 @@ def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
 
 
 def trunk_choices(config: RunConfig) -> dict[str, Any]:
-    """With `optimizer.from_base`, what was chosen for the trunk. Its new rows are fitted already."""
-    if not (trunk := find_trunk(config)):
+    """With `optimizer.from_base`, what was chosen for the trunk. Its new embeddings are fitted already."""
+    trunk = find_trunk(config)
+    if not trunk:
         return {}
     record = trunk.read_record()
     return values_of(record.config, tuple(key for key in record.chosen if key != "adapt.fit_tokens"))
@@ -193,7 +194,7 @@ def fill_plan_defaults(
     kept = values_of(stored.config, stored.chosen) if stored else trunk_choices(config)
     config, chosen = fill_defaults(config, stats, kept)
     if config.adapt.fit_tokens and not stats.has_new_tokens:
-        raise UserError("adapt.fit_tokens is for the rows of an extended tokenizer. Leave it out.")
+        raise UserError("adapt.fit_tokens is for the embeddings of an extended tokenizer. Leave it out.")
     if config.replay.share and stats.has_pairs:
         raise UserError("Replayed text cannot share a batch with preference pairs. Leave [replay] out.")
     return config, chosen

@@ -10,7 +10,7 @@ from jaxlm.train import AdaptConfig
 
 
 def resolve(config: RunConfig, vocab_size: int, base: Base | None, is_extended: bool = False) -> RunConfig:
-    """A tokenizer that `is_extended` has new tokens, even if they fit the base's spare rows."""
+    """Fill in the model and what LoRA unfreezes. `is_extended` says that there are new tokens to learn."""
     model = _model(config.model, vocab_size, base)
     for key, length in ("data.length", config.data.length), ("evaluate.context", config.evaluate.context):
         if length and length > model.context:
@@ -38,7 +38,7 @@ def _model(config: ModelConfig, vocab_size: int, base: Base | None) -> ModelConf
     if changed := [key for key in given if key in fixed and given[key] != inherited[key]]:
         raise UserError(
             f"model.{changed[0]} is {inherited[changed[0]]} in the base, and its weights depend on that. "
-            "Leave the key out; data.length shortens the rows."
+            "Leave the key out; data.length shortens the sequences."
         )
     if "parts" in given:
         given["parts"] = inherited.get("parts", {}) | given["parts"]
@@ -58,7 +58,7 @@ def computes_as_base(model: ModelConfig, base: Base | None) -> bool:
 
 
 def _adapt(config: RunConfig, base: Base, has_new_tokens: bool) -> AdaptConfig:
-    """LoRA freezes the base. What the base never had must still learn."""
+    """With LoRA, unfreeze what the base never had: new tokens' embeddings and the user's new parts."""
     adapt = config.adapt
     if not adapt.lora_rank:
         return adapt
@@ -69,7 +69,7 @@ def _adapt(config: RunConfig, base: Base, has_new_tokens: bool) -> AdaptConfig:
 
 
 def fresh_parameters(model: ModelConfig, base: Base) -> list[str]:
-    """Those of the user's own parts that the base has no weights for. They start at random."""
+    """The parameters of the user's own parts that the base has no weights for. They start at random."""
     if not (model.user_code or base.model.user_code):
         return []
     grown = base.model.model_copy(update={"vocab_size": model.vocab_size, "tied_head": model.tied_head})

@@ -15,14 +15,15 @@ from jaxlm.train.hosts import is_first_host
 
 
 def open_shared_store(location: str, tokenizer: Tokenizer) -> TokenStore:
-    """The first host verifies a bucket's tokens for all. On a disk, each host may have a copy of its own."""
+    """Open a store on every host. Only the first verifies one in a bucket, since all read the same copy."""
     return open_store(location, tokenizer, verify=is_first_host() or not is_url(location))
 
 
 def make_shared_store(location: str, make: Callable[[Path], object]) -> bool:
     """Unless the store exists, `make(folder)` may write it. Returns whether there is one now."""
     if not is_url(location):
-        if not (place := place_at(location)).exists(MANIFEST):
+        place = place_at(location)
+        if not place.exists(MANIFEST):
             make(place.path)
         return place.exists(MANIFEST)
 

@@ -11,7 +11,6 @@ import jax
 from jax.sharding import Mesh
 
 from jaxlm.adapt.defaults import ROW_TOKENS
-from jaxlm.data import TokenizedDocuments
 from jaxlm.errors import UserError
 from jaxlm.evaluate.log_probs import compile_scoring
 from jaxlm.model import LanguageModel
@@ -63,12 +62,6 @@ class Run:
     measurer: Measurer
     measured_with: str
     """The fingerprint of what is measured, and of the user's code that measures it."""
-
-    def premiums(self) -> list[dict[str, Any]]:
-        return self.measurer.premiums(self.plan.tokenizer)
-
-    def selection(self) -> dict[str, TokenizedDocuments]:
-        return self.measurer.selection()
 
     def measure(self, model: LanguageModel) -> dict[str, Any]:
         return self.measurer.measure(model) | {"measured_with": self.measured_with}

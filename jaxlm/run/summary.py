@@ -9,6 +9,7 @@ from jaxlm.data.mixture import Mixture
 from jaxlm.data.sources import single_pass
 from jaxlm.hub import export_obstacles
 from jaxlm.progress import console
+from jaxlm.run.costs import stage_seconds
 from jaxlm.run.logs import Logs
 from jaxlm.run.plan import Plan
 from jaxlm.run.resolve import fresh_parameters
@@ -35,6 +36,14 @@ def summarise_plan(plan: Plan, trainer: Trainer, mixture: Mixture) -> dict[str, 
         else None,
         "real_token_share": mixture.real_token_share(),
     }
+
+
+def expected_seconds(plan: Plan, trainer: Trainer, latest: int | None) -> dict[str, float]:
+    """A forecast of each stage that is left after the checkpoint `latest`."""
+    held_out = sum(len(each.tokens) for each in plan.store.validation.values())
+    return stage_seconds(
+        plan.config, held_out, devices=trainer.mesh.size, done=latest or plan.record.first_step
+    )
 
 
 def warn_if_not_exportable(plan: Plan) -> None:

@@ -33,11 +33,11 @@ from jaxlm.tokenizers import Tokenizer, build_tokenizer, load_tokenizer
 from jaxlm.tokenizers.chat_setup import read_template, with_chat
 
 BYTES_PER_TOKEN = 3
-"""Of an extended tokenizer, roughly."""
+"""A rough figure for an extended tokenizer."""
 
 
 class Text:
-    """Each stage runs when it is first needed, and once. What it makes is kept in `prepared`.
+    """A config's cleaned text, tokenizer and token store. Each is made when first needed, in `prepared`.
 
     `also_scored` is test text that the config does not name, such as a study's.
     """
@@ -64,7 +64,7 @@ class Text:
 
     @functools.cached_property
     def test_texts(self) -> list[str]:
-        """What training must not see."""
+        """The text that will be scored, and that decontamination removes from training."""
         suite = read_suite(self.config.evaluate, self.config.reading, has_base=False)
         return [*suite.test_texts, *self.also_scored]
 
@@ -79,11 +79,11 @@ class Text:
         return clean_corpus(config.corpus, config.prepare, self._place.path / ".cleaned", self.test_texts)
 
     def make_tokenizer(self, base: LanguageModel | None) -> Tokenizer:
-        """With the chat template that the run trains with."""
+        """The run's tokenizer, with the chat template that it trains with."""
         return with_chat(self._bare_tokenizer(base), self.config.chat)
 
     def _bare_tokenizer(self, base: LanguageModel | None) -> Tokenizer:
-        """The base's, a named one, or one that is trained on the cleaned text."""
+        """The base's tokenizer, a named one, or one that is trained on the cleaned text."""
         config = self.config.tokenizer
         if config is None:
             assert base is not None
@@ -115,11 +115,12 @@ class Text:
         return open_shared_store(location, tokenizer)
 
     def reopen_store(self, folder: RunFolder, record: RunRecord, tokenizer: Tokenizer) -> TokenStore:
-        """The very tokens that a run started on, whatever `[evaluate]` has become since."""
+        """Find or make again the store that a run started on, whatever `[evaluate]` has become since."""
         if found := find_store(folder, record.store, tokenizer, self.prepared, self.config.store):
             return found
         text = self._as_started(record)
-        if text and (store := text.make_store(tokenizer)).fingerprint == record.store:
+        store = text and text.make_store(tokenizer)
+        if store and store.fingerprint == record.store:
             return store
         raise LostStore(folder)
 
@@ -132,9 +133,7 @@ class Text:
         wanted = record.replay_store
         if folder and wanted and (found := find_store(folder, wanted, tokenizer, self.prepared, None)):
             return found
-        prepare = self.config.prepare.model_copy(
-            update={"keep": (), "filters": ()}
-        )  # they are for the corpus
+        prepare = self.config.prepare.model_copy(update={"keep": (), "filters": ()})  # the corpus's own
         config = self.config.model_copy(
             update={"corpus": self._replay_corpus, "store": None, "prepare": prepare}
         )
@@ -165,7 +164,7 @@ class Text:
         return train.tokens and BYTES_PER_TOKEN * train.tokens
 
     def _as_started(self, record: RunRecord) -> "Text | None":
-        """With the test text that the run started with, if today's settings or its first still give that."""
+        """A `Text` with the run's original test text, if today's settings or the stored ones give it."""
         if record.test_texts is None:
             return Text(self.config.model_copy(update={"evaluate": EvaluationConfig()}), self.prepared)
         if self.tests_fingerprint == record.test_texts:
@@ -174,7 +173,7 @@ class Text:
             update={"evaluate": record.config.evaluate.model_copy(update={"custom": ()})}
         )
         if set(named_code(config.model_dump())) - set(named_code(self.config.model_dump())):
-            return None  # the record is not the user's word
+            return None  # a stored config may not import code that the user has not named
         first = Text(config, self.prepared, self.also_scored)
         try:
             return first if first.tests_fingerprint == record.test_texts else None

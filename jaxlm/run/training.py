@@ -61,7 +61,7 @@ def train_run(
         arguments = split, config.data, config.row_length, trainer.micro_batch_size
         return lambda: trainer.objective.validation(context, single_pass(*arguments))
 
-    selection = run.selection()
+    selection = run.measurer.selection()
     validation = Validation(
         batches_of(run.plan.store.validation),
         batches_of(selection) if selection else None,

@@ -11,7 +11,7 @@ from jaxlm.train.config import AdaptConfig
 
 
 def frozen_names(params: Params, config: AdaptConfig) -> frozenset[str]:
-    """Paths such as `layer_0/mlp/up/kernel`. With LoRA, all but the adapters are frozen."""
+    """The paths of the frozen parameters. With LoRA, all but the adapters are frozen."""
     names = set(flatten_dict(params, sep="/"))
     frozen = matching(sorted(names), config.freeze, "freeze")
     if config.lora_rank:
@@ -27,7 +27,7 @@ def frozen_names(params: Params, config: AdaptConfig) -> frozenset[str]:
 
 
 def narrow_frozen(params: Params, frozen: frozenset[str], dtype: DTypeLike) -> Params:
-    """Frozen matrices take no small updates, so they need no more bits than the products that read them."""
+    """Cast frozen matrices to the compute dtype. They take no small updates, so they need no more bits."""
     flat = flatten_dict(params, sep="/")
     narrow = [name for name in frozen if flat[name].ndim > 1 and "/router/" not in name]  # it is float32
     return unflatten_dict(flat | {name: flat[name].astype(dtype) for name in narrow}, sep="/")
