@@ -71,14 +71,15 @@ def is_stacked(path: jax.tree_util.KeyPath) -> bool:
 
 def _layers(stacked: Params, count: int) -> list[Params]:
     leaves, structure = jax.tree.flatten(stacked)
+    rebuild = functools.partial(jax.tree.unflatten, structure)
     if not leaves:  # an optimiser's placeholder for parameters that another one updates
         return [stacked] * count
     if isinstance(leaves[0], jax.core.Tracer):
-        return [structure.unflatten(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+        return [rebuild(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
     places = tuple(
         NamedSharding(each.sharding.mesh, PartitionSpec(*each.sharding.spec[1:])) for each in leaves
     )
-    return [structure.unflatten(_indexer(places)(leaves, index)) for index in range(count)]
+    return [rebuild(_indexer(places)(leaves, index)) for index in range(count)]
 
 
 @functools.cache
