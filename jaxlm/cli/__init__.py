@@ -3,6 +3,7 @@
 import importlib
 import io
 import pkgutil
+import re
 import sys
 from typing import Annotated
 
@@ -63,4 +64,5 @@ def main() -> None:
 
         if isinstance(error, OSError) and is_from_user_code(error):
             raise
-        sys.exit("jaxlm: " + printable(" ".join(str(error).split("\n"))))
+        lines = re.split(r"\n(?=  \S)", str(error))  # an indented list keeps its lines
+        sys.exit("jaxlm: " + "\n".join(printable(line.replace("\n", " ")) for line in lines))
