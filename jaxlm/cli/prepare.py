@@ -106,11 +106,9 @@ def print_remarks(report: dict[str, Any]) -> None:
     from jaxlm.prepare.report import print_skipped
 
     print_skipped(report)
-    if (removed := report.get("test_text")) and removed["bytes"]:
-        console.print(
-            f"Test text: left out {removed['documents']:,} document(s), and lines of "
-            f"{removed['trimmed']:,} long one(s): {removed['bytes']:,} bytes."
-        )
+    removed = report.get("test_text", {}).get("bytes")
+    if removed:
+        console.print(f"Removed {removed:,} bytes of test text, or of held-out text, from the training text.")
     for warning in report["warnings"]:
         console.print(f"Warning: {warning}", style="yellow")
 

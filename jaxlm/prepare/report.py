@@ -1,13 +1,13 @@
 """The report: what was read, kept and dropped. It is by language, to show a rule that is unfair to one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
 from jaxlm.errors import UserError
-from jaxlm.languages import is_kept, require_script
+from jaxlm.languages import UNKNOWN_LANGUAGE, is_kept, require_script
 from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.filters.protocol import EXAMPLE_CHARACTERS, EXAMPLES_EACH
 from jaxlm.prepare.index import Index
@@ -19,6 +19,7 @@ from jaxlm.progress import console
 # Web text loses its duplicates as a matter of course, so only filters count towards the first limit.
 WARN_ABOVE_SHARE_FILTERED = 0.1
 WARN_BELOW_SHARE_KEPT = 0.5
+WARN_ABOVE_SHARE_UNSURE = 0.02
 LARGEST_SHOWN = 10
 
 
@@ -34,7 +35,6 @@ def make_report(
     languages = index.by_name("language", everything)
     wanted = {name: each for name, each in languages.items() if not config.keep or is_kept(name, config.keep)}
     losses = filter(None, (_warning(name, _counts(index, each)) for name, each in wanted.items()))
-    absent = [name for name in config.keep if not any(is_kept(each, [name]) for each in languages)]
     held_out = (
         {} if tokens is None else {"validation_tokens": int(tokens[index.having(Outcome.VALIDATION)].sum())}
     )
@@ -44,7 +44,7 @@ def make_report(
         "languages": {name: describe(each) for name, each in languages.items()},
         "warnings": [
             *losses,
-            *(f"No text is in {name}, which is to be kept." for name in absent),
+            *_keep_warnings(index, config.keep),
             *_large_splits(index, config.validation_fraction),
         ],
     }
@@ -147,6 +147,17 @@ def _warning(language: str, counts: dict[str, Any]) -> str | None:
     if "malformed" in counts["dropped"]:
         return f"{language} had {counts['dropped']['malformed']:,} malformed record(s), which were skipped."
     return None
+
+
+def _keep_warnings(index: Index, keep: Sequence[str]) -> Iterator[str]:
+    """For a language to keep that is absent, and for much text dropped only for being unidentified."""
+    languages = index.by_name("language", np.arange(len(index.rows))) if keep else {}
+    for name in keep:
+        if not any(is_kept(language, [name]) for language in languages):
+            yield f"No text is in {name}, which is to be kept."
+    unsure = _by_reason(index, languages.get(UNKNOWN_LANGUAGE, np.zeros(0, int))).get(OTHER_LANGUAGE, [])
+    if index.rows["bytes"][unsure].sum() > WARN_ABOVE_SHARE_UNSURE * index.rows["bytes"].sum():
+        yield f"{len(unsure):,} documents went because their language is unsure. To keep them, also keep und."
 
 
 def _large_splits(index: Index, fraction: float) -> Iterator[str]:

@@ -62,12 +62,16 @@ class Scanner:
     def _filters(self) -> Iterator[tuple[str, Filter]]:
         """In order. A user's own come last, since they may be slow."""
         config = self.config
+        rules = {
+            "quality": partial(judge_quality, config=config),
+            "error_page": drop_error_page,
+            "spam": remove_spam,
+            WRONG_SCRIPT: _drop_wrong_script,
+        }
+        if config.filter:
+            yield from ((name, on_prose(rule)) for name, rule in rules.items() if name not in config.skip)
         if config.keep:
             yield OTHER_LANGUAGE, partial(_keep_languages, config.keep)
-        if config.filter:
-            yield "quality", on_prose(partial(judge_quality, config=config))
-            rules = {"error_page": drop_error_page, "spam": remove_spam, WRONG_SCRIPT: _drop_wrong_script}
-            yield from ((name, on_prose(rule)) for name, rule in rules.items() if name not in config.skip)
         if self.own_filters:
             yield from self.own_filters.items()
             yield "empty", _drop_empty

@@ -54,7 +54,12 @@ def cleaning_page(report: Report) -> Iterator[Block]:
     yield Heading("What each step removed")
     yield steps_table(report, explained=True)
     for name, edits in report["edited"].items():
-        yield Details(f"Edited: {name}", [_examples(edits["examples"], before="Before", after="After")])
+        is_removal = not any(example["after"] for example in edits["examples"])
+        columns = {"before": "Removed"} if is_removal else {"before": "Before", "after": "After"}
+        yield Details(
+            f"Edited: {name}",
+            [_examples(edits["examples"], **({"after": "Masked"} if name == "mask" else columns))],
+        )
     for reason in report["dropped"]:
         examples = [example for example in report["examples"] if example["reason"] == reason]
         yield Details(f"Dropped: {reason}", [_examples(examples[:EXAMPLES_SHOWN], text="Text")])
@@ -117,7 +122,7 @@ def steps_table(report: Report, explained: bool = False) -> Table:
 
 def _examples(examples: list[dict[str, Any]], **columns: str) -> Table:
     rows = [
-        {"Where": f"{example['source']}:{example['line']}"}
+        {"Where": f"{example['source'].rpartition('/')[2]}:{example['line']}"}
         | ({"Language": example["language"]} if "language" in example else {})
         | {heading: example[key] for key, heading in columns.items()}
         for example in examples

@@ -41,6 +41,15 @@ def test_keeping_an_absent_language_names_those_found(corpus_of, stories, tmp_pa
         clean_corpus(corpus_of(stories["eng_Latn"]), PrepareConfig(keep="th"), tmp_path)
 
 
+def test_text_that_goes_only_for_being_unidentified_is_warned_of(corpus_of, stories, tmp_path):
+    corpus = corpus_of([stories["eng_Latn"][0], *(f"Item {letter}" for letter in "abcdef")])
+    (warning,) = clean_corpus(corpus, PrepareConfig(keep="en", validation_fraction=0), tmp_path).report[
+        "warnings"
+    ]
+    assert warning.startswith("6 documents went because their language is unsure")
+    assert clean_corpus(corpus, PrepareConfig(keep="en,und"), tmp_path).report["dropped"] == {}
+
+
 def test_a_label_is_never_overruled_but_another_script_is_dropped_or_refused(corpus_of, stories, tmp_path):
     def report(texts, language):
         return clean_corpus(corpus_of(texts, language=language), PrepareConfig(), tmp_path / "c").report
