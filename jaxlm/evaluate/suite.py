@@ -63,7 +63,7 @@ class Suite:
         return replace(
             self,
             held_out=read_held_out(store, tokenizer, divided),
-            replay=replay and read_held_out(replay, tokenizer, divided=False),
+            replay=read_held_out(replay, tokenizer, divided=False) if replay else None,
         )
 
     def with_reply_test(self, store: TokenStore, tokenizers: list[Tokenizer], context: int) -> Self:

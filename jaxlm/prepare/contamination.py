@@ -157,9 +157,8 @@ def _plan_removal(
     documents: TokenizedDocuments, hits: Hits, passages: Passages, searcher: _Searcher[Hits]
 ) -> _Removal:
     def is_prose(number: int) -> bool:
-        return (
-            documents.scored is None or documents.scored[slice(*documents.offsets[number : number + 2])].all()
-        )
+        span = slice(*documents.offsets[number : number + 2])
+        return documents.scored is None or bool(documents.scored[span].all())
 
     prose = set(filter(is_prose, np.unique(hits[:, 0]).tolist()))
     dialogues = passages.leaking_dialogues(hits[~np.isin(hits[:, 0], list(prose))])

@@ -18,6 +18,7 @@ from jaxlm.unicode import well_formed
 
 SHORTEST = 3
 """Less is an initial or the number of a list's item."""
+COPIED_SHARE = 0.1
 
 Hits = Int[np.ndarray, "hits 2"]
 """Pairs of a document's number and that of a passage which it holds."""
@@ -106,8 +107,10 @@ class Passages:
         """Whether most of what is distinctive in each text is `held`."""
         return self._shares(held, self._text, len(self.texts)) > 0.5
 
-    def of_leaked_texts(self, held: Chosen) -> Chosen:
-        return self.among(self._patterns.numbers[self._is_own & self.are_leaked(held)[self._text]])
+    def of_copied_texts(self, held: Chosen) -> Chosen:
+        """The distinctive passages of the texts of which more is `held` than chance explains."""
+        is_copied = self._shares(held, self._text, len(self.texts)) > COPIED_SHARE
+        return self.among(self._patterns.numbers[self._is_own & is_copied[self._text]])
 
     def leaking_dialogues(self, hits: Hits) -> Int[np.ndarray, "documents"]:
         """Those that give away most of a scored line. A dialogue cannot be trimmed, so an idiom is spared."""

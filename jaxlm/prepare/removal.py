@@ -43,14 +43,14 @@ def remove_held_out_copies(index: Index, folder: Path, workers: Workers) -> Inde
     passages = Passages(list(index.texts(protected)))
     found = parallel_map(_Finder(passages), index.parts_of(training), workers)
     hits = np.concatenate(list(track(found, "Looking for held-out text", len(index.paths))))
-    leaked = passages.of_leaked_texts(passages.among(hits[:, 1]))
-    holders = np.unique(hits[leaked[hits[:, 1]], 0])
+    copied = passages.of_copied_texts(passages.among(hits[:, 1]))
+    holders = np.unique(hits[copied[hits[:, 1]], 0])
     if not len(holders):
         return index
-    trimmed = _trim(index.copy(), holders, passages, leaked, folder)
+    trimmed = _trim(index.copy(), holders, passages, copied, folder)
     # A language that is mostly repeats would be used up, so it stays whole and its score says so.
     is_spared = (2 * _training_bytes(trimmed) < _training_bytes(index))[rows["group"][holders]]
-    return _trim(index, holders[~is_spared], passages, leaked, folder) if is_spared.any() else trimmed
+    return _trim(index, holders[~is_spared], passages, copied, folder) if is_spared.any() else trimmed
 
 
 def _training_bytes(index: Index) -> Float[np.ndarray, "groups"]:

@@ -75,7 +75,7 @@ def counting(counts: Numbers) -> Numbers:
 
 def _short_spans(breaks: Places) -> list[Int[np.ndarray, "2 spans"]]:
     """From a break to any later one, since a line may be wrapped inside a sentence."""
-    spans, firsts = [], np.arange(len(breaks))
+    spans, firsts = list[np.ndarray](), np.arange(len(breaks))
     while len(firsts):
         lasts = firsts + len(spans) + 1
         is_short = (lasts < len(breaks)) & (breaks.take(lasts, mode="clip") - breaks[firsts] < SHORT)

@@ -76,7 +76,7 @@ def report_card(
         journal.discard()
 
     first, *rest = results
-    card = {
+    card: Card = {
         "models": models,
         "settings": config.non_defaults(),
         "rows": _beside(first, rest[0]) if rest else first,

@@ -63,15 +63,15 @@ def trained_stores(model: str | None, described: Base | None = None) -> Trained:
             own.append(find_store(folder, record.replay_store, tokenizer, None, None))
         if described and not described.store:  # the folder may hold another run by now
             own.append(None)
-        stores += [store and (store, tokenizer) for store in own]
+        stores += [(store, tokenizer) if store else None for store in own]
         model, described = record.config.base, record.base
     return stores
 
 
 def _run_of(model: str, described: Base | None) -> RunFolder | None:
     """The run where it was recorded or, if the folders have moved, where its name leads now."""
-    wanted = described and described.store
-    for name in filter(None, [described and described.run, model]):
+    recorded, wanted = (described.run, described.store) if described else (None, None)
+    for name in filter(None, [recorded, model]):
         with suppress(UserError):
             found = find_run(name)
             if found and wanted in (None, found[0].read_record().store):

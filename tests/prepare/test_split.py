@@ -112,46 +112,46 @@ def test_records_that_share_a_prompt_share_a_split(store_of, prose, as_chat):
 def test_aligned_files_hold_out_the_same_lines(store_of, prose, tmp_path, unit):
     translations = {
         "en": prose[:100],
-        "th": [text[: 330 - 3 * n] + "ก" for n, text in enumerate(prose[100:])],
+        "fr": [text[: 330 - 3 * n] + "é" for n, text in enumerate(prose[100:])],
     }
     for language, lines in translations.items():
         (tmp_path / f"{language}.txt").write_text("\n".join(lines) + "\n")
     store = store_of(CorpusConfig(files=f"{tmp_path}/*.txt", unit=unit), validation_fraction=0.1)
-    english, thai = (
+    english, french = (
         [n for n, line in enumerate(lines) if line.strip() in "".join(store.validation_texts(name))]
         for name, lines in zip(store.validation, translations.values(), strict=True)
     )
-    assert english == thai and len(thai) == 10
+    assert english == french and len(french) == 10
 
 
 @pytest.mark.parametrize("layout", ["files in order", "files with ids", "one table", "pairs"])
 def test_records_that_translate_each_other_share_a_split(store_of, prose, tmp_path, monkeypatch, layout):
     monkeypatch.setattr(layouts, "HEAD_CHARACTERS", 1000)
-    texts = {"en": prose[:100], "th": prose[100:]}
+    texts = {"en": prose[:100], "fr": prose[100:]}
     rows = {name: [{"id": n, "text": text} for n, text in enumerate(own)] for name, own in texts.items()}
     pairs = [
         {"source": prose[n % 100], "target": prose[100 + n % 100][:: n // 100 or -1]} for n in range(200)
     ]
     files = {
         "files in order": {name: [{"text": text} for text in own] for name, own in texts.items()},
-        "files with ids": {"en": rows["en"], "th": [*rows["th"][::-1], {"id": "x", "text": "แมว"}]},
+        "files with ids": {"en": rows["en"], "fr": [*rows["fr"][::-1], {"id": "x", "text": "chat"}]},
         "one table": {"all": [row | {"lang": name} for name in rows for row in rows[name]][:-1]},
-        "pairs": {"en-th": pairs},
+        "pairs": {"en-fr": pairs},
     }[layout]
     for name, records in files.items():
         (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
     store = store_of(CorpusConfig(files=f"{tmp_path}/*.jsonl"), validation_fraction=0.1)
-    english, thai = (
+    english, french = (
         {n for n, text in enumerate(own[:99]) if text in store.validation_texts(name)}
         for name, own in zip(store.validation, texts.values(), strict=True)
     )
-    assert english == thai and 8 <= len(thai) <= 11
+    assert english == french and 8 <= len(french) <= 11
 
 
 def test_a_table_of_blanks_has_nothing_to_split(store_of, corpus_of):
     with pytest.raises(UserError):
         store_of(
-            corpus_of([{"id": 1, "lang": name, "text": ""} for name in ("en", "th")]), validation_fraction=0.1
+            corpus_of([{"id": 1, "lang": name, "text": ""} for name in ("en", "fr")]), validation_fraction=0.1
         )
 
 
