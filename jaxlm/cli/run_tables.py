@@ -1,6 +1,5 @@
 """A run's plan and result, for the terminal."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -50,30 +49,6 @@ def show_plan(screen: Terminal, plan: Mapping[str, Any]) -> None:
     fresh = plan.get("fresh_parameters")
     if fresh:
         screen.print(f"The base lacks {len(fresh):,} array(s), such as {fresh[0]}. They start afresh.")
-
-
-def show_forecast(screen: Terminal, forecast: Mapping[str, Any]) -> None:
-    mesh, estimated = forecast["mesh"], forecast["estimated"]
-    guessed = " (a guess)" * ("vocab_size" in estimated)
-    screen.print(f"{_parameters(forecast)} The vocabulary has {forecast['vocab_size']:,} entries{guessed}.")
-    screen.print(
-        f"{forecast['tokens']:,} tokens in {forecast['steps']:,} steps: {forecast['flops']:.2e} FLOPs."
-    )
-    if forecast["epochs"] is None:
-        screen.print(f"Epochs are unknown. {forecast['why_no_epochs'] or 'There is no text.'}")
-    else:
-        known = "estimated from the files' sizes" if "epochs" in estimated else "counted in the store"
-        screen.print(f"{forecast['epochs']:,.2f} epochs of {forecast['data_tokens']:,} tokens, {known}.")
-    axes = " × ".join(f"{axis} {size}" for axis, size in mesh.items())
-    screen.print(
-        f"\n{math.prod(mesh.values()):,} device(s): {axes}, "
-        f"with {forecast['rows_per_device']:,} sequence(s) on each at a time."
-    )
-    rows = [
-        (part + " (estimated)" * (part in estimated), f"{size / 2**20:,.1f}")
-        for part, size in forecast["bytes_per_device"].items()
-    ]
-    screen.print(table(["Memory per device", "MiB"], rows))
 
 
 def show_result(screen: Terminal, result: Mapping[str, Any], note: str = "") -> None:

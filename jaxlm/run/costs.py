@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from jaxlm.model import flops_per_token
+from jaxlm.adapt import replay
+from jaxlm.model import flops_per_token, for_work
+from jaxlm.run import rate
 from jaxlm.run.config import RunConfig
 from jaxlm.train.throughput import Device, this_device
 
@@ -17,12 +19,14 @@ class Efficiency(NamedTuple):
     layer_seconds: float
     """The overhead of one layer in one forward pass, whatever its size."""
     compile_seconds: float
-    """To trace and compile one forward pass."""
+    """To trace and compile one forward pass, with a scan over the layers."""
+    layer_compile_seconds: float
+    """What each unrolled layer adds to that for a training step."""
 
 
-CPU = Efficiency(0.6, 0.6, 2e-4, 1.5)
+CPU = Efficiency(0.9, 0.9, 2e-4, 3.0, 1.0)
 """From SmolLM2-135M on two cores of an AMD EPYC."""
-ACCELERATOR = Efficiency(0.45, 0.04, 8e-5, 3.0)
+ACCELERATOR = Efficiency(0.45, 0.04, 8e-5, 3.0, 1.1)
 """From steps of SmolLM2-135M, GPT-2 and a Llama of 1.2B on an H100."""
 
 BACKWARD, LORA_BACKWARD = 2, 1.2
@@ -35,7 +39,7 @@ SCORING_PASSES = 2
 """Windows overlap by half."""
 OTHER_TEST_TOKENS = 4000
 """The packaged sample's English, on which forgetting shows."""
-SAMPLED_AT_ONCE, MOST_SAMPLED_TOKENS, RATE_TRIALS, MOST_TRIAL_STEPS = 128, 2_000_000, 4, 300
+RATE_TRIALS = 4
 
 
 def stage_seconds(
@@ -65,18 +69,25 @@ def stage_seconds(
 
     steps = train.steps - done
     is_sampled = config.replay.share and not config.replay.files
-    sampled = min(MOST_SAMPLED_TOKENS, config.replay.share * train.steps * step_tokens) if is_sampled else 0
+    sampled = (
+        min(replay.MOST_SAMPLED_TOKENS, config.replay.share * train.steps * step_tokens) if is_sampled else 0
+    )
+    sampled = sampled and max(sampled, replay.FEWEST_AT_ONCE * replay.SAMPLE_TOKENS)
+    at_once = min(replay.MOST_AT_ONCE, max(replay.FEWEST_AT_ONCE, sampled // replay.SAMPLE_TOKENS // 2))
+    decoding_steps, trial_steps = sampled / at_once, min(rate.MOST_STEPS, rate.TRIAL_SHARE * steps)
     validations = steps // train.validate_every + 1
     scored = held_out_tokens + OTHER_TEST_TOKENS * bool(config.base)
     scoring = seconds(SCORING_PASSES * scored, scored / step_tokens, in_float32=True)
+    loop = for_work(model, train.steps * step_tokens // devices, calls=train.steps, training=True).layer_loop
+    compiling = model.layers * efficiency.layer_compile_seconds * (loop == "unrolled")
     fitted, searches = config.adapt.fit_tokens, config.optimizer.learning_rate == "auto"
     stages = {
-        "Sampling the replay": sampled and seconds(sampled, max(256, sampled / SAMPLED_AT_ONCE)),
+        "Sampling the replay": sampled and seconds(sampled, decoding_steps),
         "Labelling the replay": config.replay.divergence and sampled and seconds(sampled, sampled / 1024),
         "Fitting the new embeddings": fitted and seconds(fitted, fitted / 1024, FITTING_PASSES),
         "Scoring the base": scoring if config.base else 0,
-        "Searching for the rate": searches and RATE_TRIALS * training(min(MOST_TRIAL_STEPS, steps / 10)),
-        "Training": training(steps) + seconds(validations * held_out_tokens, 0),
+        "Searching for the rate": searches and RATE_TRIALS * training(trial_steps),
+        "Training": training(steps) + compiling + seconds(validations * held_out_tokens, 0),
         "Scoring the model": scoring,
     }
     return {name: time for name, time in stages.items() if time}

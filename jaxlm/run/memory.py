@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 
+from jaxlm.adapt import extension, replay
+from jaxlm.evaluate.log_probs import TOKENS_PER_BATCH
 from jaxlm.kernels.loss import LOGITS_AT_ONCE
-from jaxlm.model import ModelConfig, for_work, parameter_shapes
+from jaxlm.model import ModelConfig, Params, flops_per_token, for_work, parameter_shapes
 from jaxlm.model.params import without
 from jaxlm.model.sharding import AnyMesh, devices_along, parameter_shardings
 from jaxlm.run.config import RunConfig
@@ -15,10 +17,12 @@ from jaxlm.train import Trainer
 from jaxlm.train.throughput import Device
 from jaxlm.train.tuning import USABLE_MEMORY
 
-PROCESS_BYTES = 900 * 2**20
-"""Python, its libraries and the compiler, which on a CPU share the memory with the arrays."""
-SCORED_TOKENS = 1024
-FITTED_TOKENS = 1024
+PROCESS_BYTES, COMPILER_BYTES_PER_LAYER = 600 * 2**20, 25 * 2**20
+"""Python with its libraries, and what XLA takes to compile. On a CPU they share the memory with arrays."""
+SCAN_ACTIVATIONS, LORA_ACTIVATIONS = 2, 0.6
+"""Against unrolled layers, by XLA's plans: a scan fuses less across its passes, and LoRA recomputes more."""
+SCANNED_FLOPS = 5e14
+"""Up to about so much work a layer, `for_work` scans on an accelerator, which this machine may not have."""
 
 
 def planned_trainer(config: RunConfig, mesh: AnyMesh, device: Device) -> Trainer:
@@ -29,62 +33,108 @@ def planned_trainer(config: RunConfig, mesh: AnyMesh, device: Device) -> Trainer
     if model.kernel == "auto" and (device.is_cpu or model.dtype == "float32"):
         model = model.model_copy(update={"kernel": "plain"})
     tokens = train.steps * train.batch_size * config.row_length // mesh.size
+    if model.layer_loop == "auto" and not device.is_cpu:
+        is_short = tokens * flops_per_token(model, config.row_length) < SCANNED_FLOPS * model.layers
+        model = model.model_copy(update={"layer_loop": "scan" if is_short else "unrolled"})
     model = for_work(model, tokens, calls=train.steps, training=True)
     trainer = Trainer(model, config.optimizer, train, mesh, config.adapt)
     if train.micro_batch_size != "auto":
         return trainer
     sizes = range(train.batch_size, 0, -devices_along(mesh, "batch"))
     for size in (size for size in sizes if train.batch_size % size == 0):
-        if sum(_step_memory(trainer, size, config.row_length).values()) <= USABLE_MEMORY * device.memory:
+        if (
+            sum(_step_memory(trainer, size, config.row_length, device).values())
+            <= USABLE_MEMORY * device.memory
+        ):
             return replace(trainer, config=train.model_copy(update={"micro_batch_size": size}))
     return trainer
 
 
 def peak_memory(config: RunConfig, trainer: Trainer, device: Device) -> dict[str, int]:
-    """A training step's bytes by part, what the fullest `other stages` take beyond that, and the `total`."""
-    parts = _step_memory(trainer, trainer.micro_batch_size, config.row_length)
-    state, step = parts["weights"] + parts["optimizer"], sum(parts.values())
-    stages = [step]
-    if config.base:
-        shapes = parameter_shapes(trainer.model)
-        places = parameter_shardings(trainer.mesh, shapes, trainer.model)
-        base = _bytes(jax.tree.map(lambda leaf, place: leaf.update(sharding=place), shapes, places))
-        stages.append(base + state + base)
+    """A training step's bytes by part, what the fullest of the `other stages` adds, and the `total`."""
+    parts = _step_memory(trainer, trainer.micro_batch_size, config.row_length, device)
+    step, model = sum(parts.values()), trainer.model
+    state = parts["weights"] + parts["optimizer"]
+    saved = parts["optimizer"] + _bytes(without(trainer.abstract_state.params, trainer.frozen))
+    # To save it, a scan's state is unstacked. On a CPU, Orbax's copy then stays while later steps go on.
+    unstacked, copy = state * (model.layer_loop == "scan"), saved * device.is_cpu
+    goes_on = config.train.steps > min(config.train.validate_every, config.train.checkpoint_every)
+    stages = [state + unstacked + copy, step + copy * goes_on, *_base_stages(config, trainer, state, device)]
     parts["other stages"] = max(stages) - step
     if device.is_cpu:
-        parts["process"] = PROCESS_BYTES
+        parts["process"] = PROCESS_BYTES + model.layers * COMPILER_BYTES_PER_LAYER
     return parts | {"total": sum(parts.values())}
 
 
-def _step_memory(trainer: Trainer, micro_batch_size: int, length: int) -> dict[str, int]:
+def _base_stages(config: RunConfig, trainer: Trainer, state: int, device: Device) -> list[int]:
+    """The peaks while the base is in memory, in float32: sampling replay, scoring it, and fitting."""
+    if not config.base:
+        return []
+    model, mesh = trainer.model, trainer.mesh
+    shapes = parameter_shapes(model)
+    places = parameter_shardings(mesh, shapes, model)
+    shapes = jax.tree.map(lambda leaf, place: leaf.update(sharding=place), shapes, places)
+    base, layers = _bytes(shapes), _bytes(_layers(shapes))
+    # Such work is short, so it scans over a stacked copy of the layers.
+    stages = [base + layers + state + 2 * 4 * TOKENS_PER_BATCH * model.vocab_dim]
+    if config.replay.share and not config.replay.files:
+        sampled = config.replay.share * config.train.steps * config.train.batch_size * config.row_length
+        cached = min(sampled / 2, replay.MOST_AT_ONCE * replay.SAMPLE_TOKENS)
+        stages.append(
+            base + layers + round(2 * 4 * cached * model.layers * model.num_kv_heads * model.head_dim)
+        )
+    if config.adapt.fit_tokens:
+        learning = 0 if config.adapt.lora_rank else layers
+        snippets = extension.MOST_AT_ONCE, extension.SNIPPET_TOKENS
+        activations = _activation_bytes(model, *snippets, trainer, device) // 2  # most fits take fewer
+        stages.append(2 * base + 4 * learning + activations)
+    return stages
+
+
+def _step_memory(trainer: Trainer, micro_batch_size: int, length: int, device: Device) -> dict[str, int]:
     state, model, mesh = trainer.abstract_state, trainer.model, trainer.mesh
-    sequences, tensor = micro_batch_size // devices_along(mesh, "batch"), devices_along(mesh, "heads")
+    sequences, learning = (
+        micro_batch_size // devices_along(mesh, "batch"),
+        without(state.params, trainer.frozen),
+    )
     accumulates = micro_batch_size < trainer.config.batch_size
-    activations = _activation_bytes(model, sequences, length, tensor)
+    activations = _activation_bytes(model, sequences, length, trainer, device)
     if mesh.shape["fsdp"] > 1:  # the embedding is gathered whole, and so is its gradient
-        activations += 2 * 4 * model.vocab_dim * model.width // tensor
+        activations += 2 * 4 * model.vocab_dim * model.width // devices_along(mesh, "heads")
     return {
         "weights": _bytes(state.params),
         "optimizer": _bytes(state.optimizer),
-        "gradients": _bytes(without(state.params, trainer.frozen)) * (1 + accumulates),
+        "gradients": _bytes(learning) * (1 + accumulates),
         "activations": activations,
     }
 
 
-def _activation_bytes(config: ModelConfig, sequences: int, length: int, tensor: int) -> int:
+def _activation_bytes(
+    model: ModelConfig, sequences: int, length: int, trainer: Trainer, device: Device
+) -> int:
     """What the backward pass keeps, and a chunk of logits with its gradient."""
-    size = config.compute_dtype.itemsize
-    heads = 2 * config.head_dim * (config.heads + config.num_kv_heads)
-    mlp = (3 if config.is_gated else 2) * config.active_mlp_dim
-    scores = config.heads * length * (4 + size) if config.kernel == "plain" else 0
-    block = size * 4 * config.width + (size * (heads + mlp) + scores) // tensor
-    blocks = config.layers * size * config.width + block if config.remat else config.layers * block
-    logits = min(sequences * length * config.vocab_dim // tensor, LOGITS_AT_ONCE)
-    return sequences * length * blocks + 2 * 4 * logits
+    size, tensor = model.compute_dtype.itemsize, devices_along(trainer.mesh, "heads")
+    heads = 2 * model.head_dim * (model.heads + model.num_kv_heads)
+    mlp = (3 if model.is_gated else 2) * model.active_mlp_dim
+    scores = model.heads * length * 5 if model.kernel == "plain" else 0  # in float32, with their mask
+    block = size * (4 * model.width + (heads + mlp) / tensor)
+    if trainer.adapt.lora_rank:
+        block *= LORA_ACTIVATIONS
+    elif model.layer_loop == "scan":
+        block *= SCAN_ACTIVATIONS
+    block += scores / tensor
+    blocks = model.layers * size * model.width + block if model.remat else model.layers * block
+    chunk = LOGITS_AT_ONCE if device.is_cpu else max(LOGITS_AT_ONCE, int(device.memory // 64))
+    logits = min(sequences * length * model.vocab_dim // tensor, chunk)
+    return round(sequences * length * blocks) + 2 * size * logits
+
+
+def _layers(params: Params) -> Params:
+    return {name: layer for name, layer in params.items() if name.startswith("layer_")}
 
 
 def _bytes(tree: Any) -> int:
-    """Of one device's shards."""
+    """The bytes of one device's shards."""
     return sum(
         math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize
         for leaf in jax.tree.leaves(tree)
