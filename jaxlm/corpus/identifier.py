@@ -34,6 +34,7 @@ GLANCE = Scrutiny(shortest=12, excerpt=600, least_confidence=0.98)
 TEXT = Scrutiny(shortest=12, excerpt=4000, least_confidence=0.5)
 PARAGRAPH_GLANCE = Scrutiny(shortest=50, excerpt=64, least_confidence=0)
 PARAGRAPH = Scrutiny(shortest=50, excerpt=400, least_confidence=0.97)
+LINE_OF_MIXED_TEXT = Scrutiny(shortest=20, excerpt=400, least_confidence=0.5)
 
 Part = tuple[str, str]
 """A language, and a text's paragraphs in it."""
@@ -98,6 +99,8 @@ class Identifier:
         unsure = sizes.pop(UND, 0)
         is_mostly_sure = unsure < sizes.total()
         if is_mostly_sure:
+            likely = self._label(lines, LINE_OF_MIXED_TEXT)
+            labels = [label if label in sizes else sure for label, sure in zip(likely, labels, strict=True)]
             labels = _follow_neighbours(lines, labels)
         rest = "".join(line for line, label in zip(lines, labels, strict=True) if label == UND)
         language = self(rest)

@@ -10,7 +10,7 @@ from lxml import etree
 from jaxlm.corpus.streams import marked_encoding
 from jaxlm.unicode import WIDE
 
-MAX_BYTES, MAX_DEPTH = 1 << 26, 2048
+MAX_BYTES, MAX_DEPTH = 1 << 25, 2048
 MOST_LINKED = 0.8
 """A block with more of its letters in links is a menu."""
 LONGEST_WIDGET = 400
@@ -30,8 +30,12 @@ _HIDDEN = etree.XPath(
     "//body//*[@hidden and @hidden != 'until-found' or @style and "
     "contains(translate(@style, ' ', ''), 'display:none') or @role = 'doc-pagebreak']"
 )
-_MAIN = etree.XPath("//main | //*[@role = 'main']")
-_NAMED = etree.XPath(".//*[@class or @id or @role] | .//nav | .//aside | .//header | .//footer | .//dialog")
+# Each of these is measured, so those that are deeper than any real page's would make the time quadratic.
+_MAIN = etree.XPath("//*[self::main or @role = 'main'][not(ancestor::*[32])]")
+_NAMED = etree.XPath(
+    ".//*[@class or @id or @role or self::nav or self::aside or self::header or self::footer or self::dialog]"
+    "[not(ancestor::*[48])]"
+)
 _FURNITURE_ROLES = ("navigation", "banner", "contentinfo", "complementary", "dialog", "alertdialog", "search")
 _WIDGETS = re.compile(
     r"(?<![a-z])((top|sub|main|site|side)?(nav|navbar|navigation|menu)|nav(header|footer|box)|breadcrumbs?|"
@@ -46,7 +50,7 @@ _CHARSET = re.compile(rb"""<(?:meta|\?xml)\s[^<>]{0,200}?(?:charset|encoding)\s*
 # Browsers read on after these, and libxml2 does not.
 _ENDS = re.compile(r"</(body|html)\s*>", re.IGNORECASE)
 _SPACES, _NOT_LETTERS = re.compile(r"[ \t\r\n\f\xa0]+"), re.compile(r"[\W\d_]+")
-_WRAP_IN_WIDE_TEXT = re.compile(rf"(?<={WIDE})[ \t\r]{{0,200}}\n\s*+(?={WIDE})")
+_WRAP_IN_WIDE_TEXT = re.compile(rf"(?<={WIDE})[ \t\r]*+\n\s*+(?={WIDE})")
 BREAK, CELL = "\u2028", "\x1f"
 
 
@@ -143,7 +147,8 @@ def _is_widget(element: Any, prose_of_page: int) -> bool:
     own_id = element.get("id", "") if element.tag in ("div", "ul", "table", "td", "p") else ""
     names = re.sub("(?<=[a-z])(?=[A-Z])", " ", f"{element.get('class', '')} {own_id}").lower()
     is_consent = _CONSENT.search(names)
-    if not (is_consent or _WIDGETS.search(names)) or _holds(element, "h1", "main"):
+    is_header = element.tag == "div" and not {"header", "site-header"}.isdisjoint(names.split())
+    if not (is_consent or is_header or _WIDGETS.search(names)) or _holds(element, "h1", "main"):
         return False
     linked = _linked_letters(element)
     prose = _letters(element) - linked
@@ -166,7 +171,7 @@ def _letters(element: Any) -> int:
 
 
 def _linked_letters(element: Any) -> int:
-    return len(_NOT_LETTERS.sub("", "".join(element.xpath(".//a[@href]//text()", smart_strings=False))))
+    return sum(_letters(link) for link in element.iter("a") if "href" in link.attrib)
 
 
 def _is_menu(block: Block) -> bool:
