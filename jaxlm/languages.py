@@ -61,7 +61,8 @@ LEAST_OWN_SHARE = 0.02
 
 def language_code(text: str) -> str:
     """`en`, `zh-TW`, `zho-CN` or `Thai` as FLORES-200 would write it."""
-    if (code := find_language(text)) is None:
+    code = find_language(text)
+    if code is None:
         raise UserError(
             f"{text!r} is not a language that jaxlm knows. Use a code such as en, zh-TW or tha_Thai."
         )
@@ -83,7 +84,8 @@ def language_label(name: str, *samples: str) -> str:
 
     `Chinese`, `sr` and `nan-TW` leave the script open, and the first of the `samples` that shows it decides.
     """
-    if (code := find_language(name)) is None:
+    code = find_language(name)
+    if code is None:
         return unicodedata.normalize("NFC", name.strip())[:80]
     for sample in filter(None, samples) if leaves_script_open(name) else ():
         script = script_of(sample)
@@ -104,6 +106,7 @@ def scripts_of(code: str) -> Collection[str]:
 
 @lru_cache(maxsize=1 << 14)
 def leaves_script_open(name: str) -> bool:
+    """Whether a label names a language that has several scripts, and none of them."""
     code, name = find_language(name), _COLUMN_PREFIX.sub("", name.strip())
     if code is None or len(scripts_of(code)) == 1 or name.lower() in _OUR_NAMES or "(" in name:
         return False
@@ -116,7 +119,8 @@ def leaves_script_open(name: str) -> bool:
 
 def contradicting_script(code: str, text: str) -> str | None:
     """The text's script, if the code names another. Short text and a user's own names contradict nothing."""
-    if not (match := _CODE.fullmatch(code)) or find_language(code) != code:
+    match = _CODE.fullmatch(code)
+    if not match or find_language(code) != code:
         return None
     stated, names = _SCRIPT_VARIANTS.get(match["script"], match["script"]), script_table()[0]
     if stated not in names:
@@ -128,7 +132,8 @@ def contradicting_script(code: str, text: str) -> str | None:
         return None
     if own < LEAST_OWN_SHARE * letters.sum():
         return script_of(text)
-    if stated not in CJK or (found := script_of(text)) not in CJK[1:]:
+    found = script_of(text) if stated in CJK else None
+    if found is None or found not in CJK[1:]:
         return None
     # Japanese and Korean may be written in Han characters alone, and Chinese may quote either.
     if stated in ("Jpan", "Hang") and found in ("Hans", "Hant") and own < 10 * FEWEST_LETTERS:
@@ -153,8 +158,9 @@ def _script_name(script: str) -> str:
 
 
 def find_among(wanted: str, available: Collection[str]) -> str | None:
-    """That language; failing that its first regional variety, or its other script if `wanted` names none."""
-    if (label := language_label(wanted)) in available:
+    """The label for a language: itself, a regional variety, or any script if `wanted` names none."""
+    label = language_label(wanted)
+    if label in available:
         return label
     stems = [label, label[:3]] if leaves_script_open(wanted) else [label] if find_language(wanted) else []
     near = (each for stem in stems for each in available if each.startswith(f"{stem}_"))
@@ -173,7 +179,7 @@ def folded(name: str) -> str:
 
 
 def is_plainly_language(name: str) -> bool:
-    """`ans` and `cat` are codes of languages too, but seldom meant so."""
+    """Whether a name is unmistakably a language. `ans` and `cat` are codes too, but seldom meant so."""
     bare = re.fullmatch(r"([a-z]{2,3})([-_ ][a-z]{2})?", name.strip().lower())
     return find_language(name) is not None and (bare is None or is_major(bare[1]))
 
@@ -204,11 +210,15 @@ def language_name(code: str) -> str:
 
 
 def _from_code(text: str) -> str | None:
-    if not (match := _CODE.fullmatch(text)):
+    match = _CODE.fullmatch(text)
+    if not match:
         return None
     region = (match["region"] or "").upper().replace("UK", "GB")
     tag = "-".join(filter(None, [match["language"], match["script"], region]))
-    if not langcodes.tag_is_valid(tag) or not (language := langcodes.Language.get(tag)).language:
+    if not langcodes.tag_is_valid(tag):
+        return None
+    language = langcodes.Language.get(tag)
+    if not language.language:
         return None
     # langcodes would fold some three-letter codes into others, such as Dari into Persian.
     given = match["language"].lower()
@@ -236,9 +246,11 @@ def _from_name(text: str) -> str | None:
         return code
     if match := re.fullmatch(r"(.+?)\s*\((.+)\)", text):
         name, detail = match.groups()
-        if (base := find_language(name)) is None:
+        base = find_language(name)
+        if base is None:
             return None
-        if (code := _from_code(detail)) and code[:3] == base[:3]:
+        code = _from_code(detail)
+        if code and code[:3] == base[:3]:
             return code
         for kind in ("script", "territory"):
             if found := _look_up(kind, detail):
@@ -249,7 +261,7 @@ def _from_name(text: str) -> str | None:
 
 
 def _look_up(kind: str, name: str) -> langcodes.Language | None:
-    """What has this name. langcodes alone would take many an English word for some language's name."""
+    """The language, script or territory of this name. langcodes alone also matches English words."""
     try:
         found = langcodes.Language.find_name(kind, name)
     except LookupError:

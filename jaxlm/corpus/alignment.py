@@ -1,4 +1,4 @@
-"""Lining up the texts that translate each other."""
+"""Aligning a parallel corpus, by line number or by a shared key."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -10,11 +10,11 @@ from jaxlm.errors import UserError
 from jaxlm.languages import UNKNOWN_LANGUAGE
 
 Part = dict[str, Column]
-"""By language."""
+"""One split of a corpus, such as `dev`: its column in each language."""
 
 
 def looks_parallel(text: Gathered) -> bool:
-    """Text files in several languages are taken for translations. Other formats show it by their keys."""
+    """Whether it has text files labelled with several languages, or records that share keys."""
     named = [column for column in text.columns if column.language != UNKNOWN_LANGUAGE]
     if len({column.language for column in named if column.is_by_line or column.are_cues}) > 1:
         return True
@@ -60,7 +60,8 @@ def _without_strays(text: Gathered) -> list[Column]:
     aligned = [
         each for each in text.columns if (each.keys or each.is_by_line) and each.language != UNKNOWN_LANGUAGE
     ]
-    if aligned and (strays := {each.source for each in text.columns} - {each.source for each in aligned}):
+    strays = {each.source for each in text.columns} - {each.source for each in aligned}
+    if aligned and strays:
         text.notes.append(f"Passed over {listed(sorted(strays))}: it lines up with no other language.")
     return aligned or text.columns
 
@@ -68,7 +69,8 @@ def _without_strays(text: Gathered) -> list[Column]:
 def _parts(columns: Sequence[Column]) -> dict[str, Part]:
     parts: dict[str, Part] = {}
     for column in columns:
-        if (other := parts.setdefault(column.part, {}).setdefault(column.language, column)) is column:
+        other = parts.setdefault(column.part, {}).setdefault(column.language, column)
+        if other is column:
             continue
         if column.part != EVERY_PART:
             raise UserError(
@@ -131,7 +133,7 @@ def _common_length(part: Part) -> int:
 
 
 def _require_filled(column: Column, places: list[int]) -> None:
-    """A missing translation would look cheap."""
+    """Refuse a missing translation, which would make its language look cheap."""
     if empty := [column.numbers[place] for place in places if not column.texts[place].strip()]:
         where = f"{column.language} in {column.source} is empty in row"
         raise UserError(

@@ -19,12 +19,13 @@ def is_archive(path: object) -> bool:
 
 
 def unpack(archive: CorpusFile) -> list[CorpusFile]:
-    """Its files, held in memory, each with its path inside the archive."""
+    """An archive's files, held in memory, each with its path inside the archive."""
     files: list[CorpusFile] = []
     room = streams.MAX_BYTES
     try:
         for path, size, member in _members(archive):
-            if (room := room - size) < 0 or len(files) == MAX_MEMBERS:
+            room -= size
+            if room < 0 or len(files) == MAX_MEMBERS:
                 raise UserError(
                     f"{archive.name} holds more than {streams.MAX_BYTES:,} bytes or {MAX_MEMBERS:,} files. "
                     "Unpack it and name the folder."

@@ -1,4 +1,4 @@
-"""Choosing among the languages of a corpus, be they files or a table's columns."""
+"""Selecting the languages of a corpus that the user asks for."""
 
 import difflib
 from collections.abc import Collection, Iterable

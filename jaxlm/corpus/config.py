@@ -51,7 +51,7 @@ class CorpusConfig(Config):
     group_by: str = "language"
     """What is split, mixed and evaluated separately: `language`, `file`, `folder` or a record's field."""
     max_document_characters: int = Field(default=250_000_000, gt=0, le=1_000_000_000)
-    """A longer document is refused."""
+    """A longer document is refused, unless it is a text file that cleaning reads in pieces."""
     format: Format | None = None
     """How to read every file, whatever its name and content say. `text` takes markup for prose."""
 

@@ -28,6 +28,8 @@ from jaxlm.unicode import well_formed
 
 @dataclass(frozen=True)
 class Document:
+    """A text, a chat or a prompt with its response, with its language and where it came from."""
+
     text: str
     """For a chat, or a prompt with its response, the turns joined by newlines."""
     language: str = UNKNOWN_LANGUAGE
@@ -59,7 +61,7 @@ class Document:
 
 
 class MalformedRecord(UserError):
-    """One record is wrong, and those after it can still be read."""
+    """An error in one record, after which the others can still be read."""
 
 
 def parse_record(record: Record, config: CorpusConfig) -> Document:
@@ -107,7 +109,8 @@ def read_fields(record: Record) -> dict[str, Any]:
 def _group(record: Record, fields: dict[str, Any], group_by: str) -> str | None:
     if group_by in ("language", "file", "folder") or record.group is not None:
         return record.group
-    if not isinstance(value := look_up(fields, group_by), str | int):
+    value = look_up(fields, group_by)
+    if not isinstance(value, str | int):
         raise ValueError(f"no name in the field {group_by!r} to group by. Check group_by")
     return str(value).encode(errors="replace").decode()
 
@@ -118,7 +121,7 @@ def _url(fields: Fields) -> str | None:
 
 
 def _shared_id(fields: Fields, record: Record) -> str | None:
-    """Translations in other files, or far away in this one, have the same id. Their addresses differ."""
+    """The id that a record shares with its translations. A URL is none, since theirs differ."""
     ids = {
         role_of(name): value
         for name, value in fields.items()
@@ -142,12 +145,14 @@ def _language(fields: Fields, record: Record, text: str, config: CorpusConfig) -
 def _stated_language(fields: Fields, record: Record, text: str) -> str | None:
     label = fields.get("lang") or fields.get("language") or fields.get("iso_639_3")
     script, of_file = fields.get("language_script") or fields.get("iso_15924"), record.language
-    if not label and isinstance(metadata := fields.get("metadata"), dict):  # where datatrove puts it
+    metadata = fields.get("metadata")  # where datatrove puts it
+    if not label and isinstance(metadata, dict):
         return _stated_language(metadata | {"metadata": None}, record, text)
     if not isinstance(label, str) or not label.strip():
         return of_file
     label = f"{label}_{script}" if isinstance(script, str) and script and "_" not in label else label.strip()
-    if (language := find_language(label)) is None:  # a label such as `python` still names a group of its own
+    language = find_language(label)
+    if language is None:  # a label such as `python` still names a group of its own
         return regex.sub(r"[^\w+#-]", "_", language_label(label))[:40]
     # Language detectors write a bare `zh`, which says less than a file called `zh-TW` does.
     if of_file and label.isalpha() and of_file[:3] == language[:3]:

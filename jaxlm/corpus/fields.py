@@ -9,7 +9,7 @@ MISSING = object()
 
 
 def look_up(fields: Fields, name: str) -> Any:
-    """`answers.0.text` reaches into lists and objects, unless a field has that very name."""
+    """A field's value, or `MISSING`. A name such as `answers.0.text` reaches into lists and objects."""
     if name in fields:
         return fields[name]
     value: Any = fields
@@ -22,7 +22,8 @@ def look_up(fields: Fields, name: str) -> Any:
 
 
 def require(fields: Fields, name: str) -> Any:
-    if (value := look_up(fields, name)) is MISSING:
+    value = look_up(fields, name)
+    if value is MISSING:
         raise ValueError(
             f"no field {name!r} among {list(fields)[:12]!r:.300}. "
             "Name yours with text_field, or with prompt_field and response_field"
@@ -31,7 +32,8 @@ def require(fields: Fields, name: str) -> Any:
 
 
 def text_in(fields: Fields, name: str) -> str:
-    if not isinstance(text := require(fields, name), str):
+    text = require(fields, name)
+    if not isinstance(text, str):
         raise ValueError(
             f"the field {name!r} holds {text!r:.40}, which is not text. Mend or remove the record"
         )
@@ -44,7 +46,7 @@ def first_filled(fields: Fields, *names: str) -> str | None:
 
 
 def well_formed_json(value: Any) -> Any:
-    """With every string in it, at any depth, `well_formed`."""
+    """A JSON value with lone surrogates replaced in all its strings."""
     if isinstance(value, dict):
         return {well_formed_json(key): well_formed_json(each) for key, each in value.items()}
     if isinstance(value, list):

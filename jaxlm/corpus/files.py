@@ -1,4 +1,4 @@
-"""Patterns → the files of a corpus, and those that are left out."""
+"""Listing a corpus: paths, globs and URLs → the files to read, and why the others are left out."""
 
 import os
 import re
@@ -32,7 +32,7 @@ from jaxlm.corpus.streams import CorpusFile
 from jaxlm.errors import UserError
 from jaxlm.progress import console
 
-PAPERWORK = re.compile(
+README_OR_LICENCE = re.compile(
     r"(?i:(readme|licen[cs]e|copying|copyright)(\.txt|\.md|\.html|\.pdf)?|readme[._-].*)|SOURCE\.md"
 )
 # A token store may be made inside the folder that it is made from.
@@ -146,7 +146,7 @@ def _choose(found: Sequence[_Found], config: CorpusConfig, aligned: bool, listin
         else:
             placed.append((file, rest))
     if refusals:
-        raise UserError("\n".join(refusals))
+        raise UserError("\n  ".join(refusals))
     return placed
 
 
@@ -166,7 +166,7 @@ def _group_path(file: CorpusFile, group_by: str) -> tuple[str, ...]:
 
 
 def _shortest_names(paths: Sequence[tuple[str, ...]]) -> list[str]:
-    """As much of each path's end as sets it apart: `web/train` and `books/train` are two groups."""
+    """The shortest ending that tells each path from the others, as in `web/train` and `books/train`."""
     owners = defaultdict(set)
     for path in paths:
         for start in range(len(path)):
@@ -190,7 +190,8 @@ def _expand(pattern: str, formats: dict[str, str], skipped: dict[str, str]) -> l
         elif filesystem.isdir(path):
             found = _inside(_describe_all(filesystem, filesystem.find(path, detail=True)), path, skipped)
             texts = [each for each in found if split_name(each.inner)[1] in formats]
-            if not texts and len(archives := [each for each in found if is_archive(each.inner)]) == 1:
+            archives = [each for each in found if is_archive(each.inner)]
+            if not texts and len(archives) == 1:
                 found = [_Found(replace(archives[0].file, in_folder=None), path)]
         else:
             found = _matches(filesystem, path, skipped)
@@ -220,7 +221,7 @@ def _named_corpus(name: str) -> CorpusFile:
 
 
 def _inside(files: Sequence[CorpusFile], root: str, skipped: dict[str, str]) -> list[_Found]:
-    """The files of a folder or an archive, without hidden ones, paperwork and token stores."""
+    """The files of a folder or an archive, without hidden ones, READMEs, licences and jaxlm's output."""
     stores = {os.path.dirname(file.path) for file in files if file.path.endswith(f"/{STORE_FILES[0]}")}
     outputs = {os.path.dirname(file.path) for file in files if os.path.basename(file.path) in OUTPUT_RECORDS}
     outputs.discard(root.rstrip("/"))
@@ -235,7 +236,7 @@ def _inside(files: Sequence[CorpusFile], root: str, skipped: dict[str, str]) -> 
             skipped[os.path.dirname(file.name)] = "a token store"
         elif output := next((each for each in outputs if file.path.startswith(f"{each}/")), None):
             skipped[file.name.removesuffix(file.path[len(output) :])] = "made by jaxlm"
-        elif PAPERWORK.fullmatch(name):
+        elif README_OR_LICENCE.fullmatch(name):
             skipped[file.name] = "a README or a licence"
         else:
             kept.append(_Found(replace(file, in_folder=inner), root))
@@ -243,7 +244,7 @@ def _inside(files: Sequence[CorpusFile], root: str, skipped: dict[str, str]) -> 
 
 
 def _matches(filesystem: Any, pattern: str, skipped: dict[str, str]) -> list[_Found]:
-    """As in a shell, a wildcard does not match what is hidden."""
+    """The files that a glob matches. As in a shell, a wildcard matches no hidden file."""
     root = os.path.dirname(re.split(r"[*?[]", pattern)[0])
     found = []
     for file in _describe_all(filesystem, filesystem.glob(pattern, detail=True)):

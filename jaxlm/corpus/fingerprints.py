@@ -1,4 +1,4 @@
-"""Whether a corpus has changed, wherever it lies."""
+"""Fingerprints of a corpus, which show whether it has changed."""
 
 import hashlib
 import os
@@ -26,7 +26,7 @@ FIRST_FORMATS = {".txt": "text", ".jsonl": "json", ".ndjson": "json", ".json": "
 
 
 def corpus_fingerprint(corpus: CorpusConfig) -> str:
-    """Changes with the files' content and the way they are read, and not with their paths."""
+    """A hash of the files' content and of how they are read, but not of their paths."""
     return fingerprint(file_fingerprints(list_files(corpus).files, corpus))
 
 
@@ -70,7 +70,7 @@ def file_fingerprints(files: Sequence[CorpusFile], config: CorpusConfig) -> list
 
 
 def _content_hash(file: CorpusFile) -> str:
-    """Every byte counts. A remote host's checksum, or a local file's remembered one, spares reading them."""
+    """A hash of every byte. A remote host's checksum, or a local file's cached one, spares reading them."""
     if file.format == "parallel":
         return fingerprint([(each.language, each.article, each.value) for each in read_articles(file)])
     if file.checksum:

@@ -25,6 +25,8 @@ from jaxlm.languages import UNKNOWN_LANGUAGE, language_label, leaves_script_open
 
 @dataclass
 class Column:
+    """The texts that one file has in one language."""
+
     source: str
     language: str
     part: str
@@ -46,6 +48,8 @@ class Column:
 
 @dataclass
 class Gathered:
+    """A corpus in memory, before it is aligned."""
+
     name: str
     columns: list[Column]
     notes: list[str]
@@ -59,7 +63,8 @@ def gather(corpus: str | Path, selection: Selection, parallel: bool | None, **se
     listing = list_files(
         config, aligned=parallel is not False and (is_archive(path) or not Path(path).is_file())
     )
-    if not (files := [file for file in listing.files if part is None or part in file.part.split("/")]):
+    files = [file for file in listing.files if part is None or part in file.part.split("/")]
+    if not files:
         parts = dict.fromkeys(file.part for file in listing.files)
         raise UserError(f"{corpus} has no part called {part}. It has {listed(parts)}.")
     notes = [] if isinstance(corpus, str) and is_named(corpus) else listing.notes()
@@ -84,10 +89,12 @@ def _columns(file: CorpusFile, reading: Reading, selection: Selection) -> Iterab
         if record.kind != "text":
             document = parse_record(record, reading.config)
             text, language = document.text, document.language
-        if (size := size + len(text)) > streams.MAX_BYTES:
+        size += len(text)
+        if size > streams.MAX_BYTES:
             raise streams.too_large(file.name, streams.MAX_BYTES)
         part, key = record.key or (file.part, None)
-        if (column := columns.get((part, language))) is None:
+        column = columns.get((part, language))
+        if column is None:
             column = columns[part, language] = Column(
                 file.name,
                 language,
@@ -103,7 +110,7 @@ def _columns(file: CorpusFile, reading: Reading, selection: Selection) -> Iterab
 
 
 def _column_of_lines(file: CorpusFile, config: CorpusConfig, selection: Selection) -> Column:
-    """Whole, which is several times faster than a record at a time. An unwanted language is not read."""
+    """A text file's lines, read whole for speed. An unwanted language is not read."""
     label = config.language or file.label or UNKNOWN_LANGUAGE
     column = Column(file.name, language_label(label), file.part, is_by_line=True, is_one_text=True)
     if leaves_script_open(label) or selection.may_want(column.language):
@@ -122,7 +129,8 @@ def _locate(corpus: str | Path) -> tuple[str, str | None]:
     for candidate, chosen in (corpus, None), (name, part):
         if candidate in NAMED_CORPORA:
             return str(fetch_corpus(str(candidate))), chosen
-        if candidate and (path := Path(candidate).expanduser()).exists():
+        path = Path(candidate).expanduser()
+        if candidate and path.exists():
             return f"./{path}" if is_named(str(path)) else str(path), chosen
     if "://" in str(corpus) or set(str(corpus)) & set("*?["):
         return str(corpus), None

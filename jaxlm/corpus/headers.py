@@ -32,14 +32,14 @@ def role_of(name: str) -> str | None:
 
 
 def content_fields(config: CorpusConfig) -> set[str]:
-    """A record that has one of these says itself what its text is."""
+    """The fields that may hold a record's text or dialogue."""
     if (config.prompt_field, config.response_field) != ("prompt", "response"):
         return _outermost(config.prompt_field, config.response_field)
     return set(CONTENT_FIELDS) if config.text_field == "text" else _outermost(config.text_field)
 
 
 def known_fields(config: CorpusConfig) -> list[str]:
-    """Those that the config names come first."""
+    """The fields that jaxlm reads, with those that the config names first."""
     named = _outermost(config.text_field, config.prompt_field, config.response_field, config.group_by)
     return [*sorted(named), *CHAT_FIELDS, *LANGUAGE_FIELDS]
 

@@ -35,7 +35,8 @@ Layout = Callable[[int, Cells], Iterable[Segment | Pair]]
 
 def lay_out(items: Items, file: CorpusFile, reading: Reading) -> Items:
     """Records pass through, and the rows of a table of translations become segments or pairs."""
-    if (first := next(items, None)) is None:
+    first = next(items, None)
+    if first is None:
         return
     items = chain([first], items)
     fields = as_fields(first[1])
@@ -47,7 +48,8 @@ def lay_out(items: Items, file: CorpusFile, reading: Reading) -> Items:
     layout, document_column = _find_layout(rows, is_all, file, reading)
     document = None
     for index, (number, item) in enumerate(chain(head, items)):
-        if layout is None or (fields := as_fields(item)) is None:
+        fields = as_fields(item) if layout else None
+        if layout is None or fields is None:
             yield number, item
             continue
         cells = _cells(fields)
@@ -65,7 +67,7 @@ def as_fields(item: Any) -> Fields | None:
 
 
 def _is_plain_record(fields: Fields | None, file: CorpusFile, reading: Reading) -> bool:
-    """Most corpora are, and their first record shows it."""
+    """Whether the first record shows a table of documents, and not one of translations."""
     if not fields or not content_fields(reading.config) & fields.keys():
         return False
     roles = set(map(role_of, fields))
@@ -102,7 +104,7 @@ def _cells(fields: Fields) -> Cells:
 def _find_layout(
     rows: list[Fields], is_all: bool, file: CorpusFile, reading: Reading
 ) -> tuple[Layout | None, str | None]:
-    """None for records. Then the column that names each row's document."""
+    """The layout of a table of translations, or None for records; and the column of document ids."""
     table = list(map(_cells, rows))
     names = list(dict.fromkeys(chain.from_iterable(table)))
     roles = {role: name for name in reversed(names) if (role := role_of(name))}
@@ -206,7 +208,8 @@ def _by_column(
                 "Remove one, or add a region as in en-GB."
             )
     _note_columns(names, columns, file, reading)
-    if is_parallel and (own := [name for name in columns if name not in languages]):
+    own = [name for name in columns if name not in languages]
+    if is_parallel and own:
         reading.note(f"Took {listed(own)} for translations too. If that is wrong, choose --languages.")
     return partial(_row_of_translations, {name: labels[name] for name in columns}, is_parallel)
 
@@ -217,7 +220,7 @@ def _row_of_translations(labels: Cells, is_parallel: bool, index: int, cells: Ce
 
 
 def _holds_text(name: str, cells: list[str], sentences: int) -> bool:
-    """`id` is Indonesian and `no` Norwegian, unless they hold numbers.
+    """Whether a column holds text. `id` is Indonesian and `no` Norwegian, unless they are numbers.
 
     An unknown name needs a full column that varies as the `sentences` do, or it is some category.
     """

@@ -49,19 +49,21 @@ NAMED_CORPORA = {
 
 
 def is_named(pattern: str) -> bool:
-    """`flores200:dev` is a part of a named corpus. A name wins over a path: write `./sample` for that."""
+    """Whether it names a corpus or a part of one, as `flores200:dev` does. A name wins over a path."""
     return pattern.partition(":")[0] in NAMED_CORPORA
 
 
 def local_copy(name: str) -> Path | None:
     """`$JAXLM_DATA/<name>`, if that is a folder."""
     root = os.environ.get("JAXLM_DATA")
-    return folder if root and (folder := Path(root).expanduser() / name).is_dir() else None
+    folder = Path(root or "").expanduser() / name
+    return folder if root and folder.is_dir() else None
 
 
 def fetch_corpus(name: str) -> Path:
     """The corpus's file or folder: under `$JAXLM_DATA/<name>/` if that exists, or else downloaded once."""
-    if (corpus := NAMED_CORPORA.get(name)) is None:
+    corpus = NAMED_CORPORA.get(name)
+    if corpus is None:
         raise UserError(f"There is no corpus called {name}. Use one of {', '.join(NAMED_CORPORA)}.")
     if corpus.url is None:
         return Path(__file__).parent / corpus.file
@@ -81,7 +83,7 @@ def fetch_corpus(name: str) -> Path:
 
 
 def content_sha256(archive: Path) -> str:
-    """Of the names and lines of its text files and tables, whatever their folders and line ends."""
+    """A checksum of the names and lines of an archive's text files, whatever their folders and line ends."""
     digest = hashlib.sha256()
     files = {Path(file.path).name: file.data or b"" for file in unpack(CorpusFile.local(archive))}
     for name in sorted(name for name in files if name.endswith((".txt", ".tsv"))):

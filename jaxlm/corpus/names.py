@@ -95,9 +95,11 @@ def code_in_name(path: str) -> str | None:
     """The code that `zh-TW.txt`, `train.en` or `wiki_gaz_Latn` holds; none for `train`, `dev` or `all`."""
     stem, ending, _ = split_name(path)
     for piece in reversed((stem if ending in FORMATS else stem + ending).split(".")):
-        if (match := _FULL_CODE.search(piece)) and find_language(match[0]):
+        match = _FULL_CODE.search(piece)
+        if match and find_language(match[0]):
             return match[0]
-        if (match := _BARE_CODE.fullmatch(piece)) and is_major(match[1].lower()):
+        match = _BARE_CODE.fullmatch(piece)
+        if match and is_major(match[1].lower()):
             return piece if find_language(piece) else None
     return None
 
@@ -130,7 +132,7 @@ def holds_lines(path: str, mention: Mention | None) -> bool:
 
 
 def _mentions(path: str) -> Iterator[Mention]:
-    """From the likeliest: the file's name before its folders, and the end of a name before its start."""
+    """The parts of a path that may name a language, likeliest first: the name before its folders."""
     *folders, name = path.split("/")
 
     def mention(label: str, is_plain: bool, written: str | None = None) -> Mention:
@@ -149,10 +151,12 @@ def _mentions(path: str) -> Iterator[Mention]:
             yield mention(piece, is_plainly_language(piece) and not _ENDINGS_OF_CODE.fullmatch(piece))
         cuts = [match.start() for match in re.finditer(r"[-_ ]", piece)]
         for cut in cuts[-4:]:
-            if find_language(end := piece[cut + 1 :]):
+            end = piece[cut + 1 :]
+            if find_language(end):
                 yield mention(end, piece[cut] != " " and _stands_alone(end))
         for cut in reversed(cuts[:2]):
-            if find_language(start := piece[:cut]):
+            start = piece[:cut]
+            if find_language(start):
                 is_code = _FULL_CODE.fullmatch(start) or (start.islower() and len(start) == 2)
                 yield mention(start, bool(is_code) and piece[cut] == "_" and _stands_alone(start))
     for index, folder in reversed(list(enumerate(folders))):
@@ -162,7 +166,7 @@ def _mentions(path: str) -> Iterator[Mention]:
 
 
 def _stands_alone(label: str) -> bool:
-    """In a folder's name or a part of a file's, two letters are a language only if it is widely written."""
+    """Whether it is a language with no other evidence. Two letters must name a widely written one."""
     if not is_plainly_language(label) or _WORDS_IN_NAMES.fullmatch(label.lower()):
         return False
     is_two_letters = len(label) == 2 and label.isascii()

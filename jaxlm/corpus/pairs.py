@@ -32,7 +32,8 @@ def unpair(items: Items, file: CorpusFile, reading: Reading) -> Iterator[tuple[i
         if file.format in CATALOGUES and _says_more(file.label, target.label):
             target = target._replace(label=file.label)
         is_own_translation = _is_same(source.label, target.label)
-        if (sentence := (key, _language(source))) not in given:
+        sentence = (key, _language(source))
+        if sentence not in given:
             given.add(sentence)
             text = target.text if is_own_translation and target.text else source.text
             yield line, EVERY_PART, source._replace(key=key, text=text)
@@ -41,7 +42,7 @@ def unpair(items: Items, file: CorpusFile, reading: Reading) -> Iterator[tuple[i
 
 
 def _key(pair: Pair, uses: Counter[Labelled]) -> str:
-    """The second time that a text is translated into one language, it is another sentence."""
+    """A hash of the source text, with a count: a second translation into one language is another sentence."""
     name = fingerprint([pair.source.key, pair.source.text])
     uses[name, _language(pair.target)] += 1
     return f"{name}.{uses[name, _language(pair.target)]}"
@@ -61,23 +62,24 @@ def _is_same(first: str | None, second: str | None) -> bool:
 
 
 def _says_more(in_name: str | None, stated: str | None) -> bool:
-    """A bare `zh` says less than a file called `zh-TW` does."""
+    """Whether the file's name is the more exact label, as `zh-TW` is beside a stated `zh`."""
     if not in_name or not stated:
         return not stated
     return stated.isalpha() and language_label(in_name)[:3] == language_label(stated)[:3]
 
 
 def _given_elsewhere(file: CorpusFile, label: str | None, reading: Reading) -> set[Labelled]:
-    """Each locale's file repeats the source text. That language's own gives it, or else the first."""
+    """The source texts that another locale's file gives: the source language's own, or else the first."""
     given: set[Labelled] = set()
-    if (siblings := file.siblings) is None or file.format not in CATALOGUES:
+    siblings = file.siblings
+    if siblings is None or file.format not in CATALOGUES:
         return given
     for other in sorted(siblings.files, key=lambda each: not _is_same(each.label, label)):
         if other.name == file.name:
             break
-        if other.name not in siblings.learnt:
+        if other.name not in siblings.cache:
             uses: Counter[Labelled] = Counter()
             pairs = read_items(other, replace(reading, note=ignore))
-            siblings.learnt[other.name] = {(_key(pair, uses), _language(pair.source)) for _, pair in pairs}
-        given |= siblings.learnt[other.name]
+            siblings.cache[other.name] = {(_key(pair, uses), _language(pair.source)) for _, pair in pairs}
+        given |= siblings.cache[other.name]
     return given

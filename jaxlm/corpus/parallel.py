@@ -20,7 +20,7 @@ SAMPLE_LINES_PER_STORY = 10
 
 @dataclass(frozen=True)
 class ParallelCorpus:
-    """Line i says the same in every language, and belongs to the document `document_ids[i]`."""
+    """A parallel corpus: line i says the same in every language, and belongs to `document_ids[i]`."""
 
     name: str
     lines: dict[str, list[str]]

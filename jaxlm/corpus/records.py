@@ -1,4 +1,4 @@
-"""The one reader: a file of any format → records. Documents, chats and parallel text are views of them."""
+"""A file of any format → records, from which documents, chats and parallel text are all made."""
 
 import re
 from collections import defaultdict
@@ -35,6 +35,8 @@ _COUNTED_IN |= dict.fromkeys(EXTRACTORS, "")
 
 
 class Record(NamedTuple):
+    """One unit of input, not yet parsed, so that workers can do that."""
+
     value: Any
     """Text, a line of JSON, a table's row, a web page, or what is wrong with it, as `kind` says."""
     kind: str
@@ -44,7 +46,7 @@ class Record(NamedTuple):
     language: str | None = None
     group: str | None = None
     article: str | None = None
-    """Shared by its translations, and by the other lines of its document."""
+    """An id that is shared by its translations, and by the other lines of its document."""
     key: tuple[str, str | int] | None = None
     """Its part of the corpus and its name there, which only its translations share."""
     document: str | None = None
@@ -97,7 +99,7 @@ def _records(file: CorpusFile, reading: Reading) -> Iterator[Record]:
         return
     items = unpair(_items(file, reading), file, reading)
     head = _take_sample(items)
-    language_of = _settle_languages([item for _, _, item in head], file, reading.config)
+    language_of = _label_resolver([item for _, _, item in head], file, reading.config)
     _require_scripts([item for _, _, item in head], file, reading)
     sample = "" if file.label or file.format not in TABLES else _text_of(item for _, _, item in head)
     counted_in, group_by = _COUNTED_IN.get(file.format, "line"), reading.config.group_by
@@ -168,15 +170,16 @@ def _take_sample(items: Iterator[tuple[int, str, Any]]) -> list[tuple[int, str, 
     head, size = [], 0
     for line, part, item in islice(items, SCRIPT_WITHIN_RECORDS):
         head.append((line, part, item))
-        if (size := size + len(item.text if isinstance(item, Segment) else str(item))) > 25 * SCRIPT_SAMPLE:
+        size += len(item.text if isinstance(item, Segment) else str(item))
+        if size > 25 * SCRIPT_SAMPLE:
             break
     return head
 
 
-def _settle_languages(
+def _label_resolver(
     head: list[Any], file: CorpusFile, config: CorpusConfig
 ) -> Callable[[str | None], str | None]:
-    """From a segment's label to its language. The start of the file settles an open script, once."""
+    """A function from a segment's label to its language. The start of the file shows an unstated script."""
 
     @cache
     def language_of(label: str | None) -> str | None:
@@ -208,14 +211,15 @@ def _require_scripts(head: list[Any], file: CorpusFile, reading: Reading) -> Non
 
 
 def _text_of(items: Iterable[Any]) -> str:
-    """Enough to tell a script by. Of a record's fields, those in ASCII are mostly ids and addresses."""
+    """A sample from which to tell a script. Fields in ASCII are left out, as they are mostly ids and URLs."""
     sample = ""
     for item in items:
         values = (str(value) for value in (as_fields(item) or {}).values())
         texts = [item.text] if isinstance(item, Segment) else (each for each in values if not each.isascii())
         if isinstance(item, WebPage):
             texts = re.findall(r"[^\x00-\x7f]+", item.html)
-        if len(sample := sample + " ".join(texts)[:SCRIPT_SAMPLE]) > SCRIPT_SAMPLE:
+        sample += " ".join(texts)[:SCRIPT_SAMPLE]
+        if len(sample) > SCRIPT_SAMPLE:
             break
     return sample[:SCRIPT_SAMPLE]
 
@@ -226,7 +230,7 @@ def _group(fields: dict[str, Any], file: CorpusFile, group_by: str) -> str | Non
 
 
 def _texts(file: CorpusFile, reading: Reading) -> Items:
-    """A line's translations are the same line of files that are as long."""
+    """A text file's segments. A line's translations are the same line of its siblings of equal length."""
     config = reading.config
     is_long = file.compression or file.size > PIECE_CHARACTERS
     if reading.for_cleaning and is_long and config.unit == "document" and not file.siblings:
@@ -234,7 +238,7 @@ def _texts(file: CorpusFile, reading: Reading) -> Items:
     if documents := document_ids(file, config):
         lines = read_text(file, config.model_copy(update={"unit": "lines"}))
         return ((line, Segment(text, None, line, documents[line - 1])) for line, text in lines)
-    is_aligned = _is_one_of_many(file) if config.unit == "document" else _has_twin(file, config)
+    is_aligned = _is_one_of_many(file) if config.unit == "document" else _has_sibling_as_long(file, config)
     return (
         (line, Segment(text, None, line if is_aligned else None)) for line, text in read_text(file, config)
     )
@@ -244,14 +248,15 @@ def _is_one_of_many(file: CorpusFile) -> bool:
     return file.siblings is not None and file.siblings.are_documents
 
 
-def _has_twin(file: CorpusFile, config: CorpusConfig) -> bool:
-    if (siblings := file.siblings) is None:
+def _has_sibling_as_long(file: CorpusFile, config: CorpusConfig) -> bool:
+    siblings = file.siblings
+    if siblings is None:
         return False
 
     def length(each: CorpusFile) -> int:
-        if each.name not in siblings.learnt:
-            siblings.learnt[each.name] = count_lines(each, config)
-        return siblings.learnt[each.name]
+        if each.name not in siblings.cache:
+            siblings.cache[each.name] = count_lines(each, config)
+        return siblings.cache[each.name]
 
     return any(length(each) == length(file) for each in siblings.files if each.name != file.name)
 

@@ -35,7 +35,7 @@ class Row(NamedTuple):
 
 
 def read_rows(path: str | Path, columns: Sequence[str] = (), encoding: str = "utf-8") -> Iterator[Row]:
-    """`columns` find the header, and match whatever their case and separators. None of them is required."""
+    """A table's rows. `columns` help to find the header, in any case and spelling, and none is required."""
     config = CorpusConfig.parse({"files": path, "encoding": encoding})
     reading = Reading(config, names=tuple(columns), whole=True)
     spellings, is_empty = {folded(name): name for name in columns}, True

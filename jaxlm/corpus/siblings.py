@@ -19,7 +19,7 @@ Placed = tuple[CorpusFile, str]
 
 
 def name_own_varieties(placed: Sequence[Placed], config: CorpusConfig, aligned: bool) -> list[Placed]:
-    """A text file that names no language is a variety of the user's own if it lines up with one that does."""
+    """Label a text file with its own name if it lines up with a labelled one: it is the user's variety."""
     texts = defaultdict(list)
     for file, _ in placed:
         if file.format == "text":
@@ -54,7 +54,7 @@ def _length(file: CorpusFile, config: CorpusConfig) -> int:
 
 
 def find_siblings(placed: Sequence[Placed], id_files: Sequence[CorpusFile]) -> list[CorpusFile]:
-    """Where a language has several files, as in `dev/` and `test/`, the rest of the name tells the part."""
+    """The files with their siblings, and their parts where a language has several, as `dev` and `test`."""
     named = [(file, rest) for file, rest in placed if file.label]
     repeats = Counter((file.format, file.language) for file, _ in named)
     repeated = {format for (format, _), count in repeats.items() if count > 1}
@@ -82,7 +82,7 @@ def find_siblings(placed: Sequence[Placed], id_files: Sequence[CorpusFile]) -> l
 
 
 def _document_ids(id_files: Sequence[CorpusFile], part: str) -> CorpusFile | None:
-    """Those in the part's own folder come first."""
+    """A part's file of document ids, from its own folder if that has one."""
     pieces = part.split("/")
     for file in sorted(id_files, key=lambda file: not set(file.path.split("/")[-2:-1]) & set(pieces)):
         match = DOCUMENT_IDS.fullmatch(file.path.rpartition("/")[2])

@@ -61,7 +61,8 @@ class CorpusFile:
     @classmethod
     def named(cls, name: str) -> Self:
         """A local file that a setting names."""
-        if not (path := Path(name).expanduser().absolute()).is_file():
+        path = Path(name).expanduser().absolute()
+        if not path.is_file():
             raise UserError(f"There is no file at {name}. Check the path.")
         return cls.local(path)
 
@@ -92,7 +93,7 @@ class CorpusFile:
 
     @contextmanager
     def open_text(self, encoding: str) -> Iterator[IO[str]]:
-        """Lines end at LF, CRLF or CR, and never at U+2028 or the like. A byte order mark wins."""
+        """The decoded text. A byte order mark overrides `encoding`. Lines end at LF, CRLF or CR."""
         try:
             with self.open() as stream:
                 buffered = io.BufferedReader(cast(io.RawIOBase, stream))
@@ -128,7 +129,8 @@ class CorpusFile:
             yield from iter(partial(text.read, size), "")
 
     def _opening(self, text: str, encoding: str) -> str:
-        if (start := text[:200]).count("\0") > len(start) / 4:  # UTF-16 or binary, yet valid UTF-8
+        start = text[:200]
+        if start.count("\0") > len(start) / 4:  # UTF-16 or binary, yet valid UTF-8
             raise self._not_text(encoding, 1)
         return text.removeprefix("\ufeff")
 
@@ -142,7 +144,8 @@ class CorpusFile:
         pieces, room = [], limit
         for piece in self.pieces(encoding, 1 << 20):
             pieces.append(piece)
-            if (room := room - len(piece)) < 0:
+            room -= len(piece)
+            if room < 0:
                 raise too_large(self.name, limit)
         return "".join(pieces)
 
@@ -156,7 +159,7 @@ class Siblings:
     """Names the document of each line."""
     are_documents: bool = False
     """Whether each file is one document of many in its language."""
-    learnt: dict[Any, Any] = field(default_factory=dict)
+    cache: dict[Any, Any] = field(default_factory=dict)
     """What reading one of them showed, so that none is read again for each of the others."""
 
     def __reduce__(self) -> tuple[Any, ...]:

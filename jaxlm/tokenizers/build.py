@@ -1,4 +1,4 @@
-"""From a config and text by language to a tokenizer."""
+"""Loading, training or extending the tokenizer that a config describes."""
 
 import math
 import re
@@ -27,7 +27,7 @@ def build_tokenizer(
     training_bytes: float | None = None,
     unseen: Callable[[str], bool] = lambda line: True,
 ) -> Tokenizer:
-    """`texts` maps each language to a function that streams its texts. Loading by name calls none.
+    """The config's tokenizer. `texts` maps each language to a function that streams its texts.
 
     `training_bytes` is how much of this text a model will train on, for `vocab_size = "auto"`. By default,
     all of it once. Languages are balanced only on lines that are `unseen` in each, so not on test text.
@@ -92,7 +92,8 @@ def _parallel_lines(
 
 def _weighted_streams(texts: Mapping[str, Stream], config: TokenizerConfig) -> dict[str, Stream]:
     def known(name: str) -> str:
-        if (found := name if name in texts else find_language(name) or name) not in texts:
+        found = name if name in texts else find_language(name) or name
+        if found not in texts:
             raise UserError(f"There is no text in {found} to train on. The languages are {', '.join(texts)}.")
         return found
 

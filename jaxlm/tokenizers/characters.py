@@ -1,4 +1,4 @@
-"""Giving characters tokens of their own, which they then keep wherever they stand."""
+"""Vocabulary expansion by characters: each gets one token, which it keeps wherever it stands."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -20,7 +20,7 @@ def is_split(tokenizer: HuggingFaceTokenizer, character: str) -> bool:
 
 
 def with_characters(tokenizer: HuggingFaceTokenizer, characters: Sequence[str]) -> HuggingFaceTokenizer:
-    """Each becomes one token. Over bytes, it may need an entry for its first bytes, which others share."""
+    """The tokenizer with a token for each character, and any entries that their first bytes need."""
     merges = own_merges(tokenizer.description())
     if "ByteLevel" not in tokenizer.decoding_steps:
         return with_entries(tokenizer, characters, merges)
@@ -78,7 +78,7 @@ def _ranked(
 
 
 def dearer_after_a_space(base: HuggingFaceTokenizer, extended: HuggingFaceTokenizer) -> list[str]:
-    """The few rare characters that lose by the wait, since the base split them after their first byte."""
+    """The rare characters that now cost more after a space, since `_ranked` delays the base's merges."""
     if "ByteLevel" not in base.decoding_steps:
         return []
     new = (extended.token_bytes(id) for id in range(base.vocab_size, extended.vocab_size))

@@ -1,4 +1,4 @@
-"""From text to a folder that holds a new tokenizer."""
+"""Training a tokenizer and saving it in a folder."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ def train_into(
     made_from: Mapping[str, Any],
     unseen: Callable[[str], bool] = lambda line: True,
 ) -> Tokenizer:
-    """`out` must be new or empty, and failed training leaves it so. `made_from` describes the texts."""
+    """Train a tokenizer and save it in `out`, which must be new or empty. `made_from` describes the texts."""
     require_room(out)
     tokenizer = build_tokenizer(config, texts, unseen=unseen)
     record = {
@@ -43,7 +43,7 @@ def train_into(
 
 
 def require_room(out: Path) -> None:
-    """Asked before training, which may take hours."""
+    """Check the folder before training, which may take hours."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not an empty folder. Choose another, or delete it.")
     nearest = next(path for path in (out, *out.absolute().parents) if path.exists())

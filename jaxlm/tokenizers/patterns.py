@@ -1,4 +1,4 @@
-"""Published patterns for cutting text into words, within which BPE merges."""
+"""Pre-tokenization patterns: regular expressions that cut text into the words within which BPE merges."""
 
 _CLITIC = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -23,7 +23,7 @@ PATTERNS = {
         rf"[^\r\n\p{{N}}{_JOINED}]?[{_JOINED}]+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}"
     ),
 }
-"""Each matches all of any text, as tiktoken needs."""
+"""Patterns that match all of any text, as tiktoken needs."""
 
 SPLITS = {
     **{name: (pattern,) for name, pattern in PATTERNS.items()},
@@ -36,9 +36,9 @@ SPLITS = {
     "bloom": (r" ?[^(\s|.,!?…。，、।۔،)]+",),
     "superbpe": (r"\p{N}+", r"(?=(\d{3})+(?!\d))"),
 }
-"""Each in turn cuts the text round its matches."""
+"""Sequences of patterns for the `tokenizers` library. Each in turn cuts the text round its matches."""
 
 
 def for_oniguruma(pattern: str) -> str:
-    """The `tokenizers` library's engine reads `{1,3}+` as a repeat of repeats, and `$` as any line's end."""
+    """A pattern for Oniguruma, which reads `{1,3}+` as a repeat of repeats, and `$` as any line's end."""
     return pattern.replace("{1,3}+", "{1,3}").replace("+$", r"+\z")

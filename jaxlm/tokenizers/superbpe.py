@@ -13,7 +13,7 @@ from jaxlm.tokenizers.text import Stream
 from jaxlm.tokenizers.train import finish
 
 MOST_WORDS = 4
-"""In one token. Longer ones are boilerplate of the training text."""
+"""The most words in a token. Longer phrases are boilerplate of the training text."""
 _NUMBER = regex.compile(r"\p{N}+")
 _SENTENCE_ENDS = tuple(mark.encode() for mark in "\n\r.!?。！？।۔؟።")
 
@@ -24,7 +24,7 @@ def merge_across_words(
     vocab_size: int,
     parallel: Mapping[str, Sequence[str]] | None = None,
 ) -> HuggingFaceTokenizer:
-    """No new token reaches past a line or a sentence. `parallel` lines bring in the parity rule."""
+    """Learn merges across spaces, within a line and a sentence. With `parallel`, by the parity rule."""
     uncut = finish(byte_level(words.pipeline.model, *SPLITS["superbpe"]))
     learner = MergeLearner(uncut, _in_one_sentence, lambda piece: len(unspell(piece).split()) <= MOST_WORDS)
     count = vocab_size - uncut.vocab_size
@@ -39,5 +39,5 @@ def _in_one_sentence(left: bytes, right: bytes) -> bool:
 
 
 def _without_numbers(*streams: Stream) -> Iterator[str]:
-    """Numbers stay as the first stage spells them."""
+    """The texts with each number as 0, so that numbers keep the first stage's tokens."""
     return (_NUMBER.sub("0", text) for stream in streams for text in stream())

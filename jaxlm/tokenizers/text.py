@@ -1,14 +1,14 @@
-"""Text as every back end and trainer takes it."""
+"""Streams of text for training a tokenizer."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
 
 Stream = Callable[[], Iterable[str]]
-"""Gives the same texts each time that it is called."""
+"""A function that gives the same texts each time that it is called."""
 
 
 def character_counts(texts: Iterable[str]) -> dict[str, int]:
-    """Commonest first."""
+    """How often each character occurs, commonest first."""
     counts: Counter[str] = Counter()
     for text in texts:
         counts.update(text)

@@ -39,7 +39,7 @@ def train_bpe(texts: Stream, vocab_size: int, pattern: str) -> HuggingFaceTokeni
 def train_parity_bpe(
     texts: Mapping[str, Stream], parallel: Mapping[str, Sequence[str]], vocab_size: int, pattern: str
 ) -> HuggingFaceTokenizer:
-    """Each merge is learnt from whichever language then needs the most tokens for the `parallel` lines."""
+    """Parity-aware BPE: each merge is for the language that needs most tokens for the `parallel` lines."""
     require_size(vocab_size, SMALLEST_BYTE_LEVEL)
     pipeline = byte_level(models.BPE(), *SPLITS[pattern])
     trainer = trainers.ParityBpeTrainer(
@@ -57,13 +57,13 @@ def train_parity_bpe(
 
 
 def train_char_bpe(texts: Stream, vocab_size: int, pattern: str) -> Tokenizer:
-    """Bytes join only within a character, and after that only whole characters join."""
+    """Character-level BPE over bytes: bytes join only within a character, and then whole characters join."""
     base = train_bpe(list, min(vocab_size, SMALLEST_BYTE_LEVEL), pattern)
     return extend_tokenizer(base, texts, vocab_size, sample=False) if vocab_size > base.vocab_size else base
 
 
 def train_unigram(texts: Stream, vocab_size: int, pattern: str) -> HuggingFaceTokenizer:
-    """Over bytes, so that nothing is unknown and Chinese needs no room for its whole alphabet."""
+    """A unigram model over bytes, so that nothing is unknown and Chinese needs no room for its alphabet."""
     require_size(vocab_size, SMALLEST_BYTE_LEVEL)
     pipeline = byte_level(models.Unigram(), *SPLITS[pattern])
     trainer = trainers.UnigramTrainer(
@@ -84,7 +84,7 @@ def train_unigram(texts: Stream, vocab_size: int, pattern: str) -> HuggingFaceTo
 
 
 def train_wordpiece(texts: Stream, vocab_size: int) -> HuggingFaceTokenizer:
-    """With BERT's control tokens and framing. Single characters take at most 3/4 of the entries."""
+    """WordPiece with BERT's control tokens and framing. Single characters take at most 3/4 of the entries."""
     roles = {f"{role.lower()}_token": f"[{role}]" for role in ("PAD", "UNK", "CLS", "SEP", "MASK")}
     require_size(vocab_size, len(roles) + 3)
     letters: list[str] = []
@@ -126,7 +126,7 @@ def train_word(texts: Stream, vocab_size: int) -> HuggingFaceTokenizer:
 
 
 def train_char(texts: Stream, vocab_size: int | None) -> HuggingFaceTokenizer:
-    """The commonest characters, in code point order."""
+    """A vocabulary of the commonest characters, in code point order."""
     require_size(vocab_size or 4, 4)
     characters = sorted(list(character_counts(texts()))[: vocab_size - 3 if vocab_size else None])
     vocabulary = {token: id for id, token in enumerate([BOS, EOS, UNK, *characters])}

@@ -49,7 +49,7 @@ _OPENINGS = {
 
 
 def by_content(file: CorpusFile, reading: Reading) -> CorpusFile:
-    """A file that is called text may hold another format, as Excel's "Unicode Text" holds a table."""
+    """The file with the format that its content shows, as Excel's "Unicode Text" holds a table."""
     if file.format == "xml":  # it states its own encoding, and its tags are ASCII
         with file.open() as stream:
             root = re.search(rb"<(tmx|xliff)\b", stream.read(8000).replace(b"\0", b""))

@@ -11,7 +11,7 @@ MAX_CHARACTERS = 1 << 26
 
 
 def read_po(file: CorpusFile, reading: Reading) -> Items:
-    """Of a message with plural forms, the first. Source text is English, as gettext has it."""
+    """A pair for each message, with only its first plural form. The source is English unless stated."""
     from babel.messages.pofile import read_po  # slow to import, and seldom needed
 
     text = file.whole(reading.config.encoding, MAX_CHARACTERS)

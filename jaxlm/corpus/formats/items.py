@@ -15,9 +15,11 @@ ESCAPE_LENGTH = 6
 
 @dataclass(frozen=True)
 class Reading:
+    """How a file is to be read."""
+
     config: CorpusConfig
     note: Callable[[str], object] = console.print
-    """Is told of all that is passed over."""
+    """Called with a message about anything that is skipped."""
     names: tuple[str, ...] = ()
     """Columns that the caller asks for."""
     whole: bool = False
@@ -42,7 +44,7 @@ class Segment(NamedTuple):
     label: str | None = None
     """Its language, unless that is the file's."""
     key: str | int | None = None
-    """A name, for which some translations may be yet to come, or a place, where each must be."""
+    """A string if some translations may be missing, or a position if every language must have one."""
     document: str | None = None
     fields: dict[str, Any] | None = None
     """The row that it came from."""
@@ -70,7 +72,7 @@ class Fault(NamedTuple):
 
 
 def ignore(note: str) -> None:
-    """For a look ahead at what will be read again."""
+    """Discard a note, when looking ahead at what will be read again."""
 
 
 class NoText(UserError):

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxlm.corpus.columns import listed
 from jaxlm.corpus.formats.items import Fault, Items, NoText, Reading, Segment
-from jaxlm.corpus.formats.markup import is_program, without_markup
+from jaxlm.corpus.formats.markup import has_icu_choice, without_markup
 from jaxlm.corpus.headers import content_fields
 from jaxlm.corpus.names import split_name
 from jaxlm.corpus.streams import CorpusFile
@@ -24,7 +24,7 @@ STREAMED_FROM_CHARACTERS = 1 << 25
 
 
 def read_json(file: CorpusFile, reading: Reading) -> Items:
-    """Lines stay unparsed, so that one reader can keep many workers busy."""
+    """JSON Lines or one object. Lines stay unparsed, so that one reader can keep many workers busy."""
     if _is_called_lines(file):
         return _lines(file, reading)
     lines = (line for _, line in _lines(file, reading))
@@ -48,7 +48,8 @@ def as_object(text: str) -> dict[str, Any] | None:
 
 def _lines(file: CorpusFile, reading: Reading) -> Items:
     for number, line in file.lines(reading.config.encoding, reading.longest_line):
-        if (line := line.removeprefix("\ufeff")) and not line.isspace():  # `cat` leaves BOMs inside a file
+        line = line.removeprefix("\ufeff")
+        if line and not line.isspace():  # `cat` leaves BOMs inside a file
             yield number, line
 
 
@@ -138,16 +139,16 @@ def _object(file: CorpusFile, reading: Reading) -> Items:
 
 
 def _messages(tree: Any, label: str | None, file: CorpusFile, reading: Reading) -> Items:
-    programs = 0
+    choices = 0
     if isinstance(tree, dict) and len(tree) == 1 and is_plainly_language(next(iter(tree))):
         [tree] = tree.values()
     for number, (key, message) in enumerate(_leaves(tree, (), file), 1):
-        if is_program(message):
-            programs += 1
+        if has_icu_choice(message):
+            choices += 1
         else:
             yield number, Segment(without_markup(well_formed(message)), label, well_formed(".".join(key)))
-    if programs:
-        reading.note(f"Passed over {programs:,} message(s) of {file.name} in ICU's plural or select syntax.")
+    if choices:
+        reading.note(f"Passed over {choices:,} message(s) of {file.name} in ICU's plural or select syntax.")
 
 
 def _leaves(tree: Any, key: tuple[str, ...], file: CorpusFile) -> Iterator[tuple[tuple[str, ...], str]]:
@@ -164,7 +165,7 @@ def _leaves(tree: Any, key: tuple[str, ...], file: CorpusFile) -> Iterator[tuple
 
 
 def _message_field(entry: dict[str, Any]) -> str | None:
-    """Browsers' extensions and FormatJS keep a description beside each message."""
+    """The key of the message, where browser extensions and FormatJS keep a description beside it."""
     names = entry.keys() - {"description", "placeholders"}
     return next(
         (name for name in ("message", "defaultMessage") if names == {name} and isinstance(entry[name], str)),

@@ -27,12 +27,12 @@ def without_markup(message: str) -> str:
 
 
 def close_gaps(text: str) -> str:
-    """Where markup stood between two spaces, one space is left."""
+    """Remove the marks of deleted markup, leaving one space where it stood between two."""
     if GAP not in text:
         return text
     return re.sub(f"[ {GAP}]+", lambda run: " " * (" " in run[0]) if GAP in run[0] else run[0], text).strip()
 
 
-def is_program(message: str) -> bool:
-    """ICU's plurals and selections hold several wordings, in syntax."""
+def has_icu_choice(message: str) -> bool:
+    """Whether a message uses ICU's plural or select syntax, and so holds several wordings."""
     return bool(_CHOICE.search(message))

@@ -58,7 +58,8 @@ def read_epub(data: bytes) -> str:
         items = {item.get("id"): item for item in book.iter("{*}item")}
         chapters = []
         for reference in book.iter("{*}itemref"):
-            if (item := items.get(reference.get("idref"))) is None:
+            item = items.get(reference.get("idref"))
+            if item is None:
                 raise ValueError("its list of chapters names one that it lacks. Fetch it again")
             name = posixpath.normpath(posixpath.join(posixpath.dirname(path), unquote(item.get("href", ""))))
             if name in locked:

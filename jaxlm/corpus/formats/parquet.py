@@ -32,7 +32,7 @@ def read_parquet(file: CorpusFile, reading: Reading) -> Items:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys of all the others, so one tool would get another's parameters."""
+    """Drop null keys. Parquet gives each object the keys of all, so a tool would get another's parameters."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -29,7 +29,7 @@ Row = tuple[int, list[str]]
 
 
 def read_delimited(file: CorpusFile, reading: Reading) -> Items:
-    """The separator is the one that gives the best header."""
+    """The rows of a CSV or TSV file. Its separator is the one that gives the best header."""
     csv.field_size_limit(MAX_BYTES)
     encoding = reading.config.encoding
     sample = file.head(encoding, SAMPLE_CHARACTERS)
@@ -85,7 +85,7 @@ def _parse(
 
 
 def _quotes_are_syntax(text: str) -> bool:
-    """Spreadsheets quote cells of a TSV file by CSV's rules; most programs write quotes as plain text."""
+    """Whether a TSV file quotes its cells as spreadsheets do. Most programs write quotes as plain text."""
     outside_cells = re.sub(r'(?<![^\t\n])"(?:[^"\t]|"")*+"(?![^\t\n])', "", text)
     return '"' in text and '"' not in outside_cells
 
@@ -143,7 +143,7 @@ def _width(row: list[str]) -> int:
 
 
 def _by_name(rows: Iterator[Row], file: CorpusFile, reading: Reading) -> Items:
-    """The first row is the header. A name that is known in another spelling is given in that one."""
+    """Each row below the first, as a dict by column. Known names are given their usual spelling."""
     _, header = next(rows, (0, []))
     if len(header) > MAX_COLUMNS:
         raise UserError(f"{file.name} has more than {MAX_COLUMNS:,} columns. Delete those that hold no text.")

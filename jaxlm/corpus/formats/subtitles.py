@@ -13,7 +13,7 @@ MAX_CHARACTERS, MAX_CUE_CHARACTERS = 1 << 26, 10_000
 
 
 def read_subtitles(file: CorpusFile, reading: Reading) -> Items:
-    """Cues that are shown at the same times translate each other."""
+    """A segment for each cue, keyed by its times, which its translations share."""
     import pysubs2
 
     text = file.whole(reading.config.encoding, MAX_CHARACTERS)
@@ -39,5 +39,5 @@ def read_subtitles(file: CorpusFile, reading: Reading) -> Items:
 
 
 def _join(before: str, line: str) -> str:
-    """A cue is broken to fit the screen. Chinese and Japanese have no space where it was."""
+    """Join a cue's wrapped lines, with no space in Chinese and Japanese."""
     return before + line if not before or re.fullmatch(WIDE * 2, before[-1] + line[0]) else f"{before} {line}"

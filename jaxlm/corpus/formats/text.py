@@ -53,7 +53,7 @@ def _units(lines: Iterable[Numbered], file: CorpusFile, config: CorpusConfig) ->
 
 
 def all_lines(file: CorpusFile, config: CorpusConfig) -> list[str]:
-    """Without their ends, and without blank ones at the close."""
+    """A file's lines, without line ends or trailing blank lines."""
     lines = file.whole(config.encoding, streams.MAX_BYTES).split("\n")
     while lines and not lines[-1].strip():
         lines.pop()
@@ -63,7 +63,7 @@ def all_lines(file: CorpusFile, config: CorpusConfig) -> list[str]:
 
 
 def count_lines(file: CorpusFile, config: CorpusConfig) -> int:
-    """Up to the last that holds text."""
+    """The number of lines, up to the last that holds text."""
     ended = count = 0
     for piece in file.pieces((file.config or config).encoding, 1 << 20):
         if filled := piece.rstrip():
@@ -74,10 +74,12 @@ def count_lines(file: CorpusFile, config: CorpusConfig) -> int:
 
 def document_ids(file: CorpusFile, config: CorpusConfig, count: int | None = None) -> list[str]:
     """The first column of NTREX's DOCUMENT_IDS.tsv, or of FLORES's metadata_PART.tsv under its header."""
-    if not (ids := file.siblings and file.siblings.document_ids):
+    ids = file.siblings and file.siblings.document_ids
+    if not ids:
         return []
     rows = all_lines(ids, config)[ids.path.rpartition("/")[2].lower().startswith("metadata") :]
-    if len(rows) != (count := count_lines(file, config) if count is None else count):
+    count = count_lines(file, config) if count is None else count
+    if len(rows) != count:
         raise UserError(
             f"{ids.name} has {len(rows):,} ids for the {count:,} lines of {file.name}. Give one id a line."
         )

@@ -49,9 +49,8 @@ def _mhtml(file: CorpusFile, reading: Reading) -> html.Page:
         b"\n".join(map(bytes.rstrip, _bytes(file, html.MAX_BYTES).splitlines()))
     )
     for part in message.walk():
-        if part.get_content_type() == "text/html" and isinstance(
-            data := part.get_payload(decode=True), bytes
-        ):
+        data = part.get_payload(decode=True)
+        if part.get_content_type() == "text/html" and isinstance(data, bytes):
             page = html.read_page(html.decode_html(data, part.get_content_charset(), reading.config.encoding))
             return page._replace(url=page.url or str(part.get("Content-Location", "")) or None)
     raise ValueError("it holds no web page. Save it again")

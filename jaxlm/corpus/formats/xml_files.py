@@ -22,7 +22,8 @@ _SAFE: dict[str, Any] = {"resolve_entities": False, "no_network": True, "load_dt
 def read_tmx(file: CorpusFile, reading: Reading) -> Items:
     for number, unit in enumerate(_units(file, "tmx", "tu")):
         for variant in unit.iterchildren("{*}tuv"):
-            if not (label := variant.get(LANG) or variant.get("lang")):
+            label = variant.get(LANG) or variant.get("lang")
+            if not label:
                 raise UserError(f"{file.name}, line {variant.sourceline}: a <tuv> lacks xml:lang. Add it.")
             yield variant.sourceline, Segment(_prose(variant.find("{*}seg")), label, str(number))
 
@@ -53,13 +54,14 @@ def parse_xml(data: bytes) -> Any:
         root = etree.fromstring(data, etree.XMLParser(remove_comments=True, remove_pis=True, **_SAFE))
     except etree.XMLSyntaxError as error:
         raise ValueError(f"its XML is damaged, or past a limit ({error}). Save it again") from error
-    if (declared := root.getroottree().docinfo.internalDTD) is not None and declared.entities():
+    declared = root.getroottree().docinfo.internalDTD
+    if declared is not None and declared.entities():
         raise ValueError("it declares XML entities, which jaxlm does not expand. Save it again")
     return root
 
 
 def check_xml(stream: IO[bytes], name: str) -> None:
-    """Holds XML that another parser will read to the same limits."""
+    """Apply the same limits to XML that another parser will read."""
 
     class Discard:
         depth = 0
@@ -90,14 +92,16 @@ def _units(file: CorpusFile, root: str, *names: str) -> Iterator[Any]:
     size = held = 0
     with file.open() as stream, _as_user_error(file.name):
         while piece := stream.read(1 << 16):
-            if (size := size + len(piece)) > MAX_BYTES:
+            size += len(piece)
+            if size > MAX_BYTES:
                 raise too_large
             parser.feed(piece)
             for event, element in parser.read_events():
                 if event == "start":
                     if element.getparent() is None:
                         _check_root(element, root, file)
-                    if (held := held + 1) > MAX_UNIT_ELEMENTS:
+                    held += 1
+                    if held > MAX_UNIT_ELEMENTS:
                         raise UserError(f"{file.name} has a unit of over {held - 1:,} elements. Split it.")
                 elif local_name(element) in names:
                     yield element
@@ -107,7 +111,8 @@ def _units(file: CorpusFile, root: str, *names: str) -> Iterator[Any]:
 
 
 def _check_root(element: Any, root: str, file: CorpusFile) -> None:
-    if (declared := element.getroottree().docinfo.internalDTD) is not None and declared.entities():
+    declared = element.getroottree().docinfo.internalDTD
+    if declared is not None and declared.entities():
         raise _declares_entities(file.name)
     if local_name(element) != root:
         raise NoText(
