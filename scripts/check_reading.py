@@ -2,6 +2,7 @@
 
 python scripts/check_reading.py manual /usr/share/debian-reference zh-tw   # from debian-reference-zh-tw
 python scripts/check_reading.py identify ntrex128
+python scripts/check_reading.py teach ntrex128
 python scripts/check_reading.py labelled flores200
 """
 
@@ -81,6 +82,18 @@ def identify(name: str) -> None:
                 print(f"  {language}: {dict(counts.most_common(3))}")
 
 
+def teach(name: str) -> None:
+    """Each variety that the model lacks is taught from five articles. All are tried on 40 others."""
+    corpus, known = load_parallel(name), {label[:3] for label in load_naive_bayes().labels}
+    taught = [language for language in corpus.lines if language[:3] not in known]
+    identifier = Identifier(samples=tuple((each, "\n".join(corpus.documents(each)[:5])) for each in taught))
+    for title, languages in ("taught", taught), ("known", sorted(corpus.lines.keys() - taught)):
+        found = {each: Counter(identifier.identify(corpus.documents(each)[-40:])) for each in languages}
+        right = {each: found[each][each if each in taught else each[:8]] for each in languages}
+        print(f"{title}: {sum(right.values()) / 40 / len(languages):.1%} right")
+        print({each: found[each].most_common(2) for each in languages if right[each] < 36})
+
+
 def labelled(name: str) -> None:
     """The share of each language's bytes that `jaxlm clean` keeps under that language's label."""
     corpus, kept = load_parallel(name), Counter()
@@ -107,4 +120,4 @@ def labelled(name: str) -> None:
 
 
 if __name__ == "__main__":
-    {"manual": manual, "identify": identify, "labelled": labelled}[sys.argv[1]](*sys.argv[2:])
+    {"manual": manual, "identify": identify, "teach": teach, "labelled": labelled}[sys.argv[1]](*sys.argv[2:])
