@@ -34,6 +34,8 @@ INTERPOLATION, MOST_INTERPOLATED_TOKENS = 0.7, 10_000_000
 VALIDATIONS, CHECKPOINT_SECONDS = 4, 30.0
 MOST_SAFE_EPOCHS = 1.5
 """A model that reads its text about once cannot overfit it."""
+DROPOUT, MOST_PLAIN_EPOCHS = 0.1, 5
+"""Against overfitting, dropout did better than weight decay or more replay: see experiments/repetition."""
 SHOWN_SETTINGS = (
     *("base", "train.steps", "train.batch_size", "data.length", "optimizer.learning_rate"),
     *("optimizer.warmup_steps", "optimizer.interpolation", "replay.share", "replay.divergence"),
@@ -121,7 +123,10 @@ def fill_defaults(
         # New tokens, parts or positions make the first weights a bad model, and no place to go back to.
         if stats.starts_as_base and budget <= MOST_INTERPOLATED_TOKENS:
             choose("optimizer.interpolation", INTERPOLATION)
-    every = min(1000, max(25, steps / VALIDATIONS), max(2, choose_early_stopping()))
+    epoch = choose_early_stopping()
+    if is_text and steps > MOST_PLAIN_EPOCHS * epoch:
+        choose("model.dropout", DROPOUT)
+    every = min(1000, max(25, steps / VALIDATIONS), max(2, epoch))
     choose("train.validate_every", math.ceil(every))
     if "checkpoint_every" not in train.model_fields_set:
         choose("train.min_checkpoint_seconds", CHECKPOINT_SECONDS)

@@ -30,6 +30,8 @@ def _model(config: ModelConfig, vocab_size: int, base: Base | None) -> ModelConf
     """The base's architecture, with the changes that its weights allow."""
     given = config.model_dump(exclude_unset=True)
     inherited = base.model.model_dump(exclude={"dtype", *HOW_COMPUTED}) if base else {}
+    if not inherited.get("dropout"):  # left unset, so that the defaults for repeated text can choose it
+        inherited.pop("dropout", None)
     fixed = inherited.keys() - ADJUSTABLE | (
         {"context"} if inherited.get("positions") == "learned" else set()
     )

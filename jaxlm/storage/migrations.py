@@ -38,7 +38,11 @@ def _run_1(record: Record) -> Record:
 def _run_2(record: Record) -> Record:
     """It read and cleaned fewer kinds of text, ships its last step, and gave a user's loss no KL penalty."""
     config, card = record["config"], dict(record.get("card", {}))
-    unchanged = ["train.early_stopping", *["replay.divergence"] * bool(config["train"]["loss"])]
+    unchanged = [
+        "train.early_stopping",
+        "model.dropout",
+        *["replay.divergence"] * bool(config["train"]["loss"]),
+    ]
     if config["base"]:
         folder = config["base"].partition("/checkpoints/")[0].rstrip("/").rpartition("/")[2]
         parent = config["base"] if config["base"] == card.get("base") else folder

@@ -14,7 +14,13 @@ from jaxlm.run.folder import RunFolder
 from jaxlm.train.validation import has_overfit
 
 SETTINGS = ["base=base", "corpus.files=text.jsonl", "prepare.validation_fraction=0.5", "replay.share=0"]
-OVERFITS = [*SETTINGS, "train.epochs=300", "optimizer.learning_rate=0.03", "optimizer.warmup_steps=2"]
+OVERFITS = [
+    *SETTINGS,
+    "train.epochs=300",
+    "optimizer.learning_rate=0.03",
+    "optimizer.warmup_steps=2",
+    "model.dropout=0",
+]
 
 
 @pytest.fixture

@@ -87,6 +87,14 @@ def test_a_loss_of_ones_own_changes_neither_the_replay_nor_the_rate():
     assert (theirs.replay, theirs.optimizer) == (ours.replay, ours.optimizer)
 
 
+def test_repeated_text_gets_early_stopping_and_then_dropout_unless_the_config_says_otherwise():
+    once, thrice, often = (settled(f"train.epochs={epochs}") for epochs in (1, 3, 16))
+    assert [each.train.early_stopping for each in (once, thrice, often)] == [False, True, True]
+    assert [each.model.dropout for each in (once, thrice, often)] == [0, 0, 0.1]
+    assert often.train.validate_every <= math.ceil(often.train.steps / 16)
+    assert settled("train.epochs=16", "model.dropout=0").model.dropout == 0
+
+
 def test_fitting_cannot_take_the_whole_budget():
     with pytest.raises(UserError, match="leaves none to train on"):
         settled("train.tokens=5000", "adapt.fit_tokens=6000", has_new_tokens=True)
@@ -161,7 +169,10 @@ def test_a_language_that_the_packaged_sample_lacks_can_be_scored(base, tmp_path)
 
 @pytest.mark.slow
 def test_a_base_is_scored_on_replies_that_hold_new_tokens(base, tmp_path):
-    pairs = [{"prompt": f"{n}?", "response": line[:12], "language": "tr"} for n, line in enumerate(LINES["tur_Latn"])]
+    pairs = [
+        {"prompt": f"{n}?", "response": line[:12], "language": "tr"}
+        for n, line in enumerate(LINES["tur_Latn"])
+    ]
     (tmp_path / "pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     extended = ["tokenizer.extend=base", "tokenizer.vocab_size=290"]
     run = planned("corpus.files=pairs.jsonl", *extended)
