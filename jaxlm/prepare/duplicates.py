@@ -49,8 +49,8 @@ def _fold(character: str) -> int:
     if unicodedata.category(character)[0] in "PZC" or unicodedata.combining(character) > VIRAMA:
         return 0
     plain = character.upper().casefold()  # by way of upper case, so that Turkish ı and I meet
-    base, *marks = unicodedata.normalize("NFD", plain)
-    return ord(base if all(map(unicodedata.combining, marks)) else plain[0])
+    spelt = unicodedata.normalize("NFD", plain)
+    return ord(spelt[0] if all(map(unicodedata.combining, spelt[1:])) else plain[0])
 
 
 _folded = CharacterTable(_fold)
@@ -90,7 +90,7 @@ def near_duplicates(
     for column, band in zip(buckets.T, bands, strict=True):
         _, numbers, counts = np.unique(band[candidates], return_inverse=True, return_counts=True)
         column[:] = ((total - 1 + np.cumsum(counts > 1)) * (counts > 1))[numbers]
-        total += np.count_nonzero(counts > 1)
+        total += int(np.count_nonzero(counts > 1))
     kept, duplicates = np.full((total, KEPT_PER_BUCKET), -1, np.int32), []
     for document, own in zip(candidates.tolist(), buckets, strict=True):
         others = kept[own]

@@ -155,7 +155,8 @@ def _keep_warnings(index: Index, keep: Sequence[str]) -> Iterator[str]:
     for name in keep:
         if not any(is_kept(language, [name]) for language in languages):
             yield f"No text is in {name}, which is to be kept."
-    unsure = _by_reason(index, languages.get(UNKNOWN_LANGUAGE, np.zeros(0, int))).get(OTHER_LANGUAGE, [])
+    none = np.zeros(0, int)
+    unsure = _by_reason(index, languages.get(UNKNOWN_LANGUAGE, none)).get(OTHER_LANGUAGE, none)
     if index.rows["bytes"][unsure].sum() > WARN_ABOVE_SHARE_UNSURE * index.rows["bytes"].sum():
         yield f"{len(unsure):,} documents went because their language is unsure. To keep them, also keep und."
 

@@ -1,6 +1,6 @@
 """The second pass over a part: remove boilerplate, identify languages, filter, sketch and find test text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -62,7 +62,7 @@ class Scanner:
     def _filters(self) -> Iterator[tuple[str, Filter]]:
         """In order. A user's own come last, since they may be slow."""
         config = self.config
-        rules = {
+        rules: dict[str, Callable[[Document], str | Dropped]] = {
             "quality": partial(judge_quality, config=config),
             "error_page": drop_error_page,
             "spam": remove_spam,

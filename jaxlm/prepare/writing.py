@@ -108,7 +108,8 @@ def write_store(
 
 def _lay_out(groups: Sequence[Group]) -> list[dict[str, Any]]:
     """The span of documents and of tokens that each takes."""
-    layout, documents, tokens = [], 0, 0
+    layout: list[dict[str, Any]] = []
+    documents = tokens = 0
     for group in groups:
         layout.append(
             {
