@@ -80,7 +80,12 @@ def read_prompts(path: str, encoding: str = "utf-8") -> list[Prompt]:
         if not prompts:
             raise UserError(f"{path} holds no prompts. Write one on each line.")
         return prompts
-    raise errors[0]
+    other_causes = [error for error in errors if "text_field" not in str(error)]
+    raise (
+        other_causes[0]
+        if other_causes
+        else UserError(f'{path} has no field or column "prompt". Name one so.')
+    )
 
 
 def held_out_prompts(store: TokenStore, tokenizer: Tokenizer) -> list[Prompt]:

@@ -57,7 +57,7 @@ def require_unframed(text: str, tokenizer: Tokenizer) -> None:
 
     Text that only mentions one passes, and stays text.
     """
-    opening, turn_marker, end = _control_patterns(tokenizer)
+    opening, turn_marker, end = _control_patterns(tokenizer)  # type: ignore[arg-type]
     marks = turn_marker.finditer(text) if opening.match(text) else ()
     if marker := next((mark[1] for mark in marks if _NAMES_USER.search(mark[0])), None):
         raise MalformedRecord(

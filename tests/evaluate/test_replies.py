@@ -91,6 +91,12 @@ def test_a_language_that_no_identifier_knows_is_learnt_from_the_prompts():
     }
 
 
+@pytest.mark.parametrize("prompts", [["1 + 1?", "2 + 2?"], ["你好"], ["ᎣᏏᏲ ᏙᎯᏧ", "?"]])
+def test_prompts_that_show_no_language_are_still_measured(prompts):
+    (language,) = {each.language for each in with_languages([*map(Prompt.of, prompts)], Identifier())}
+    assert in_language(prompts[:1], prompts, language, Identifier()) == [True]
+
+
 def test_short_answers_and_code_are_not_taken_for_another_language():
     code = "Bunun için şu komutu kullanabilirsiniz:\n```\nfor name in the_list_of_all_names: print(name)\n```"
     replies = ["Ankara.", "42", "%15", code, "I am sorry, I do not know.", "…", "Москва"]
@@ -174,7 +180,11 @@ def test_every_kind_of_file_gives_the_same_prompt(tmp_path, name, content):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [('{"prompt": " "}', "no prompts"), ('{"answer": "a"}', "line 1"), ('{"prompt": "a"}\n{"', "line 2")],
+    [
+        ('{"prompt": " "}', "no prompts"),
+        ('{"answer": "a"}', "no field or column"),
+        ('{"prompt": "a"}\n{"', "line 2"),
+    ],
 )
 def test_a_file_without_prompts_is_refused(tmp_path, content, cause):
     (tmp_path / "p.jsonl").write_text(content)
