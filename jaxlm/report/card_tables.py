@@ -75,6 +75,8 @@ def card_tables(card: Row, results: Sequence[Result]) -> dict[str, list[Table]]:
 
 def card_title(card: Row) -> str:
     first, *others = (model["name"] for model in card["models"])
+    if "ranking" in card:
+        return f"A ranking of {1 + len(others)} models"
     return f"{first} against {', '.join(others)}" if others else first
 
 
@@ -90,6 +92,7 @@ def ranking_table(ranking: Sequence[Row]) -> Table:
             "Bits per byte": f"{row['bits_per_byte']:.3f}" + marks,
             "Behind the best": interval and " to ".join(signed(end, ".3f") for end in interval),
             "Verdict": row["verdict"],
+            "Parameters": f"{row['parameters'] / 1e6:,.{0 if row['parameters'] >= 1e7 else 2}f}M",
             "Tokens": row["tokens"],
             "Decode time": seconds and f"{seconds:,.1f} s",
         } | ({"Left out": f"{row['left_out']:.1%}"} if any(each["left_out"] for each in ranking) else {})
@@ -118,8 +121,12 @@ def term_tables(wording: Result, models: Sequence[str]) -> list[Table]:
 
 
 def verdicts(card: Row, results: Sequence[Result]) -> list[Text]:
-    """The paired results by their verdict, with what is worse first. A ranking has verdicts of its own."""
-    if "ranking" in card or "others" in card:
+    """The paired results by their verdict, with what is worse first. Of a ranking, the best model."""
+    if "ranking" in card:
+        best, second, *_ = card["ranking"]
+        text = f"{best['model']} has the fewest bits per byte on {best['source']}."
+        return [Text(f"{text} The next is {second['model']}: {second['verdict']}.", "lead")]
+    if "others" in card:
         return []
     found = defaultdict(list)
     for result in results:

@@ -38,7 +38,7 @@ class Estimate:
 
     @classmethod
     def weighted_sum(cls, factors: Sequence[float], parts: Sequence[Self]) -> Self:
-        """A linear combination of estimates from the same seeds and documents, however they are correlated."""
+        """A linear combination of estimates from the same seeds and documents, correlated or not."""
         value = float(np.dot(factors, [part.value for part in parts]))
         return cls(value, np.tensordot(factors, [part.influence for part in parts], 1))
 

@@ -46,7 +46,10 @@ def test_three_models_are_ranked_and_each_is_shown_on_the_tasks(evaluate, tmp_pa
     )
     assert error is None
     for text in output, (tmp_path / "card/card.html").read_text():
-        assert all(words in text for words in ("1. uniform", "3. c", "a against uniform", "c against a"))
+        assert all(
+            words in text
+            for words in ("1. uniform", "uniform has the fewest", "3. c", "a against uniform", "c against a")
+        )
 
 
 def test_one_short_document_gets_a_difference_but_no_verdict(evaluate):
