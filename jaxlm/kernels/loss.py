@@ -96,9 +96,9 @@ def _losses_and_gradients(
     first = (head.at[labels[:, 0]].get(mode="fill", wrap_negative_indices=False) * wide).sum(1, keepdims=True)
     label_logits = soft_cap(jnp.where(is_first, first, jnp.take_along_axis(stored, labels, axis=1)), cap)
     logits = soft_cap(stored.astype(jnp.float32), cap)
-    rivals = jnp.where(jnp.arange(len(head)) == labels[:, :1], -jnp.inf, logits)
-    shift = jnp.maximum(rivals.max(axis=1, keepdims=True), label_logits[:, :1])
-    odds, label_odds = jnp.exp(rivals - shift), jnp.exp(label_logits - shift)
+    shift = jnp.maximum(logits.max(axis=1, keepdims=True), label_logits[:, :1])
+    odds = jnp.exp(logits - shift) * (jnp.arange(len(head)) != labels[:, :1])
+    label_odds = jnp.exp(label_logits - shift)
     odds, rest = jax.lax.optimization_barrier(
         ((odds * _cap_slope(logits, cap)).astype(narrow), odds.sum(axis=1, keepdims=True))
     )

@@ -1,7 +1,7 @@
 """Device memory: its size, a program's use of it, and running out."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -42,10 +42,3 @@ def out_of_memory_says(remedy: str) -> Iterator[None]:
         if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
             raise
         raise OutOfMemory(f"The {jax.default_backend().upper()} ran out of memory. {remedy}") from error
-
-
-def fits_in_memory(call: Callable[[], Any]) -> bool:
-    with suppress(OutOfMemory), out_of_memory_says(""):
-        jax.block_until_ready(call())
-        return True
-    return False
