@@ -23,7 +23,7 @@ def unspell(piece: str) -> bytes:
 
 
 def byte_level(model: tokenizers.models.Model, *patterns: str) -> tokenizers.Tokenizer:
-    """A tokenizer that cuts text by each pattern in turn, and gives the parts' bytes to `model`."""
+    """A byte-level tokenizer that splits text by each pattern in turn, and gives the parts to `model`."""
     pipeline = tokenizers.Tokenizer(model)
     pipeline.pre_tokenizer = pre_tokenizers.Sequence(
         [

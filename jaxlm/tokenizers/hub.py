@@ -1,4 +1,4 @@
-"""Fetching from the Hugging Face hub, with its failures as one line."""
+"""Download from the Hugging Face hub, and report its failures in one line."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext

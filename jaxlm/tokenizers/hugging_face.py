@@ -9,7 +9,6 @@ from typing import Any
 import tokenizers
 
 from jaxlm.storage import fingerprint, write_text
-from jaxlm.tokenizers.decoding import FALLBACK_BYTE as FALLBACK_BYTE
 from jaxlm.tokenizers.decoding import ByteDecoder, decoder_steps
 from jaxlm.tokenizers.record import record_back_end
 from jaxlm.unicode import well_formed
@@ -101,7 +100,7 @@ class HuggingFaceTokenizer:
         return [plain for id, (start, end) in pieces for plain in self.as_text(id, text[start:end])]
 
     def as_text(self, id: int, source: str) -> list[int]:
-        """`[id]`, unless the model itself matched `source` as a control token, as Unigram can."""
+        """`[id]`, or the ids that spell it, where the model matched text as a control token, as Unigram can."""
         if id not in self._control_ids or (id == self.unk_id and self._added[id].content not in source):
             return [id]
         return [

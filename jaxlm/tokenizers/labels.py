@@ -1,4 +1,4 @@
-"""Tokens as people can read them, even where one holds only part of a character."""
+"""Readable labels for tokens, even for one that holds only part of a character."""
 
 from collections.abc import Sequence
 from itertools import groupby, islice
@@ -15,12 +15,12 @@ def token_labels(tokenizer: Tokenizer, ids: Sequence[int]) -> list[str]:
         return [tokenizer.pipeline.id_to_token(id) or "" for id in ids]  # only its ## tells where words go on
     pieces = [tokenizer.token_bytes(id) for id in ids]
     text = b"".join(pieces).decode(errors="surrogateescape")
-    owners = (index for index, character in enumerate(text) for _ in _bytes(character))
+    characters = (index for index, character in enumerate(text) for _ in _bytes(character))
     marks = (BYTE_MARKS[place] for character in text for place in range(len(_bytes(character))))
 
     def label(piece: bytes) -> str:
         parts = []
-        for index, run in groupby(islice(owners, len(piece))):
+        for index, run in groupby(islice(characters, len(piece))):
             data, held = _bytes(text[index]), "".join(next(marks) for _ in run)
             parts.append(data.decode(errors="backslashreplace") + ("" if len(held) == len(data) else held))
         return "".join(parts)

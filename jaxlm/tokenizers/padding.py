@@ -1,4 +1,4 @@
-"""Texts as a model takes them: framed by control tokens, and padded to one length."""
+"""Encode texts as a padded batch, with their special tokens and an attention mask."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from jaxlm.errors import UserError
 from jaxlm.tokenizers.protocol import Tokenizer
 
-LONGEST_ROW = 2**22
+LONGEST_SEQUENCE = 2**22
 
 
 class PaddedRows(NamedTuple):
@@ -24,26 +24,27 @@ def encode_padded(
     length: int | None = None,
     side: Literal["left", "right"] = "right",
 ) -> PaddedRows:
-    """A row for each text, with its pair if any, padded to `length` or to the longest. Nothing is cut."""
+    """Each text, with its pair if any, padded to `length` or to the longest. Nothing is cut."""
     if pairs is not None and len(pairs) != len(texts):
         raise UserError(f"There are {len(texts)} texts but {len(pairs)} pairs. Give one pair for each text.")
     if side not in ("left", "right"):
         raise UserError(f"Cannot pad on the side {side!r}. Choose left or right.")
-    if length is not None and length > LONGEST_ROW:
-        raise UserError(f"Cannot pad to {length:,} tokens. Give a length of at most {LONGEST_ROW:,}.")
+    if length is not None and length > LONGEST_SEQUENCE:
+        raise UserError(f"Cannot pad to {length:,} tokens. Give a length of at most {LONGEST_SEQUENCE:,}.")
     seconds = [None] * len(texts) if pairs is None else tokenizer.encode_batch(pairs)
-    rows = [
+    sequences = [
         tokenizer.frame(first, second) if frame else first + (second or [])
         for first, second in zip(tokenizer.encode_batch(texts), seconds, strict=True)
     ]
-    longest = max(map(len, rows), default=0)
+    longest = max(map(len, sequences), default=0)
     width = longest if length is None else length
     if longest > width:
         raise UserError(f"A text takes {longest:,} tokens, more than {width:,}. Pad to at least {longest:,}.")
 
-    def padded(row: list[int], filler: int) -> list[int]:
-        padding = [filler] * (width - len(row))
-        return padding + row if side == "left" else row + padding
+    def padded(ids: list[int], filler: int) -> list[int]:
+        padding = [filler] * (width - len(ids))
+        return padding + ids if side == "left" else ids + padding
 
     pad_id = next(id for id in (tokenizer.pad_id, tokenizer.eos_id, 0) if id is not None)
-    return PaddedRows([padded(row, pad_id) for row in rows], [padded([1] * len(row), 0) for row in rows])
+    masks = [padded([1] * len(ids), 0) for ids in sequences]
+    return PaddedRows([padded(ids, pad_id) for ids in sequences], masks)

@@ -1,4 +1,4 @@
-"""What every tokenizer offers."""
+"""The `Tokenizer` protocol, which every back end implements."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -48,7 +48,7 @@ class Tokenizer(Protocol):
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]: ...
 
     def frame(self, ids: Sequence[int], pair: Sequence[int] | None = None) -> list[int]:
-        """One text's ids, or a pair's, among the control tokens that the model expects round them."""
+        """Add the special tokens that the model expects round one text's ids, or a pair's."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """Control tokens are spelt out, and bytes that form no character become U+FFFD."""
@@ -65,8 +65,8 @@ class Tokenizer(Protocol):
 
 def start_id(tokenizer: Tokenizer) -> int | None:
     """The token that opens raw text: `document_start` if one is set, else the start or the end token."""
-    if isinstance(tokenizer, HuggingFaceTokenizer) and (token := tokenizer.settings.get(DOCUMENT_START)):
-        return tokenizer.pipeline.token_to_id(str(token))
+    if isinstance(tokenizer, HuggingFaceTokenizer) and tokenizer.settings.get(DOCUMENT_START):
+        return tokenizer.pipeline.token_to_id(str(tokenizer.settings[DOCUMENT_START]))
     return tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
 
 
@@ -79,6 +79,6 @@ def without_document_start(tokenizer: Tokenizer) -> Tokenizer:
 
 
 def after_start(bos_id: int | None, ids: Sequence[int], pair: Sequence[int] | None) -> list[int]:
-    """The framing of a tokenizer that states none: its start token, if any, before each text."""
+    """The default `frame`: the start token, if any, before each text."""
     start = [] if bos_id is None else [bos_id]
     return [*start, *ids] + ([] if pair is None else [*start, *pair])

@@ -1,4 +1,4 @@
-"""Finding tiktoken encodings: by name, or in a rank file, which lacks the pattern and the control tokens."""
+"""Load a tiktoken encoding by name, or from a rank file, which lacks the pattern and control tokens."""
 
 import base64
 import hashlib
@@ -68,10 +68,11 @@ def read_rank_file(path: Path, pattern: str | None = None) -> RankTokenizer:
     ranks = _read_ranks(path)
     published, controls = _PUBLISHED.get(rank_digest(ranks)[:16], (None, {EOS: max(ranks.values()) + 1}))
     if pattern is None and path.with_suffix(".json").exists() and path.suffix == ".tiktoken":
-        rest = read_record(path.with_suffix(".json"), "encoding", FORMAT_VERSION)
+        record = read_record(path.with_suffix(".json"), "encoding", FORMAT_VERSION)
         with as_damage(path.with_suffix(".json")):
-            return RankTokenizer(rest["pat_str"], ranks, rest["special_tokens"])
-    if (name := pattern or published) not in PATTERNS:
+            return RankTokenizer(record["pat_str"], ranks, record["special_tokens"])
+    name = pattern or published
+    if name not in PATTERNS:
         problem = f"There is no pattern {pattern}" if pattern else f"{path} does not say how it cuts text"
         raise UserError(
             f"{problem}, and every count depends on that. Give its tokenizer.json, or name its pattern as in "
@@ -83,8 +84,8 @@ def read_rank_file(path: Path, pattern: str | None = None) -> RankTokenizer:
 def _read_ranks(path: Path) -> dict[bytes, int]:
     # Not tiktoken's reader: that caches by path, and would miss a file that has changed.
     try:
-        rows = filter(None, map(str.split, path.read_text(encoding="utf-8-sig").splitlines()))
-        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in rows}
+        lines = filter(None, map(str.split, path.read_text(encoding="utf-8-sig").splitlines()))
+        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
     except ValueError as error:
         raise UserError(
             f"{path} is not a tokenizer. Give a tokenizer.json, a SentencePiece .model, "

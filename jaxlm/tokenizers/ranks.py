@@ -1,4 +1,4 @@
-"""tiktoken's encodings: a pattern that cuts text, and byte strings ranked in the order they merge."""
+"""tiktoken's encodings: a pre-tokenization pattern, and byte strings ranked in the order they merge."""
 
 import base64
 import hashlib
@@ -65,10 +65,10 @@ class RankTokenizer:
             return self.encoding.encode_ordinary(text)  # mends lone surrogates as `well_formed` does
         # tiktoken's pattern matcher panics on very long blanks, so here it only merges.
         pieces = regex.findall(self.pat_str, well_formed(text))
-        return [id for piece in pieces for id in self._uncut.encode_ordinary(piece)]
+        return [id for piece in pieces for id in self._unsplit.encode_ordinary(piece)]
 
     @cached_property
-    def _uncut(self) -> tiktoken.Encoding:
+    def _unsplit(self) -> tiktoken.Encoding:
         return self._encoding(r"[\s\S]+")
 
     def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
@@ -89,8 +89,8 @@ class RankTokenizer:
     def write_files(self, folder: Path) -> None:
         path = folder / RANK_FILE
         write_text(path, _rank_lines(self.mergeable_ranks))
-        rest = {"pat_str": self.pat_str, "special_tokens": self.special_tokens}
-        write_record(path.with_suffix(".json"), "encoding", FORMAT_VERSION, rest)
+        record = {"pat_str": self.pat_str, "special_tokens": self.special_tokens}
+        write_record(path.with_suffix(".json"), "encoding", FORMAT_VERSION, record)
 
     def save(self, folder: Path) -> None:
         self.write_files(folder)

@@ -1,4 +1,4 @@
-"""The tokenizer that needs no training: a token per UTF-8 byte."""
+"""The byte tokenizer: a token for each UTF-8 byte, with no training."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Decoding ids as they arrive."""
+"""Incremental detokenization, for streaming."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ _CONTEXT_TOKENS = 8
 
 
 class StreamDecoder:
-    """Gives text in whole characters, which join to what the ids add to `context` when decoded with it.
+    """Decodes ids as they arrive after `context`, and gives only whole characters.
 
     Some tokenizers drop the space that opens a text, so new ids are always decoded behind a few older ones.
     """
