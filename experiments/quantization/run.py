@@ -16,8 +16,9 @@ from jaxlm.intervals import Items
 
 HERE, MODEL = Path(__file__).parent, "HuggingFaceTB/SmolLM2-135M"
 LANGUAGES = ["eng_Latn", "spa_Latn", "tur_Latn", "swh_Latn", "rus_Cyrl", "arb_Arab", "hin_Deva", "zho_Hant"]
-TYPES = ["q5_0", "q4_0"]  # the K types need a width that is a multiple of 256
-PASSAGES, PASSAGE_TOKENS, CALIBRATION_TOKENS, CHUNK = 20, 36, 1024, 64
+ENGLISH = LANGUAGES[0]
+TYPES = ["q4_0", "q5_0"]  # the K types need a width that is a multiple of 256
+PASSAGES, PASSAGE_TOKENS, CALIBRATION_TOKENS, CHUNK = 16, 32, 512, 48
 
 
 @jax.jit(static_argnums=0)
@@ -54,11 +55,22 @@ def cost_row(name, per_passage, sizes):
     """Bits per byte with 95% intervals. `name` is the language, the type and the matrix."""
     row = dict(zip(["language", "type", "matrix"], name, strict=True))
     for key, totals in zip(["base", "change", "kl"], per_passage, strict=True):
-        items = Items((np.asarray(totals) / np.log(2)).tolist(), list(sizes))
+        items = Items((totals / np.log(2)).tolist(), sizes, higher_is_better=False)
         row |= dict(
             zip([key, f"{key}_low", f"{key}_high"], np.round([items.value, *items.interval], 4), strict=True)
         )
     return row
+
+
+def cost_rows(costs, sizes):
+    """A row for each measurement, and for each type and matrix over all languages but English."""
+    others = LANGUAGES[1:]
+    pooled = {name[1:]: np.hstack([costs[language, *name[1:]] for language in others]) for name in costs}
+    for dtype in [dtype for dtype in TYPES if (dtype, "own") in pooled]:
+        pooled[dtype, "own - English"] = pooled[dtype, "own"] - pooled[dtype, "English"]
+    all_sizes = [size for language in others for size in sizes[language]]
+    rows = [cost_row(name, found, sizes[name[0]]) for name, found in sorted(costs.items())]
+    return rows + [cost_row(("not English", *name), found, all_sizes) for name, found in pooled.items()]
 
 
 def beside_llama_cpp(path, model, text):
@@ -109,47 +121,21 @@ def main(folder):
         np.save(folder / language, log_probs(base.config, base.params, ids[language]))
         importance_matrix(whole, calibration(tokenizer, lines[language]), folder / f"{language}.gguf", 256)
 
-    measured, agreement = {}, []
-    for dtype, matrix in [
-        ("q8_0", None),
-        ("q4_k_m", "eng_Latn"),
-        *((t, m) for t in TYPES for m in [None, *LANGUAGES]),
-    ]:
+    def quantised(dtype, matrix):
+        print(f"{dtype}, with the matrix of {matrix}", flush=True)
         quantize(whole, small, dtype, matrix and folder / f"{matrix}.gguf")
-        model = jaxlm.load(small, dtype="float32")
-        if dtype.startswith("q4") and matrix == "eng_Latn":
-            agreement.append(
-                {"type": dtype, "megabytes": round(small.stat().st_size / 1e6)}
-                | beside_llama_cpp(small, model, mixed)
-            )
-            write("agreement.csv", agreement)
-        for language in LANGUAGES if dtype != "q4_k_m" else []:
-            kinds = [
-                kind
-                for kind, source in [("none", None), ("English", "eng_Latn"), ("own", language)]
-                if source == matrix
-            ]
-            if kinds:
-                found = nats(
-                    np.load(folder / f"{language}.npy"),
-                    log_probs(base.config, model.params, ids[language]),
-                    ids[language],
-                )
-                measured |= {(language, dtype, kind): np.array(found) for kind in kinds}
-        print(dtype, matrix, flush=True)
+        return jaxlm.load(small, dtype="float32")
 
-    rows = [cost_row(name, found, sizes[name[0]]) for name, found in sorted(measured.items())]
-    others = LANGUAGES[1:]
-    all_sizes = [size for language in others for size in sizes[language]]
-    pooled = {
-        name[1:]: np.hstack([measured[language, *name[1:]] for language in others]) for name in measured
-    }
-    for dtype in TYPES:
-        pooled[dtype, "own - English"] = pooled[dtype, "own"] - pooled[dtype, "English"]
-    write(
-        "costs.csv",
-        rows + [cost_row(("not English", *name), found, all_sizes) for name, found in pooled.items()],
-    )
+    costs = {}
+    for dtype in ["q8_0", *TYPES]:
+        for matrix in [None, *LANGUAGES] if dtype in TYPES else [None]:
+            params = quantised(dtype, matrix).params
+            for language in LANGUAGES if matrix in (None, ENGLISH) else [matrix]:
+                after = log_probs(base.config, params, ids[language])
+                kind = {None: "none", ENGLISH: "English"}.get(matrix, "own")
+                costs[language, dtype, kind] = np.array(nats(np.load(folder / f"{language}.npy"), after, ids[language]))
+        write("costs.csv", cost_rows(costs, sizes))
+    write("agreement.csv", [beside_llama_cpp(small, quantised("q4_k_m", ENGLISH), mixed)])
 
 
 if __name__ == "__main__":

@@ -50,6 +50,12 @@ class GGUFFile:
         )
 
 
+class _Reader(gguf.GGUFReader):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """It slices the file twice for each token, and a plain view slices faster than a memmap."""
+        super().__setattr__(name, np.asarray(value) if isinstance(value, np.memmap) else value)
+
+
 def is_gguf(name: str | Path) -> bool:
     """Whether MODEL names a GGUF file. The id of a hub repository may end in .gguf too."""
     path = Path(name).expanduser()
@@ -62,7 +68,7 @@ def read_gguf(name: str | Path) -> GGUFFile:
     if not path.is_file():
         raise UserError(f"There is no file {name}. Check the path.")
     try:
-        reader = gguf.GGUFReader(path)
+        reader = _Reader(path)
         metadata = {key: _shortest(field.contents()) for key, field in reader.fields.items()}
     except (ValueError, LookupError, OverflowError) as error:
         raise UserError(f"{name} is damaged, cut short or not GGUF ({error}). Fetch it again.") from error
