@@ -133,7 +133,9 @@ def main(folder):
             for language in LANGUAGES if matrix in (None, ENGLISH) else [matrix]:
                 after = log_probs(base.config, params, ids[language])
                 kind = {None: "none", ENGLISH: "English"}.get(matrix, "own")
-                costs[language, dtype, kind] = np.array(nats(np.load(folder / f"{language}.npy"), after, ids[language]))
+                costs[language, dtype, kind] = np.array(
+                    nats(np.load(folder / f"{language}.npy"), after, ids[language])
+                )
         write("costs.csv", cost_rows(costs, sizes))
     write("agreement.csv", [beside_llama_cpp(small, quantised("q4_k_m", ENGLISH), mixed)])
 

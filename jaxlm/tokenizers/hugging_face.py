@@ -100,7 +100,7 @@ class HuggingFaceTokenizer:
         return [plain for id, (start, end) in pieces for plain in self.as_text(id, text[start:end])]
 
     def as_text(self, id: int, source: str) -> list[int]:
-        """`[id]`, or the ids that spell it, where the model matched text as a control token, as Unigram can."""
+        """`[id]`, or the ids that spell it if the model matched text as a control token, as Unigram can."""
         if id not in self._control_ids or (id == self.unk_id and self._added[id].content not in source):
             return [id]
         return [
