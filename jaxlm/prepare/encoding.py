@@ -4,6 +4,7 @@ import json
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from jaxtyping import Bool, Int
 from jaxlm.corpus.documents import MalformedRecord
 from jaxlm.prepare.config import PrepareConfig
 from jaxlm.prepare.framing import boundaries, encode_dialogue, require_unframed
-from jaxlm.prepare.parts import Contents, Indices, Kind, load_rows
+from jaxlm.prepare.parts import Contents, Indices, Kind, batches, load_rows
 from jaxlm.prepare.sections import read_sections, write_sections
 from jaxlm.prepare.store import VERSION, token_dtype, tokenizer_identity
 from jaxlm.progress import track
@@ -22,6 +23,7 @@ from jaxlm.workers import Workers, parallel_map
 
 PARTS_WORTH_PROCESSES = 300
 MOST_DOCUMENTS_FOR_THREADS = 2500
+CHARACTERS_AT_ONCE = 100_000  # a tokenizer takes some 200 bytes of memory for each
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,9 @@ class Encoder:
         contents, numbers = task
         start, end = boundaries(self.tokenizer)
         dialogues = {number: contents.dialogue(number) for number in numbers}
-        prose = iter(self.tokenizer.encode_batch([contents.text(n) for n in numbers if not dialogues[n]]))
+        texts = (contents.text(number) for number in numbers if not dialogues[number])
+        small_batches = batches(((text, len(text)) for text in texts), CHARACTERS_AT_ONCE)
+        prose = chain.from_iterable(map(self.tokenizer.encode_batch, small_batches))
         ids, scored, owners, ends, refusals = array("I"), {}, [], [0], {}
         for number in numbers:
             dialogue = dialogues[number]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 LONG_BYTES = 2_000_000
-PIECE_CHARACTERS, PIECE_LINES = 250_000, 2000
+PIECE_CHARACTERS, PIECE_LINES = 100_000, 2000
 
 
 def cut_long_text(text: str) -> Iterator[tuple[int, str]]:
