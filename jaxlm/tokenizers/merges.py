@@ -92,7 +92,8 @@ class MergeLearner:
         may_join = cache(lambda left, right: self.may_join(token_bytes(left), token_bytes(right)))
         for batch in _batches(texts):
             for encoding in self.tokenizer.pipeline.encode_batch(batch, add_special_tokens=False):
-                symbols, last_id, last_word = [], -1, -1
+                symbols, last_id = [], -1
+                last_word: int | None = -1
                 for id, word in zip(encoding.ids, encoding.word_ids, strict=True):
                     if word != last_word or not may_join(last_id, id):
                         symbols.append(" ")
