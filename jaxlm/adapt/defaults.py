@@ -32,6 +32,8 @@ MOMENTUM_SHARE = 0.02
 INTERPOLATION, MOST_INTERPOLATED_TOKENS = 0.7, 10_000_000
 """A longer run has more to lose by it, and enough replay to do without."""
 VALIDATIONS, CHECKPOINT_SECONDS = 4, 30.0
+MOST_VALIDATIONS, FEWEST_STEPS_BETWEEN = 20, 10
+"""Early stopping needs steps to choose from, where `train.validate_every` would give few."""
 MOST_SAFE_EPOCHS = 1.5
 """A model that reads its text about once cannot overfit it."""
 DROPOUT, MOST_PLAIN_EPOCHS = 0.1, 5
@@ -39,7 +41,7 @@ DROPOUT, MOST_PLAIN_EPOCHS = 0.1, 5
 SHOWN_SETTINGS = (
     *("base", "train.steps", "train.batch_size", "data.length", "optimizer.learning_rate"),
     *("optimizer.warmup_steps", "optimizer.interpolation", "replay.share", "replay.divergence"),
-    "adapt.fit_tokens",
+    *("adapt.fit_tokens", "model.dropout", "train.early_stopping"),
 )
 
 
@@ -69,7 +71,7 @@ def fill_defaults(
     def choose(key: str, value: Any) -> None:
         nonlocal config
         section, name = key.split(".")
-        if name not in getattr(given, section).model_fields_set:
+        if name not in getattr(given, section).model_fields_set and key not in chosen:
             config = with_setting(config, key, kept.get(key, value))
             chosen.append(key)
 
@@ -80,15 +82,15 @@ def fill_defaults(
         return epoch if config.train.early_stopping else math.inf
 
     train = config.train
-    if config.base is None:
-        config = with_steps(config, stats)
-        choose_early_stopping()
-        return config, tuple(chosen)
-    if config.optimizer.from_base:  # it goes on as its trunk did
-        for key, value in kept.items():
+    if config.base is None or config.optimizer.from_base:
+        for key, value in kept.items():  # a branch goes on as its trunk did
             if key != "replay.divergence" or not config.replay.files:
                 choose(key, value)
-        return with_steps(config, stats), tuple(chosen)
+        config = with_steps(config, stats)
+        every = max(choose_early_stopping(), config.train.steps / MOST_VALIDATIONS, FEWEST_STEPS_BETWEEN)
+        if every < train.validate_every:
+            choose("train.validate_every", math.ceil(every))
+        return config, tuple(chosen)
     if not (train.tokens or train.epochs or "steps" in train.model_fields_set):
         config = with_setting(config, "train.epochs", None if "train.steps" in kept else 1.0)
     budget = train.tokens or (config.train.epochs or 0) * stats.tokens

@@ -39,7 +39,7 @@ def with_replay(run: RunContext, files: TokenStore | None, test_texts: Callable[
         is_test_text = holds_test_text(test_texts())
         return {"samples": [each for each in samples if not is_test_text(each[0])]}
 
-    samples = run.cached(REPLAY, sample, inherit=True)["samples"]
+    samples = run.cached.get(REPLAY, sample, inherit=True)["samples"]
     start, end = boundaries(run.tokenizer)
     documents = [start + run.tokenizer.encode(text) + end * is_whole for text, is_whole in samples]
     size = sum(len(text.encode()) for text, _ in samples)

@@ -67,6 +67,10 @@ class Distill(Objective):
     def validates_likelihood(self) -> bool:
         return True
 
+    @property
+    def teachers(self) -> tuple[str, ...]:
+        return (self.teacher,)
+
     def check(self, run: RunContext) -> None:
         if run.has_pairs:
             raise UserError("Distillation takes text or chats, not preference pairs. Set objective.name=dpo.")
@@ -80,7 +84,7 @@ class Distill(Objective):
         teacher = run.load(self.teacher)
         if teacher.config.context < run.config.row_length:
             raise UserError(
-                f"The teacher reads {teacher.config.context:,} tokens at most. Lower data.length."
+                f"The teacher reads {teacher.config.context:,} tokens. Lower data.length, in a new --out."
             )
         weights = weights_fingerprint(teacher.params, mantissa_bits=7)
         if run.cached("teacher", lambda: {"weights": weights})["weights"] != weights:

@@ -22,7 +22,7 @@ from jaxlm.progress import stage
 from jaxlm.storage import fingerprint
 from jaxlm.train.context import RunContext
 from jaxlm.train.objective import Objective, Shard
-from jaxlm.train.step import LossResult, Metrics
+from jaxlm.train.step import COUNT, LossResult
 
 REPLAY = "replay"
 """The name of the base's samples in the mixture."""
@@ -54,6 +54,10 @@ class ReplayKL(Objective):
     def validates_likelihood(self) -> bool:
         return self.objective.validates_likelihood
 
+    @property
+    def teachers(self) -> tuple[str, ...]:
+        return self.objective.teachers
+
     def check(self, run: RunContext) -> None:
         self.objective.check(run)
 
@@ -75,7 +79,8 @@ class ReplayKL(Objective):
         if self.objective == NextToken():
             return text._replace(labels=labels, weights=weights), None
         own = self.objective.batch(replace(run, unscored=REPLAY), step, shard, policy)
-        return own, text._replace(labels=labels, weights=weights * is_replay[:, None])
+        own_tokens = (text.weights * ~is_replay[:, None]).sum(axis=1)
+        return own, (text._replace(labels=labels, weights=weights * is_replay[:, None]), own_tokens)
 
     def validation(self, run: RunContext, held_out: Iterable[Batch]) -> Iterable[PyTree]:
         return ((batch, None) for batch in self.objective.validation(run, held_out))
@@ -87,12 +92,12 @@ class ReplayKL(Objective):
         result = self.objective.loss(config, params, frozen, own, key)
         if replayed is None:
             return result
-        total, count, *rest = result
-        metrics: Metrics = dict(*rest)
-        penalty, weight = cross_entropy(config, params, replayed, key)
-        # Metrics are divided by the whole count, and should still be means over the objective's own.
-        scale = (count + weight) / jnp.where(count > 0, count, 1)
-        return total + penalty, count + weight, {name: each * scale for name, each in metrics.items()}
+        (total, count, *metrics), (samples, own_tokens) = result, replayed
+        penalty, weight = cross_entropy(config, params, samples, key)
+        # The objective may count sequences and not tokens, so the penalty is put in its units.
+        tokens = jnp.where(own_tokens.sum() > 0, own_tokens.sum(), samples.weights.size)
+        unit = jax.lax.stop_gradient(jnp.where(count > 0, count / tokens, 1))
+        return total + unit * penalty, count + unit * weight, dict(*metrics) | {COUNT: count}
 
 
 def cached_labels(run: RunContext) -> Labels:
@@ -102,7 +107,7 @@ def cached_labels(run: RunContext) -> Labels:
     def key() -> dict[str, str]:
         return {"tokens": fingerprint(tokens.astype("<i4").tobytes())}
 
-    return run.cached("replay_labels", lambda: {"labels": draw_labels(run)}, key, inherit=True)["labels"]
+    return run.cached.get("replay_labels", lambda: {"labels": draw_labels(run)}, key, inherit=True)["labels"]
 
 
 @stage("Labelling the replay")

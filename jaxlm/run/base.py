@@ -14,7 +14,7 @@ from jaxlm.progress import console, stage
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import SHIPPED, Base, RunFolder
 from jaxlm.run.identity import settings_identity
-from jaxlm.run.loading import checkpoint_step, find_run, load
+from jaxlm.run.loading import checkpoint_step, find_run, find_weights, load
 from jaxlm.tokenizers import new_token_pieces
 from jaxlm.train.context import RunContext
 
@@ -155,6 +155,10 @@ def _trunk(config: RunConfig) -> tuple[RunFolder, str | None]:
         raise UserError(
             f"{config.base} is no run, and has no optimiser's state. Leave optimizer.from_base out."
         )
+    if found[1] == SHIPPED:
+        raise UserError(
+            f"Shipped weights have no optimiser's state. Branch from {found[0]}/checkpoints/best."
+        )
     return found
 
 
@@ -163,8 +167,8 @@ def lasting_address(base: str) -> str | None:
     found = find_run(base)
     if not found:
         return base
-    run, step = found[0], checkpoint_step(*found)
-    name = SHIPPED if found[1] in (None, SHIPPED) and run.shipped().steps else step
+    run, (source, step) = found[0], find_weights(*found)
+    name = SHIPPED if source.folder == SHIPPED else step
     config, checkpoints = run.read_record().config, run.checkpoints()
     is_finished = checkpoints.steps[-1] == config.train.steps or run.place.exists("result.json")
     if config.adapt.lora_rank:

@@ -89,7 +89,15 @@ def find_weights(folder: RunFolder, checkpoint: str | None) -> tuple[Checkpoints
             f"{folder} was finished, but the checkpoint of its result is gone. "
             f"Run it again, or name another one, as in {folder}/checkpoints/{step}."
         )
-    return folder.checkpoints(), step
+    checkpoints = folder.checkpoints()
+    best = checkpoints.best
+    measured = (
+        [line["step"] for line in folder.read_metrics() if "selection_loss" in line] if not result else []
+    )
+    if best and any(best.step < later <= step for later in measured):
+        console.print(f"{folder} is unfinished and past its best, so this is its step {best.step:,}.")
+        return checkpoints, best.step
+    return checkpoints, step
 
 
 def _merged(
@@ -112,7 +120,9 @@ def load_run(
     checkpoints, step = find_weights(folder, checkpoint)
     record = folder.read_record()
     config, adapt = record.config.model, record.config.adapt
-    config = ModelConfig.parse(config.model_dump() | {"dtype": dtype or config.dtype}).for_inference()
+    # Dropout that was chosen against repeated text is the run's, and no later stage should inherit it.
+    changes = {"dtype": dtype or config.dtype} | ({"dropout": 0} if "model.dropout" in record.chosen else {})
+    config = ModelConfig.parse(config.model_dump() | changes).for_inference()
     require_trust(config.user_code, trust_code, folder)
     for module in edited_modules(record.code, code_fingerprints(config.user_code)):
         console.print(f"Warning: the code of {module} has been edited since {folder} was trained.")

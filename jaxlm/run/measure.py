@@ -40,15 +40,15 @@ class Measurer:
         def find() -> dict[str, Any]:
             replayed = [plan.replay] if plan.replay and config.replay.share else []
             own = [(store, plan.tokenizer) for store in (plan.store, *replayed)]
-            return dict(
-                measures.find_seen(self.suite, [*own, *trained_stores(config.base, plan.record.base)])
-            )
+            taught = [each for teacher in plan.objective.teachers for each in trained_stores(teacher)]
+            ancestors = [*trained_stores(config.base, plan.record.base), *taught]
+            return dict(measures.find_seen(self.suite, [*own, *ancestors]))
 
         def once() -> dict[str, Any]:
             return from_first_host(find)
 
         key = {"texts": fingerprint(self.suite.scored_texts())}
-        return cast(Seen, self._cached("seen", once, lambda: key) if self._cached else once())
+        return cast(Seen, self._cached.get("seen", once, lambda: key) if self._cached else once())
 
     def selection(self) -> dict[str, TokenizedDocuments]:
         """The held-out text that chooses the best step, and that the verdict does not score."""

@@ -33,6 +33,8 @@ from jaxlm.tokenizers.protocol import without_document_start
 if TYPE_CHECKING:  # it asks the measurements for their text, and they take a plan
     from jaxlm.run.text import Text
 
+CHOSEN_AGAIN = ("adapt.fit_tokens", "train.steps", "train.early_stopping", "train.validate_every")
+"""A branch's new embeddings are fitted already, and it has a length of its own."""
 EPOCH_SAMPLE = 1000
 """Steps over which to average the tokens that a step draws."""
 
@@ -145,12 +147,12 @@ def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
 
 
 def trunk_choices(config: RunConfig) -> dict[str, Any]:
-    """With `optimizer.from_base`, what was chosen for the trunk. Its new embeddings are fitted already."""
+    """With `optimizer.from_base`, what was chosen for the trunk."""
     trunk = find_trunk(config)
     if not trunk:
         return {}
     record = trunk.read_record()
-    return values_of(record.config, tuple(key for key in record.chosen if key != "adapt.fit_tokens"))
+    return values_of(record.config, tuple(key for key in record.chosen if key not in CHOSEN_AGAIN))
 
 
 def find_trunk(config: RunConfig) -> RunFolder | None:

@@ -19,22 +19,18 @@ from jaxlm.train.validation import has_overfit
 Result = dict[str, Any]
 
 
-def selection_losses(run: Run, step: int | None) -> list[float]:
-    """The losses that early stopping has gone by, up to a step."""
+def selection_losses(run: Run, step: int | None) -> dict[int, float]:
+    """The losses that early stopping has gone by, by step, up to this one."""
     if step is None or not run.plan.config.train.early_stopping:
-        return []
+        return {}
     steps = range(run.plan.record.first_step + 1, step + 1)
-    lines = from_first_host(run.job.folder.read_metrics)
-    return [
-        line["selection_loss"]
-        for line in lines
-        if line["step"] in steps and line.get("selection_loss") is not None
-    ]
+    lines = [line for line in from_first_host(run.job.folder.read_metrics) if line["step"] in steps]
+    return {line["step"]: line["selection_loss"] for line in lines if line.get("selection_loss") is not None}
 
 
 def is_trained(run: Run, step: int | None) -> bool:
     """Whether training ends at this step."""
-    return step == run.plan.config.train.steps or has_overfit(selection_losses(run, step))
+    return step == run.plan.config.train.steps or has_overfit([*selection_losses(run, step).values()])
 
 
 def resume_point(run: Run, checkpoints: Checkpoints) -> int | None:
@@ -81,7 +77,7 @@ def measure_base(run: Run) -> Result | None:
 
     try:
         key = {"measured_with": run.measured_with} | run.measurer.comparable_with()
-        return run.context.cached("before", measure, lambda: key)
+        return run.context.cached.get("before", measure, lambda: key)
     except BaseUnavailable:
         return None
 

@@ -65,7 +65,7 @@ def train_run(
     validation = Validation(
         batches_of(run.plan.store.validation),
         batches_of(selection) if selection else None,
-        selection_losses(run, latest),
+        [*selection_losses(run, latest).values()],
     )
     profile = folder.path / PROFILE if config.train.profile and is_first_host() else None
     with explaining_memory(trainer):
@@ -95,19 +95,24 @@ def shipped_weights(run: Run, checkpoints: Checkpoints, last: Params | None) -> 
     """
     folder, config, step = run.job.folder, run.plan.config, checkpoints.steps[-1]
     from_first_host(lambda: folder.place.remove(STAGES))
-    best = checkpoints.best if selection_losses(run, step) else None
-    if best and best.step != step:
-        step = best.step
-        state, borrowed = _restore(run, folder, checkpoints, step)
+    losses = selection_losses(run, step)
+    best = min(losses, key=losses.__getitem__, default=step)
+    source = checkpoints if best == step else folder.shipped()
+    if best == step:
+        from_first_host(lambda: folder.place.remove(SHIPPED))
+        if last is not None:
+            return step, merge_adapters(last, config.adapt)
+    elif best not in source.steps:
+        if best not in checkpoints.steps:
+            raise UserError(f"The best checkpoint of {folder}, step {best:,}, is gone. Restore it.")
+        state, borrowed = _restore(run, folder, checkpoints, best)
         params = shippable(run.trainer, state)
-        with folder.shipped() as shipped:
-            shipped.save(step, state._replace(params=params, optimizer=()), borrowed=borrowed)
-        return step, merge_adapters(params, config.adapt)
-    from_first_host(lambda: folder.place.remove(SHIPPED))
-    if last is None:
-        last = checkpoints.restore_params(step, run.trainer.abstract_state.params)
-        last, _ = _with_borrowed(run, last, folder, checkpoints.borrowed_by(step))
-    return step, merge_adapters(last, config.adapt)
+        with source:
+            source.save(best, state._replace(params=params, optimizer=()), borrowed=borrowed)
+        return best, merge_adapters(params, config.adapt)
+    params = source.restore_params(best, run.trainer.abstract_state.params)
+    params, _ = _with_borrowed(run, params, folder, source.borrowed_by(best))
+    return best, merge_adapters(params, config.adapt)
 
 
 def _first_state(
@@ -167,5 +172,5 @@ def _with_searched_rate(
         batches = validation.selection or validation.held_out
         return search.known or run_trials(trainer, state, feed, batches, first, search.share)
 
-    rate = run.context.cached(RATE_SEARCH, find, inherit=True)["learning_rate"]
+    rate = run.context.cached.get(RATE_SEARCH, find, inherit=True)["learning_rate"]
     return replace(trainer, optimizer_config=with_rate(config, rate).optimizer)

@@ -40,9 +40,9 @@ def _run_2(record: Record) -> Record:
     config, card = record["config"], dict(record.get("card", {}))
     unchanged = [
         "train.early_stopping",
-        "model.dropout",
         *["replay.divergence"] * bool(config["train"]["loss"]),
     ]
+    unchanged += ["model.dropout"] * (not config["model"]["dropout"])
     if config["base"]:
         folder = config["base"].partition("/checkpoints/")[0].rstrip("/").rpartition("/")[2]
         parent = config["base"] if config["base"] == card.get("base") else folder

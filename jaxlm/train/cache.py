@@ -17,7 +17,7 @@ from jaxlm.train.hosts import from_first_host
 VERSION = 1
 FILE = "file"
 """The key of the fingerprint of `NAME.safetensors`."""
-RESERVED = ("run", "result", "parallel")
+RESERVED = ("run", "result", "parallel", "before", "seen", "rate_search", "replay", "replay_labels")
 
 Entries = dict[str, Any]
 
@@ -31,7 +31,13 @@ class RunCache:
     """The run that this one branched from."""
     _held: dict[str, Entries] = field(default_factory=dict)
 
-    def __call__(
+    def __call__(self, name: str, make: Callable[[], Entries], *rest: Any, **options: Any) -> Entries:
+        """`get`, for an objective, whose names must not be the run's own."""
+        if name in RESERVED or not re.fullmatch(r"\w+", name):
+            raise UserError(f"A run cannot cache {name!r}. Choose another name, of letters and digits.")
+        return self.get(name, make, *rest, **options)
+
+    def get(
         self,
         name: str,
         make: Callable[[], Entries],
@@ -43,8 +49,6 @@ class RunCache:
         With `inherit`, a branch takes its trunk's.
         """
         if name not in self._held:
-            if name in RESERVED or not re.fullmatch(r"\w+", name):
-                raise UserError(f"A run cannot cache {name!r}. Choose another name, of letters and digits.")
             wanted = dict(key())
             entries = read_entries(self.place, name, wanted)
             if entries is None:

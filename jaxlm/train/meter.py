@@ -10,7 +10,7 @@ import jax
 
 from jaxlm.errors import UserError
 from jaxlm.model import flops_per_token
-from jaxlm.train.step import StepMetrics
+from jaxlm.train.step import COUNT, StepMetrics
 from jaxlm.train.throughput import peak_memory_bytes
 from jaxlm.train.trainer import Trainer
 
@@ -85,10 +85,12 @@ class Meter:
             "mfu": peak and flops / seconds / peak,
             "peak_memory_bytes": peak_memory_bytes(),
         }
-        for name in steps[0].metrics.sums:
-            if name in (*line, "time", "count", "val_loss", "selection_loss", "computed_on"):
+        sums = {name: math.fsum(step.metrics.sums[name] for step in steps) for name in steps[0].metrics.sums}
+        count = sums.pop(COUNT, targets)
+        for name in sums:
+            if name in (*line, "time", "val_loss", "selection_loss", "computed_on"):
                 raise UserError(f"The logs have their own {name}. Give your metric another name.")
-            mean = math.fsum(step.metrics.sums[name] for step in steps) / targets if targets else math.nan
+            mean = sums[name] / count if count else math.nan
             line[name] = mean if math.isfinite(mean) else None
         self._log(line | self._said_once)
         self._finished, self._since, self._compile_seconds, self._said_once = [], now, 0.0, {}

@@ -42,6 +42,11 @@ class Objective(Config):
         """Whether the validation loss is the text's cross-entropy, and so converts to bits per byte."""
         return False
 
+    @property
+    def teachers(self) -> tuple[str, ...]:
+        """MODELs that it learns from. No score gives credit for what they trained on."""
+        return ()
+
     def check(self, run: "RunContext") -> None:
         """Raise a `UserError` if the run does not suit the objective. Nothing has been stored yet."""
 

@@ -15,6 +15,8 @@ from jaxlm.model.params import overlay, without
 
 Scalar = Float[Array, ""]
 Metrics = dict[str, Scalar]
+COUNT = "count"
+"""A metric of this name is what the others are divided by, in place of the loss's count."""
 LossResult = tuple[Scalar, Scalar] | tuple[Scalar, Scalar, Metrics]
 """A sum, a count to divide it by, and perhaps named sums to log."""
 Loss = Callable[[Params, Any, PRNGKeyArray | None], LossResult]

@@ -11,6 +11,7 @@ import pytest
 
 import jaxlm
 from jaxlm.errors import UserError
+from jaxlm.objectives import ReplayKL
 from jaxlm.run.folder import RunFolder
 from jaxlm.storage.places import place_at
 from jaxlm.train.cache import RunCache
@@ -83,3 +84,26 @@ def test_a_cached_value_is_made_once_and_again_only_if_damaged_or_under_another_
     assert len(calls) == 3
     with pytest.raises(UserError, match="another name"):
         RunCache(place_at(tmp_path))("result", dict)
+
+
+def test_the_penalty_on_replay_weighs_the_same_beside_a_loss_that_counts_sequences(tiny):
+    class PerToken(jaxlm.Objective):
+        per: int = 1
+
+        def loss(self, config, params, frozen, batch, key):
+            total, count = jaxlm.cross_entropy(config, params, batch)
+            return total / self.per, count / self.per, {"one": count / self.per}
+
+    model, text = tiny(0), jaxlm.pad(np.random.default_rng(0).integers(256, size=(4, 9)).tolist(), 8)
+    is_replay = np.array([0, 0, 0, 1.0])[:, None]
+    own, replayed = (text._replace(weights=text.weights * each) for each in (1 - is_replay, 4 * is_replay))
+    batch = own, (replayed, own.weights.sum(axis=1))
+    means = []
+    for per in (1, 8):
+        objective = ReplayKL(objective=PerToken(per=per), weight=4)
+        total, count, metrics = jax.jit(objective.loss, static_argnums=0)(
+            model.config, model.params, None, batch, None
+        )
+        assert metrics["one"] == metrics["count"]
+        means.append(float(total / count))
+    assert means[0] == pytest.approx(means[1], rel=1e-5)

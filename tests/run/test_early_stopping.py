@@ -75,6 +75,13 @@ def test_the_best_step_is_shipped_with_its_interpolation_and_the_last_stays(base
         jaxlm.load("run")
     assert jaxlm.run_config("adapt", "run", OVERFITS)["scores"] == result["scores"]
 
+    shutil.move(f"run/checkpoints/{result['shipped_step']}", "best")
+    again = jaxlm.run_config("adapt", "run", [*OVERFITS, "evaluate.max_bytes=9999"])
+    assert (again["shipped_step"], again["scores"]) == (result["shipped_step"], result["scores"])
+    shutil.move("best", f"run/checkpoints/{result['shipped_step']}")
+
+    folder.forget_results()  # as if it had been killed at its last step
+    jax.tree.map(np.testing.assert_array_equal, jaxlm.load("run").params, best.params)
     shutil.rmtree(f"run/checkpoints/{result['step']}")
     again = jaxlm.run_config("adapt", "run", OVERFITS)
     assert (again["step"], again["scores"]) == (result["step"], result["scores"])
@@ -91,3 +98,16 @@ def test_one_epoch_ships_its_last_step_and_saves_nothing_on_the_way(base):
     assert RunFolder("run").checkpoints().steps == [result["step"]]
     assert not any("selection_loss" in line for line in RunFolder("run").read_metrics())
     assert {"Preparing the text", "Scoring the base", "Training"} <= result["stage_seconds"].keys()
+
+
+@pytest.mark.slow
+def test_a_later_stage_inherits_neither_the_dropout_nor_the_lack_of_early_stopping(base):
+    often = jaxlm.run_config("adapt", "often", [*SETTINGS, "train.epochs=6"])["settings"]
+    assert (often["model.dropout"], often["train.early_stopping"]) == (0.1, True)
+    once = jaxlm.run_config("adapt", "once", [*SETTINGS, "base=often", "optimizer.interpolation=1"])[
+        "settings"
+    ]
+    assert (once["model.dropout"], once["train.early_stopping"]) == (0, False)
+    branch = [*SETTINGS, "base=once", "optimizer.from_base=true", "train.steps=24"]
+    assert jaxlm.run_config("adapt", "branch", branch)["settings"]["train.early_stopping"]
+    assert sum("selection_loss" in line for line in RunFolder("branch").read_metrics()) > 2

@@ -208,7 +208,9 @@ def test_what_cannot_be_extended_is_refused(made, streams, name, size, expected)
 def test_a_large_text_is_counted_from_a_sample_of_all_its_parts(made, sample, monkeypatch):
     base, read = made("bytes"), []
     texts = sample["zho_Hant"] * 21 + sample["rus_Cyrl"] * 7
-    texts[: -7 * 120] = random.Random(0).sample(texts[: -7 * 120], 21 * 120)  # or a sample meets the same lines
+    texts[: -7 * 120] = random.Random(0).sample(
+        texts[: -7 * 120], 21 * 120
+    )  # or a sample meets the same lines
     whole = extend_tokenizer(base, texts.copy, base.vocab_size + 100, sample=False)
     by_count = extend_tokenizer(base, texts.copy, min_count=400, sample=False)
     respelt = MergeLearner._respelt
