@@ -66,6 +66,7 @@ class MalformedRecord(UserError):
 
 def parse_record(record: Record, config: CorpusConfig) -> Document:
     config = record.config or config
+    content: Fields
     try:
         fields = read_fields(record)
         if record.kind in ("text", "html"):

@@ -200,7 +200,7 @@ def _require_scripts(head: list[Any], file: CorpusFile, reading: Reading) -> Non
         elif config.language or file.label:
             fields = as_fields(item) or {}
             if config.language or not fields.keys() & LANGUAGE_FIELDS:
-                texts[config.language or file.label].append(fields.get(config.text_field))
+                texts[config.language or file.label].append(fields.get(config.text_field, ""))
     for label, own in texts.items():
         is_shared = config.language or (label == file.label and file.shares_label)
         if label and not (is_shared and reading.for_cleaning):

@@ -62,11 +62,13 @@ def _number(value: float, section: str) -> str:
 
 def _digits(number: Decimal, pattern: str) -> str:
     if "/" in pattern:
-        whole, below = int(number) if " " in pattern else 0, pattern.partition("/")[2]
-        rest = Fraction(number - whole).limit_denominator(10 ** len(below) - 1)
-        above, below = (
-            (round((number - whole) * int(below)), below) if below.isdigit() else rest.as_integer_ratio()
-        )
+        whole, stated = int(number) if " " in pattern else 0, pattern.partition("/")[2]
+        if stated.isdigit():
+            above, below = round((number - whole) * int(stated)), int(stated)
+        else:
+            above, below = (
+                Fraction(number - whole).limit_denominator(10 ** len(stated) - 1).as_integer_ratio()
+            )
         return f"{whole or ''} {above}/{below}".strip() if above else str(whole)
     pattern, _, exponent = pattern.upper().partition("E")
     number /= 1000 ** (len(pattern) - len(pattern.rstrip(",")))
