@@ -19,6 +19,7 @@ from jaxlm.corpus.streams import CorpusFile
 from jaxlm.progress import track
 from jaxlm.storage import fingerprint
 from jaxlm.storage.digests import file_digest
+from jaxlm.storage.migrations import language_as_hashed
 
 SETTINGS = {"text_field", "prompt_field", "response_field", "unit", "encoding", "language", "group_by"}
 """Stored runs and stores hold a hash of these. A later setting counts only where it is not its default."""
@@ -61,7 +62,8 @@ def file_fingerprints(files: Sequence[CorpusFile], config: CorpusConfig) -> list
 
     def describe(file: CorpusFile) -> str:
         settings = _settings(file.config) if file.config else shared
-        parts = [_content_hash(file), file.format, file.language, file.group, settings]
+        language = file.label and language_as_hashed(file.label, str(file.language))
+        parts = [_content_hash(file), file.format, language, file.group, settings]
         ids = file.siblings and file.siblings.document_ids
         return fingerprint([*parts, _content_hash(ids)] if ids else parts)
 

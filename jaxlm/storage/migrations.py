@@ -4,10 +4,17 @@ To change a format, raise its version, add a step here, a row to docs/formats.md
 tests/fixtures. A step spells out its keys, since the code's own names and defaults will move on.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 Record = dict[str, Any]
+
+
+def language_as_hashed(label: str, language: str) -> str:
+    """A file's language in a corpus's fingerprint, where `nan-TW` and the like were once Simplified."""
+    is_implied = "hant" not in label.lower() and language[:3] not in ("zho", "yue")
+    return re.sub(r"_Hant(?=_(TW|HK|MO)$)", "_Hans", language) if is_implied else language
 
 
 def _run_1(record: Record) -> Record:

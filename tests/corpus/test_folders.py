@@ -130,3 +130,11 @@ def test_a_long_file_is_cleaned_in_pieces(save, monkeypatch, separator):
     assert [each.line for each in pieces] == [
         text[: text.index(each.value)].count("\n") + 1 for each in pieces
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [("nan-TW", "4942cb006bf43a25"), ("hak-TW", "b64f2b02bf61e73d"), ("nan-Hant-TW", "2eaec24239d60429")],
+)
+def test_a_corrected_script_keeps_the_fingerprint_that_runs_stored(save, name, stored):
+    assert corpus_fingerprint(CorpusConfig(files=save({f"{name}.txt": "台語"}))) == stored
