@@ -54,9 +54,9 @@ def _results(result: Row, record: RunRecord) -> Iterator[dict[str, str]]:
     if loss is not None:
         unit = {"pairs": "pair", "text": "token"}.get(record.records, "reply token")
         first = result["first_val_loss"] if _starts_as_base(result, record) else None
-        yield _row("held-out", f"loss per {unit}", {"value": loss}, first and {"value": first}) | {
-            "Verdict": ""
-        }
+        cells = _row("held-out", f"loss per {unit}", {"value": loss}, first and {"value": first})
+        caution = "partly on the text that chose the step" if record.config.train.early_stopping else ""
+        yield cells | {"Verdict": "", "Caution": caution}
 
     rows, before = _rows(result), result.get("before")
     earlier = {id(new): old for new, old in pair_rows(rows, _rows(before or {}))}
