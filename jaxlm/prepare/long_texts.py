@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-LONG_BYTES = 2_000_000
+LONG_BYTES = 1_200_000  # nanoGPT's Shakespeare stays whole
 PIECE_CHARACTERS, PIECE_LINES = 100_000, 2000
 
 
