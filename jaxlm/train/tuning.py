@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from jaxtyping import PyTree
 
 from jaxlm.kernels.memory import OutOfMemory, device_bytes, out_of_memory_says, planned_bytes
-from jaxlm.model import choose_kernel, for_work
+from jaxlm.model import choose_kernel, for_batch, for_work
 from jaxlm.model.sharding import devices_along
 from jaxlm.progress import console
 from jaxlm.train.trainer import Trainer, batch_shape
@@ -86,7 +86,13 @@ def _kept(trainer: Trainer, earlier: Mapping[str, Any] | None) -> Mapping[str, A
 def _step_fits(trainer: Trainer, batch: PyTree, frozen: PyTree) -> bool:
     fits = False
     with suppress(OutOfMemory), explaining_memory(trainer):  # a TPU's compiler refuses what cannot fit
-        fits = planned_bytes(trainer.lower(batch, frozen).compile()) <= USABLE_MEMORY * device_bytes()
+        needed = planned_bytes(trainer.lower(batch, frozen).compile())
+        general = for_batch(trainer.model, None)
+        if general != trainer.model:  # a later batch may need the kernel that reads any, and its mask
+            needed = max(
+                needed, planned_bytes(replace(trainer, model=general).lower(batch, frozen).compile())
+            )
+        fits = needed <= USABLE_MEMORY * device_bytes()
     return fits if jax.process_count() == 1 else bool(multihost_utils.process_allgather(np.array(fits)).all())
 
 
