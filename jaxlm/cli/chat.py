@@ -84,10 +84,12 @@ def _generation_config(arguments: Context, model: "LanguageModel") -> "Generatio
     from jaxlm.progress import console
 
     unset = {
-        name: value for name, value in sampling_defaults(model).items() if arguments.params[name] is None
+        name: value
+        for name, value in sampling_defaults(model).items()
+        if arguments.params[name] in (None, (), [])
     }
     if not (unset.get("temperature") or arguments.params["temperature"]):  # greedy, so filters do nothing
-        unset = {name: unset[name] for name in unset.keys() & {"repetition_penalty"}}
+        unset = {name: unset[name] for name in unset.keys() & {"repetition_penalty", "stop"}}
     if unset:
         flags = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in unset.items())
         console.print(f"The checkpoint's defaults: {flags}", style="dim")

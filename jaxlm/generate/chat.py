@@ -127,6 +127,16 @@ class Chat:
 def sampling_defaults(model: LanguageModel) -> dict[str, Any]:
     """The checkpoint's sampling defaults, as settings of `GenerationConfig`. Greedy unless `do_sample`."""
     stated = dict(model.sampling)
+    for key in ("suppress_tokens", "max_length", "max_new_tokens"):  # the engine bans; the caller limits
+        stated.pop(key, None)
+    if "stop_strings" in stated:
+        stops = stated.pop("stop_strings")
+        stated["stop"] = [stops] if isinstance(stops, str) else stops
+    if unknown := sorted(stated.keys() - {"do_sample", *GenerationConfig.model_fields}):
+        raise UserError(
+            f"The model's generation_config.json sets {unknown[0]}, which jaxlm cannot follow. "
+            "Remove it from a copy of the folder."
+        )
     if "top_k" in stated:
         stated["top_k"] = max(0, stated["top_k"])  # some write -1 for no limit
     samples = stated.pop("do_sample", False)

@@ -15,7 +15,7 @@ from jaxlm.errors import UserError
 from jaxlm.tokenizers.chat_jinja import require_syntax, with_defaults
 from jaxlm.tokenizers.chat_template import PLAIN_TEMPLATE, Context, Template
 from jaxlm.tokenizers.chat_tokens import CONTROL_SPELLING
-from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
+from jaxlm.tokenizers.hugging_face import NAMED_TEMPLATES, HuggingFaceTokenizer
 from jaxlm.tokenizers.load import load_tokenizer
 from jaxlm.tokenizers.protocol import Tokenizer
 
@@ -48,6 +48,11 @@ def with_chat(tokenizer: Tokenizer, config: ChatConfig) -> Tokenizer:
     if config.variables:
         source = with_defaults(tokenizer.chat_template or PLAIN_TEMPLATE, config.variables)
         tokenizer = with_template(tokenizer, source)
+        if named := tokenizer.settings.get(NAMED_TEMPLATES):
+            named = {name: with_defaults(each, config.variables) for name, each in named.items()}
+            tokenizer = HuggingFaceTokenizer(
+                tokenizer.pipeline, tokenizer.settings | {NAMED_TEMPLATES: named}
+            )
     return tokenizer
 
 
@@ -86,6 +91,7 @@ def written_by(tokenizer: Tokenizer) -> str:
 def _borrow(tokenizer: HuggingFaceTokenizer, name: str) -> HuggingFaceTokenizer:
     source, added = read_template(name)
     settings = tokenizer.settings | {"chat_template": source}
+    settings.pop(NAMED_TEMPLATES, None)  # they belong with the template that is replaced
     if "bos_token" in source and tokenizer.bos_id is None:
         settings["bos_token"] = settings.get("eos_token")
     pipeline = copy.copy(tokenizer.pipeline)

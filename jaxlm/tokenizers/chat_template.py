@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jaxlm.errors import UserError
 from jaxlm.tokenizers.chat_jinja import render
 from jaxlm.tokenizers.chat_tokens import TemplateEncoder, any_of, secret
-from jaxlm.tokenizers.hugging_face import ROLES, HuggingFaceTokenizer
+from jaxlm.tokenizers.hugging_face import NAMED_TEMPLATES, HuggingFaceTokenizer
 from jaxlm.tokenizers.protocol import Tokenizer
 
 Message = Mapping[str, Any]
@@ -54,7 +54,13 @@ class Template:
             raise UserError("This tokenizer has neither a chat template nor an end token. Use one that has.")
         self.tokenizer, self.encoder = tokenizer, TemplateEncoder(tokenizer)
         self.source = tokenizer.chat_template or PLAIN_TEMPLATE
-        self.roles = {role: token for role in ROLES if (token := tokenizer.settings.get(role))}
+        named = tokenizer.settings.get(NAMED_TEMPLATES, {})
+        if named and not tokenizer.chat_template:
+            raise UserError(f"None of the chat templates {', '.join(named)} is named default. Name one so.")
+        self.tool_source = named.get("tool_use", self.source)  # as transformers chooses
+        self.roles = {
+            key: each for key, each in tokenizer.settings.items() if key.endswith("_token") and each
+        }
         for role, stand_in in (("bos_token", "cls_token"), ("eos_token", "sep_token")):
             if stand_in in self.roles:
                 self.roles.setdefault(role, self.roles[stand_in])
@@ -63,12 +69,13 @@ class Template:
     def render(self, turns: Sequence[Message], context: Context, add_generation_prompt: bool = False) -> str:
         values = {**context.variables, **self.roles, "add_generation_prompt": add_generation_prompt}
         values |= {"tools": context.tools, "strftime_now": (context.date or datetime.datetime.now()).strftime}
+        source = self.tool_source if context.tools else self.source
         try:
-            return render(self.source, values | {"messages": turns})
+            return render(source, values | {"messages": turns})
         except UserError:
             if any("tool_calls" in turn for turn in turns):
                 with suppress(UserError):  # a few templates take a call's arguments as text
-                    return render(self.source, values | {"messages": [*map(_arguments_as_text, turns)]})
+                    return render(source, values | {"messages": [*map(_arguments_as_text, turns)]})
             raise
 
     @cached_property

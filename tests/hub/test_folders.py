@@ -19,6 +19,7 @@ from jaxlm.hub import export, files, load_pretrained
 from jaxlm.hub.destination import exporting
 from jaxlm.hub.gguf import export_gguf
 from jaxlm.tokenizers import encode_chat, load_tokenizer
+from jaxlm.tokenizers.chat_template import Context, Template
 from jaxlm.tokenizers.hugging_face import NAMED_TEMPLATES, HuggingFaceTokenizer
 from jaxlm.tokenizers.record import RECORD_FILE
 
@@ -106,7 +107,11 @@ def test_every_named_template_is_exported(as_files, published, edit_json, transf
     if as_files:
         transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
         assert (folder / "additional_chat_templates/rag.jinja").exists()
-    assert transformers.AutoTokenizer.from_pretrained(exported(folder)).chat_template == templates
+    theirs = transformers.AutoTokenizer.from_pretrained(exported(folder))
+    assert theirs.chat_template == templates
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    ours = Template(load_tokenizer(folder)).render(MESSAGES, Context(tools))
+    assert ours == theirs.apply_chat_template(MESSAGES, tools=tools, tokenize=False) and ours.startswith("T")
     export_gguf(load_pretrained(folder), tmp_path / "model.gguf")
     read = load_pretrained(tmp_path / "model.gguf").tokenizer
     assert {"default": read.chat_template} | read.settings[NAMED_TEMPLATES] == templates
@@ -141,6 +146,24 @@ def test_generation_settings_are_obeyed_and_exported(file, published, edit_json)
     model = load_pretrained(exported(folder))
     assert model.sampling == stated
     assert generate(model, "Hi", max_new_tokens=1).completions[0].ids != (first,)
+
+
+def test_a_chat_follows_the_generation_settings_or_names_the_one_it_cannot(
+    published, edit_json, cli, monkeypatch
+):
+    folder = published()
+    edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE, added_tokens_decoder=LISTED)
+
+    def reply(**stated):
+        edit_json(folder / "generation_config.json", **stated)
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n")))
+        error, out = cli("chat", folder, "--max-new-tokens", 4, "--json")
+        return error or json.loads(out.splitlines()[-1])
+
+    only_a = [id for id in range(264) if id != ord("a")]
+    assert reply(suppress_tokens=only_a, max_new_tokens=2048)["text"] == "aaaa"
+    assert reply(stop_strings="aa")["text"] == ""
+    assert "sets num_beams" in reply(num_beams=4)
 
 
 def test_the_padding_side_and_the_start_token_are_stated(published, edit_json, transformers):
