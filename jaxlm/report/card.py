@@ -71,7 +71,8 @@ def _blocks(card: Mapping[str, Any], results: Sequence[Result], folder: Path) ->
         paired = f"The tables give the paired difference, {names[0]} − {names[1]}"
         yield Text(f"{paired}, which may be clear though the lines overlap.", "note")
     for heading, section in tables.card_tables(card, results).items():
-        yield from (Heading(heading), *section)
+        yield Heading(heading)
+        yield from section
     yield from reply_examples(results, model_headings(names))
     yield from tables.notes(results, models)
 

@@ -17,6 +17,7 @@ NOTE = (
     "Measured by jaxlm in float32. Lower is better for bits per byte and for losses. Held-out text was set "
     f"aside from the training data, and so resembles it. Unchanged means within {MARGIN:.0%}."
 )
+UNCHECKED = " An ancestor's training text could not be searched, and may hold some of the test text."
 _NAMES = ("corpus", "source", "task")
 
 
@@ -45,17 +46,17 @@ def run_card(folder: RunFolder, record: RunRecord, step: int, is_shipped: bool =
     name = str(folder).rpartition("/")[2] if is_url(str(folder)) else folder.path.resolve().name
     card = next_card(record.card, Stage(name=name, training=training, data=data, languages=languages))
     if is_shipped and result.get("shipped_step", result.get("step")) == step:
-        card |= {"results": list(_results(result, record)), "results_note": NOTE}
+        note = NOTE + UNCHECKED * bool(result.get("unchecked"))
+        card |= {"results": list(_results(result, record)), "results_note": note}
     return card
 
 
 def _results(result: Row, record: RunRecord) -> Iterator[dict[str, str]]:
-    loss = result["val_loss"]
-    if loss is not None:
-        unit = {"pairs": "pair", "text": "token"}.get(record.records, "reply token")
+    # The validation loss leaves out no trained-on text, so it is given only where bits per byte is not.
+    if record.records == "pairs" and result["val_loss"] is not None:
         first = result["first_val_loss"] if _starts_as_base(result, record) else None
-        cells = _row("held-out", f"loss per {unit}", {"value": loss}, first and {"value": first})
-        caution = "partly on the text that chose the step" if record.config.train.early_stopping else ""
+        cells = _row("held-out", "loss per pair", {"value": result["val_loss"]}, first and {"value": first})
+        caution = "partly on the pairs that chose the step" if record.config.train.early_stopping else ""
         yield cells | {"Verdict": "", "Caution": caution}
 
     rows, before = _rows(result), result.get("before")
