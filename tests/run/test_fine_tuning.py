@@ -180,6 +180,7 @@ def test_a_tuned_base_stops_in_transformers_and_its_folder_says_what_it_is(
 
     card = ModelCard.load("out/README.md")
     assert (card.data.license, card.data.language) == ("apache-2.0", ["en"])
-    figures = f"| {result['first_val_loss']:.3f} | {result['val_loss']:.3f} |"
+    before, after = (each["replies"][0]["bits_per_byte"] for each in (result["before"], result))
+    figures = f"| {before:.3f} | {after:.3f} |"
     assert all(fact in card.text for fact in ("**Base:** base", "chats.jsonl (20 records)", figures))
     assert str(tmp_path) not in card.content

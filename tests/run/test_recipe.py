@@ -211,7 +211,7 @@ def test_a_branch_goes_on_as_its_trunk_did_and_no_card_calls_a_damaged_start_its
     ours, theirs = jaxlm.load("branch"), jaxlm.load("trunk")
     jax.tree.map(np.testing.assert_array_equal, ours.params, theirs.params)
     before = {row["Measure"]: row["Before"] for row in theirs.card["results"]}
-    assert before["bits per byte"] and not before["loss per token"]
+    assert before["bits per byte"] and "loss per token" not in before
 
 
 @pytest.mark.slow
