@@ -7,7 +7,7 @@ that a length stands for about as much in every script.
 
 import sys
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,9 +19,13 @@ from jaxlm.unicode import code_points
 
 LETTER_VALUES = 250
 PAUSE, SENTENCE_END, LINE_END, TEXT_END = BREAKS = (252, 253, 254, 255)
+MARK = 251
+"""Any other punctuation or symbol. A sentence may begin after it, as after a list's number."""
+PROSE_MARKS = list(",;-–—'’")
+"""Between a word and a lower-case letter, these only carry a sentence on."""
 SEPARATOR = "\uffff"  # a noncharacter
 BREAK_CHARACTERS = {
-    PAUSE: ':|\t"“”„«»「」『』',
+    PAUSE: ':|\t"“”„«»「」『』•',
     SENTENCE_END: ".!?。।॥؟۔።։។။།",
     LINE_END: "\n\r\u2028\u2029",
     TEXT_END: SEPARATOR,
@@ -36,6 +40,9 @@ _PLAIN = {ord(other): group[0] for group in CONFUSABLE for other in group[1:]} |
 _IS_LETTER = regex.compile(
     r"(?V1)[[\p{L}\p{M}\p{N}\p{Cn}]--[\p{Default_Ignorable_Code_Point}\u0640\u02b9-\u02bf\ua78c]]"
 ).match
+# Tibetan and Ethiopic have a dot for a space.
+_IS_MARK = regex.compile(r"(?V1)[[\p{P}\p{S}]--[\u0f0b\u1361]]").match
+_NO_LETTERS = bytes([0, MARK, *BREAKS])
 CHARACTERS_AT_ONCE = 1 << 16
 UNSEEN = 0xFFFFFFFF
 
@@ -57,11 +64,10 @@ class Letters:
     @classmethod
     def of(cls, texts: Sequence[str]) -> Self:
         joined = SEPARATOR.join(["", *(text.replace(SEPARATOR, " ") for text in texts), ""])
-        pieces = (joined[at : at + CHARACTERS_AT_ONCE] for at in range(0, len(joined), CHARACTERS_AT_ONCE))
-        marked = b"".join(_spellings(piece).tobytes().translate(None, b"\0") for piece in pieces)
+        marked = b"".join(_marked_pieces(joined))
         values = np.frombuffer(marked, np.uint8)
         breaks = np.flatnonzero(values > LETTER_VALUES)
-        return cls(marked.translate(None, bytes(BREAKS)), breaks - np.arange(len(breaks)), values[breaks])
+        return cls(marked.translate(None, _NO_LETTERS), breaks - np.arange(len(breaks)), values[breaks])
 
     @property
     def offsets(self) -> Int[np.ndarray, "texts+1"]:
@@ -71,6 +77,12 @@ class Letters:
         """The distinct places of these breaks, and of the texts' ends."""
         places = self.places[np.isin(self.kinds, [*kinds, TEXT_END])]
         return places[np.diff(places, prepend=-1) > 0]
+
+
+def folded(text: str) -> bytes:
+    """A text's letters alone."""
+    pieces = (text[at : at + CHARACTERS_AT_ONCE] for at in range(0, len(text), CHARACTERS_AT_ONCE))
+    return b"".join(_spellings(piece).tobytes().translate(None, _NO_LETTERS) for piece in pieces)
 
 
 def character_spans(text: str, starts: Places, ends: Places) -> list[Span]:
@@ -97,6 +109,19 @@ def without_spans(text: str, spans: Sequence[Span]) -> str:
     return "".join(text[start:end] for start, end in zip(bounds[::2], bounds[1::2], strict=True))
 
 
+def _marked_pieces(text: str) -> Iterator[bytes]:
+    """The text's letters, breaks and marks."""
+    padded = f" {text}  "  # a mark is judged by one character before it and two after
+    for at in range(0, len(text), CHARACTERS_AT_ONCE):
+        piece = padded[at : at + CHARACTERS_AT_ONCE + 3]
+        spellings, characters = _spellings(piece[1:-2]), code_points(piece).view("<U1")
+        marks = np.flatnonzero(spellings == MARK)
+        before, mark, after, second = characters[marks + np.arange(4)[:, None]]
+        goes_on = np.strings.islower(np.where(np.strings.isspace(after), second, after))
+        spellings[marks[np.isin(mark, PROSE_MARKS) & np.strings.isalpha(before) & goes_on]] = 0
+        yield spellings.tobytes().translate(None, b"\0")
+
+
 def _spellings(text: str) -> UInt32[np.ndarray, "characters"]:
     """Up to four bytes for each character, padded with zeros."""
     points = code_points(text)
@@ -118,6 +143,8 @@ def _spell(character: str) -> bytes:
     for kind, characters in BREAK_CHARACTERS.items():
         if character in characters:
             return bytes([kind])
+    if _IS_MARK(character):
+        return bytes([MARK])
     if unicodedata.combining(character) or not _IS_LETTER(character):
         return b""
     point = ord(str(unicodedata.decimal(character, character)))

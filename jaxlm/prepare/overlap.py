@@ -1,9 +1,10 @@
 """Decontamination: the passages of scored text, and which of them other text holds.
 
-A passage is a sentence or a line, or a window of a long one. Lengths are in the letters of `letters.py`.
+A passage is a sentence or a line, or a window of a long one, or a part of a line that recurs.
+Lengths are in the letters of `letters.py`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise, takewhile
 
 import numpy as np
@@ -11,14 +12,16 @@ from jaxtyping import Bool, Float, Int
 
 from jaxlm.corpus import CorpusConfig, Document, read_documents
 from jaxlm.prepare.duplicates import hash64
-from jaxlm.prepare.letters import LINE_END, SENTENCE_END, Letters, Places, Span, character_spans
-from jaxlm.prepare.search import LONGEST, SHORT, Numbers, Patterns, counting
+from jaxlm.prepare.letters import BREAKS, LINE_END, MARK, SENTENCE_END, Letters, Places, Span, character_spans
+from jaxlm.prepare.search import LONGEST, SHORT, Numbers, Patterns, counting, span_hashes
 from jaxlm.storage import fingerprint
 from jaxlm.unicode import well_formed
 
 SHORTEST = 3
 """Less is an initial or the number of a list's item."""
 COPIED_SHARE = 0.1
+FEWEST_PAGES, PAGE = 4, 1000
+"""A part of a line is boilerplate if so many scored texts have it. A long text counts once for each page."""
 
 Hits = Int[np.ndarray, "hits 2"]
 """Pairs of a document's number and that of a passage which it holds."""
@@ -77,7 +80,9 @@ class Passages:
         letters = Letters.of(self.texts)
         self._offsets = letters.offsets
         # These have an entry for each place where a passage stands.
-        self._starts, self._ends = _passage_spans(letters)
+        spans = np.stack(_passage_spans(letters))
+        self._starts, self._ends = np.hstack([spans, *_template_spans(letters)])
+        self._is_template = np.arange(len(self._starts)) >= spans.shape[1]
         self._text = self._offsets.searchsorted(self._starts, "right") - 1
         self._line = letters.breaks(LINE_END).searchsorted(self._starts, "right") - 1
         self._patterns = Patterns(letters, self._starts, self._ends)
@@ -149,15 +154,15 @@ class Passages:
         # A word or two count as an item only if they are a whole text, or a line that ends as a sentence.
         is_sentence = np.isin(ends, letters.breaks(SENTENCE_END), kind="table")
         is_line = reaches(letters.breaks(LINE_END)) & (is_sentence | (ends - starts >= SHORT // 2))
-        is_telling = is_line | (ends - starts >= SHORT)
+        is_telling = (is_line | (ends - starts >= SHORT)) & ~self._is_template
 
         copies: dict[bytes, int] = {}  # a text that is repeated counts once
         originals = [copies.setdefault(letters.data[a:b], len(copies)) for a, b in pairwise(self._offsets)]
-        pairs = np.unique(np.array(originals, int)[self._text] * len(self) + numbers)
-        uses = np.bincount(pairs % max(len(self), 1))[numbers]
+        pairs = np.unique((np.array(originals, int)[self._text] * len(self) + numbers)[~self._is_template])
+        uses = np.bincount(pairs % max(len(self), 1), minlength=len(self))[numbers]
         rarest = np.full(len(self.texts), len(self.texts))
         np.minimum.at(rarest, self._text[is_telling], uses[is_telling])
-        is_shared = uses > 2 * rarest[self._text]
+        is_shared = (uses > 2 * rarest[self._text]) & ~self._is_template
 
         # A window over a menu's lines starts at another letter in every text, so the letters decide.
         firsts, lasts = _merged(starts[is_shared], ends[is_shared], gap=0)
@@ -187,6 +192,32 @@ def _passage_spans(letters: Letters) -> tuple[Places, Places]:
     widths = np.repeat(np.minimum(lengths, LONGEST), counts)
     starts, widths = np.divmod(np.unique((ends - widths) * 64 + widths), 64)
     return starts, starts + widths
+
+
+def _template_spans(letters: Letters) -> Iterator[Int[np.ndarray, "2 spans"]]:
+    """Boilerplate that shares its line with other text: recurring fields, and openings and ends of lines."""
+    hashes, offsets = span_hashes(letters), letters.offsets
+
+    def recurring(spans: Int[np.ndarray, "2 spans"]) -> Int[np.ndarray, "2 spans"]:
+        _, numbers = np.unique(hashes(*spans), return_inverse=True)
+        pages = spans[0] - (spans[0] - offsets[offsets.searchsorted(spans[0], "right") - 1]) % PAGE
+        counts = np.bincount(np.unique(pages * len(numbers) + numbers) % max(len(numbers), 1))
+        return spans[:, counts[numbers] >= FEWEST_PAGES]
+
+    breaks, marks = letters.breaks(*BREAKS), letters.breaks(MARK)
+    starts = np.union1d(breaks, marks)[:-1]
+    fields = np.stack([starts, breaks[breaks.searchsorted(starts, "right")]])
+    lengths = fields[1] - fields[0]
+    yield recurring(fields[:, (lengths >= SHORTEST) & (lengths < LONGEST)])
+
+    line_ends = letters.breaks(LINE_END)
+    for anchors, growth in (line_ends[:-1], [[0], [1]]), (line_ends[1:], [[-1], [0]]):
+        spans = anchors + (SHORT - 1) * np.array(growth)
+        for _ in range(SHORT, LONGEST):
+            spans = spans + growth
+            is_in_line = line_ends.searchsorted(spans[0], "right") == line_ends.searchsorted(spans[1])
+            spans = recurring(spans[:, is_in_line])
+            yield spans
 
 
 def _merged(starts: Places, ends: Places, gap: int) -> tuple[Places, Places]:

@@ -1,14 +1,19 @@
 """Multi-pattern search for short strings of letters, by hashes, in time linear in the text."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
+
 import numpy as np
 from jaxtyping import Int, UInt64
 
 from jaxlm.prepare.duplicates import MULTIPLIER
-from jaxlm.prepare.letters import BREAKS, Letters, Places
+from jaxlm.prepare.letters import BREAKS, MARK, Letters, Places
 
 LONGEST = 40
 SHORT = 20
 """A shorter pattern turns up inside other sentences by chance, so it must stand between two breaks."""
+FEWEST_AFTER_MARK = 7
+"""One of this length may also begin at a mark. Less is a word, which often ends a sentence after a comma."""
 ANCHOR = 16
 STRIDE = SHORT - ANCHOR + 1
 """Text is probed at every `STRIDE`th letter, so a pattern is indexed at its first `STRIDE` letters."""
@@ -47,7 +52,7 @@ class Patterns:
     def search(self, letters: Letters) -> tuple[Numbers, Places, Places]:
         """Each match's pattern, start and end. None reaches from one text into the next."""
         words, offsets = _words(letters), letters.offsets
-        starts, ends = np.concatenate([self._anchored(words), *_short_spans(letters.breaks(*BREAKS))], axis=1)
+        starts, ends = np.concatenate([self._anchored(words), *_short_spans(letters)], axis=1)
         is_inside = (starts >= 0) & (ends <= offsets.take(offsets.searchsorted(starts, "right"), mode="clip"))
         starts, ends = starts[is_inside], ends[is_inside]
         hashes = _span_hashes(words, starts, ends)
@@ -73,15 +78,22 @@ def counting(counts: Numbers) -> Numbers:
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
-def _short_spans(breaks: Places) -> list[Int[np.ndarray, "2 spans"]]:
-    """From a break to any later one, since a line may be wrapped inside a sentence."""
-    spans, firsts = list[np.ndarray](), np.arange(len(breaks))
-    while len(firsts):
-        lasts = firsts + len(spans) + 1
-        is_short = (lasts < len(breaks)) & (breaks.take(lasts, mode="clip") - breaks[firsts] < SHORT)
-        firsts = firsts[is_short]
-        spans.append(np.stack([breaks[firsts], breaks[lasts[is_short]]]))
-    return spans
+def span_hashes(letters: Letters) -> Callable[[Places, Places], Hashes]:
+    """A function that hashes spans of at most `LONGEST` of these letters."""
+    return partial(_span_hashes, _words(letters))
+
+
+def _short_spans(letters: Letters) -> Iterator[Int[np.ndarray, "2 spans"]]:
+    """From a break or a mark to any later break, since a line may be wrapped inside a sentence."""
+    breaks = letters.breaks(*BREAKS)
+    ends = np.append(breaks, breaks[-1] + SHORT)
+    for starts, fewest in (breaks, 1), (letters.breaks(MARK), FEWEST_AFTER_MARK):
+        lasts = breaks.searchsorted(starts + fewest)
+        while len(starts):
+            is_short = ends[lasts] - starts < SHORT
+            starts, lasts = starts[is_short], lasts[is_short]
+            yield np.stack([starts, ends[lasts]])
+            lasts += 1
 
 
 def _words(letters: Letters) -> Hashes:

@@ -18,7 +18,7 @@ from jaxlm.prepare import (
     training_texts,
     without_test_text,
 )
-from jaxlm.prepare.letters import Letters
+from jaxlm.prepare.letters import Letters, folded, without_spans
 from jaxlm.prepare.overlap import Passages, document_texts
 from jaxlm.prepare.search import Patterns
 from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer
@@ -101,6 +101,46 @@ def test_a_short_sentence_is_cut_where_it_is_a_sentence(store_without, prose, te
     store = store_without([wrapped, inside], [f"Dogs bark.\n{sentence}\n1."])
     kept = sorted(map(str.split, texts_of(store.train["und"])))
     assert kept == sorted([f"{prose[0]}! {prose[1]}".split(), inside.split()])
+
+
+@pytest.mark.parametrize(
+    "frame",
+    ["1) {}", "Anna - {}", "[INST] {} [/INST]", "She asked, {}", "She asked '{}'", "7,{}", "他说，{}"],
+)
+def test_a_short_sentence_is_found_after_any_mark(frame):
+    for sentence in "Where do you live?", "今天天气很好。":
+        assert holds_test_text([sentence])(frame.format(sentence))
+    assert holds_test_text(["Where do you live?"])("1) where do you live?")
+
+
+def test_a_common_phrase_stays_in_prose(monkeypatch):
+    holds = holds_test_text(["Of course.", "For example.", "Known fact.", "当然。", "今天天气很好。"])
+    texts = ["He came, of course.", "Of course, he came.", "Tea (for example) is hot.", "A well-known fact."]
+    texts += ["他来了，当然。", "他说，今天天气很好的时候再去。"]
+    assert not list(filter(holds, texts))
+    monkeypatch.setattr("jaxlm.prepare.letters.CHARACTERS_AT_ONCE", 1)
+    assert not list(filter(holds, texts)) and holds("He said, Of course.")
+
+
+@pytest.mark.parametrize("as_one_text", [False, True])
+@pytest.mark.parametrize(
+    "frame",
+    [
+        "Home | News | Sport | Weather | About us | {}",
+        "{} - The Daily Example News Online",
+        "{} - BBC News",
+        "Posted by the editorial staff writer on {}",
+        "Country of manufacture: {}",
+        "Colour: {}",
+    ],
+)
+def test_boilerplate_that_shares_its_line_is_held(prose, frame, as_one_text):
+    pages = [frame.format(text) for text in prose]
+    passages = Passages(["\n".join(pages[:20])] if as_one_text else pages[:20])
+    stretches = passages.stretches(passages.among(passages.held_by(pages[20:])))
+    left = map(without_spans, passages.texts, stretches)
+    assert folded("".join(left)) == folded("".join(prose[:20]))
+    assert not len(passages.find(pages[20:]))
 
 
 def test_a_short_sentence_of_a_test_paragraph_is_found_alone(prose):
