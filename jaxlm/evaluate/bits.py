@@ -17,8 +17,9 @@ from jaxlm.evaluate.seen import MOST_LEFT_OUT, Seen, seen_bytes, seen_share, tra
 from jaxlm.intervals import FEWEST_ITEMS, Interval, Items
 from jaxlm.languages import UNKNOWN_LANGUAGE
 from jaxlm.model import LanguageModel
-from jaxlm.prepare import PrepareConfig
+from jaxlm.prepare import PrepareConfig, document_texts
 from jaxlm.prepare.framing import encode_dialogue
+from jaxlm.prepare.letters import folded
 from jaxlm.progress import progress_bar
 from jaxlm.storage import fingerprint
 from jaxlm.tokenizers import Tokenizer, well_formed
@@ -61,6 +62,8 @@ class Example(NamedTuple):
     """Empty for raw text, which is encoded when its turn comes."""
     article: str | None
     """Examples that share one are not independent."""
+    prompt: str | None = None
+    """What it replies to."""
 
 
 def bits_per_byte(
@@ -86,8 +89,12 @@ def text_row(
     examples, language = _examples(model.tokenizer, documents), documents[0].language
     return asdict(score_examples(model, source, examples, reach, by_any)) | {
         "language": None if language == UNKNOWN_LANGUAGE else language,
-        "trained_on": trained_on(seen_share([each.text for each in examples], own), own),
+        "trained_on": trained_on(share_seen_of(examples, own), own),
     }
+
+
+def share_seen_of(examples: Sequence[Example], seen: Seen | None) -> float:
+    return seen_share([each.text for each in examples], seen, [each.prompt for each in examples])
 
 
 def score_examples(
@@ -100,7 +107,7 @@ def score_examples(
 ) -> TextScore:
     """Bits per byte. Stretches that are `seen` are read as context, and their bits and bytes do not count."""
     texts = [each.text for each in examples]
-    left_out = seen_share(texts, seen)
+    left_out = share_seen_of(examples, seen)
     if left_out > MOST_LEFT_OUT:
         seen, left_out = None, 0.0
     keys = [each.article or index for index, each in enumerate(examples)]
@@ -111,7 +118,7 @@ def score_examples(
     tokens, lossy = 0.0, 0
     for index, (ids, log_probs) in enumerate(_token_log_probs(model, examples, reach)):
         lossy += model.tokenizer.decode(ids) != texts[index]
-        counts = ~seen_bytes(texts[index], seen)
+        counts = ~seen_bytes(texts[index], seen, examples[index].prompt)
         sums = _block_sums(model.tokenizer, ids, -log_probs / math.log(2), counts, blocks[index])
         for block, (own_bits, own_tokens, own_bytes) in enumerate(sums):
             if own_bytes:
@@ -185,10 +192,10 @@ def _block_sums(
 
 def documents_to_score(texts: str | Iterable[str | Document], max_bytes: int | None) -> list[Document]:
     """A source's first `max_bytes`, with each document once: a repeat is no new evidence."""
-    room, documents = max_bytes or math.inf, dict[tuple[str, str], Document]()
+    room, documents = max_bytes or math.inf, dict[Hashable, Document]()
     for text in [texts] if isinstance(texts, str) else texts:
         document = Document(well_formed(text)) if isinstance(text, str) else text
-        key, data = (document.text, str(document.messages)), document.text.encode()
+        key, data = _repeat_key(document), document.text.encode()
         if key in documents:
             continue
         if len(data) > room and not document.is_dialogue:
@@ -200,7 +207,22 @@ def documents_to_score(texts: str | Iterable[str | Document], max_bytes: int | N
     return list(documents.values())
 
 
-def scored_text(tokenizer: Tokenizer, document: Document) -> str:
+def _repeat_key(document: Document) -> Hashable:
+    """The same for copies that differ only in spacing, case or punctuation."""
+    turns = [{**turn, "content": None} for turn in document.messages or ()]
+    return folded(document.text) or document.text, str(turns)
+
+
+def searched_texts(tokenizer: Tokenizer, document: Document) -> list[str]:
+    """What to look for in training: the text that is scored, and a dialogue's prompt."""
+    return list(filter(None, [_scored_text(tokenizer, document), _prompt(document)]))
+
+
+def _prompt(document: Document) -> str | None:
+    return document_texts(document)[0] if document.is_dialogue else None
+
+
+def _scored_text(tokenizer: Tokenizer, document: Document) -> str:
     """A document's text, or a dialogue's replies."""
     if not document.is_dialogue:
         return document.text
@@ -213,9 +235,10 @@ def scored_text(tokenizer: Tokenizer, document: Document) -> str:
 def _examples(tokenizer: Tokenizer, documents: Sequence[Document]) -> list[Example]:
     return [
         Example(
-            scored_text(tokenizer, each),
+            _scored_text(tokenizer, each),
             _encode_replies(tokenizer, each) if each.is_dialogue else (),
             each.article,
+            _prompt(each),
         )
         for each in documents
     ]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import compress, pairwise
+from itertools import compress, groupby, pairwise
 
 import numpy as np
 from jaxtyping import Bool
@@ -34,7 +34,8 @@ class HeldOut:
 
     def scored_texts(self) -> list[str]:
         prose = [text for part in (self.texts, self.selection_texts) for own in part.values() for text in own]
-        return prose + [chat.text for chats in self.chats.values() for chat in chats]
+        chats = [chat for own in self.chats.values() for chat in own]
+        return prose + [text for chat in chats for text in (chat.text, chat.prompt) if text]
 
     def selection(self, seen: Seen) -> dict[str, TokenizedDocuments]:
         """The selection part, with the stretches of prose that training holds cut out."""
@@ -118,14 +119,13 @@ def _subset(documents: TokenizedDocuments, is_kept: Bool[np.ndarray, " document"
 
 def _chats(documents: TokenizedDocuments, tokenizer: Tokenizer) -> list[Example]:
     assert documents.scored is not None
-    is_reply = (documents.scored != 0) & ~np.isin(documents.tokens, list(tokenizer.control_tokens.values()))
+    controls = set(tokenizer.control_tokens.values())
+    is_reply = (documents.scored != 0) & ~np.isin(documents.tokens, list(controls))
     chats = []
     for start, end in pairwise(documents.offsets):
         ids, scored = documents.tokens[start:end], is_reply[start:end]
-        prompt = tokenizer.decode(
-            ids[: scored.argmax()].tolist()
-        )  # chats with one prompt are not independent
-        chats.append(
-            Example(tokenizer.decode(ids[scored].tolist()), [(ids.tolist(), scored.tolist())], prompt)
-        )
+        runs = groupby(ids[: scored.argmax()].tolist(), controls.__contains__)
+        prompt = "\n".join(tokenizer.decode(list(run)) for is_control, run in runs if not is_control)
+        reply = tokenizer.decode(ids[scored].tolist())
+        chats.append(Example(reply, [(ids.tolist(), scored.tolist())], article=prompt, prompt=prompt))
     return chats

@@ -1,15 +1,16 @@
 """A run's measurements of one model. The base and the trained model go through the same call."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
-from jaxlm.evaluate.bits import score_examples, text_row
+from jaxlm.evaluate.bits import score_examples, share_seen_of, text_row
 from jaxlm.evaluate.chat_form import ChatForm, reply_end_ids
 from jaxlm.evaluate.config import EvaluationConfig
 from jaxlm.evaluate.journal import Journal
 from jaxlm.evaluate.log_probs import Reach, in_float32, size_of
-from jaxlm.evaluate.seen import Seen, Trained, seen_in_training, seen_share, trained_on
+from jaxlm.evaluate.replies import ReplyTest
+from jaxlm.evaluate.seen import Seen, Trained, seen_in_training, trained_on
 from jaxlm.evaluate.suite import Suite
 from jaxlm.evaluate.task import Row
 from jaxlm.evaluate.tasks import task_rows
@@ -32,6 +33,7 @@ def measure(
     row_length: int,
     base_tokenizer: Tokenizer | None,
     generation: GenerationConfig,
+    deterministic: bool = False,
 ) -> dict[str, Any]:
     """Score a model in float32, without what is `seen`. `base_tokenizer` is the one that the run extends."""
     assert suite.held_out is not None
@@ -49,9 +51,13 @@ def measure(
         for source, own in sources.items()
     ]
     journal = Journal.of(scorer, suite.fingerprint()) if suite.tasks else Journal()
+    asked = [
+        replace(each, deterministic=deterministic) if isinstance(each, ReplyTest) else each
+        for each in suite.tasks
+    ]
     tasks = [
         {key: value for key, value in row.items() if key != "log_probs"}
-        for task in suite.tasks
+        for task in asked
         for row in task_rows(scorer, task, window(task.texts()), journal, seen, seen)
     ]
     journal.discard()
@@ -60,7 +66,7 @@ def measure(
         "scores": scores,
         "replies": list(_reply_scores(scorer, suite, seen, row_length)),
         "tasks": tasks,
-        "samples": _samples(model, suite.config, generation),
+        "samples": _samples(model, suite.config, generation, deterministic),
         "custom": {name: evaluation(model) for name, evaluation in suite.custom.items()},
         "unchecked": seen["unchecked"],
     }
@@ -93,11 +99,16 @@ def sample_prompts(model: LanguageModel, config: EvaluationConfig) -> list[list[
     return [prompt_ids(model, form.prompt(model.tokenizer, chat)) for chat in chats]
 
 
-def _samples(model: LanguageModel, config: EvaluationConfig, generation: GenerationConfig) -> list[Row]:
+def _samples(
+    model: LanguageModel, config: EvaluationConfig, generation: GenerationConfig, deterministic: bool
+) -> list[Row]:
     if not config.prompts:
         return []
     end_ids = reply_end_ids(model) if generation.end_ids is None else generation.end_ids
-    completions = generate(model, sample_prompts(model, config), generation, end_ids=end_ids).completions
+    prompts = sample_prompts(model, config)
+    completions = generate(
+        model, prompts, generation, end_ids=end_ids, deterministic=deterministic
+    ).completions
     return [
         {"prompt": prompt, "text": each.text}
         for prompt, each in zip(config.prompts, completions, strict=True)
@@ -108,8 +119,7 @@ def _reply_scores(model: LanguageModel, suite: Suite, seen: Seen, row_length: in
     """Bits per byte of the held-out replies. A base that spells new tokens out gets a longer window."""
     assert suite.held_out is not None
     for name, chats in suite.held_out.chats_for(model.tokenizer).items():
-        texts = [chat.text for chat in chats]
-        if not any(texts):
+        if not any(chat.text for chat in chats):
             continue
         growth = max(
             len(chat.sequences[0][0]) - len(stored.sequences[0][0])
@@ -118,4 +128,4 @@ def _reply_scores(model: LanguageModel, suite: Suite, seen: Seen, row_length: in
         window = min(row_length + growth, model.config.context)
         found = asdict(score_examples(model, name, chats, Reach(window, window), seen, "chats"))
         labels = {"corpus": "held-out replies", "language": name if find_language(name) == name else None}
-        yield labels | found | {"trained_on": trained_on(seen_share(texts, seen), seen)}
+        yield labels | found | {"trained_on": trained_on(share_seen_of(chats, seen), seen)}

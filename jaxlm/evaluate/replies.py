@@ -54,6 +54,7 @@ class ReplyTest:
     max_tokens: int = REPLY_TOKENS
     form: ChatForm = field(default_factory=ChatForm)
     identifier: Identifier = field(default_factory=Identifier)
+    deterministic: bool = False
 
     @cached_property
     def fingerprint(self) -> str:
@@ -64,7 +65,7 @@ class ReplyTest:
 
     def run(self, model: LanguageModel, window: int, journal: Journal) -> list[Row]:
         ids = [self._ids(model, prompt) for prompts in self.prompts.values() for prompt in prompts]
-        replies = _generate(model, ids, self.max_tokens, journal)
+        replies = _generate(model, ids, self.max_tokens, journal, self.deterministic)
         details = {"form": "chat" if model.tokenizer.chat_template else "continuation"}
         rows = []
         for language, prompts in self.prompts.items():
@@ -183,15 +184,16 @@ def _by_language(prompts: Iterable[Prompt], identifier: Identifier) -> dict[str,
 
 
 def _generate(
-    model: LanguageModel, prompts: list[list[int]], max_tokens: int, journal: Journal
+    model: LanguageModel, prompts: list[list[int]], max_tokens: int, journal: Journal, deterministic: bool
 ) -> list[Reply]:
     """In batches of one size, so that they share their compilations."""
     ends = reply_end_ids(model)
 
     def reply_to(batch: list[list[int]]) -> list[Reply]:
-        completions = generate(model, batch, max_new_tokens=max_tokens, end_ids=ends).completions
+        done = generate(model, batch, max_new_tokens=max_tokens, end_ids=ends, deterministic=deterministic)
         return [
-            Reply(each.text.rpartition(CLOSE)[2].strip(), each.finish_reason == "end") for each in completions
+            Reply(each.text.rpartition(CLOSE)[2].strip(), each.finish_reason == "end")
+            for each in done.completions
         ]
 
     count = math.ceil(len(prompts) / LARGEST_BATCH)

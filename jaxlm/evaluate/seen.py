@@ -1,6 +1,7 @@
 """Contamination: which stretches of the scored text a model trained on, so that scores can leave them out."""
 
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import TypedDict
 
 import numpy as np
@@ -15,6 +16,9 @@ from jaxlm.tokenizers import Tokenizer, well_formed
 
 MOST_LEFT_OUT = 0.9
 """If training holds more of a row's text, the rest says nothing about it. All is then scored, and marked."""
+
+LONGEST_CANNED_REPLY = 200
+"""In bytes. To choose a label or a canned reply is the task, so it is seen only if its prompt is too."""
 
 Trained = Sequence[tuple[TokenStore, Tokenizer] | None]
 """The stores that a model and its ancestors trained on. None stands for text that cannot be read."""
@@ -56,17 +60,19 @@ def stretches_of(text: str, seen: Seen | None) -> list[Span]:
     return seen["stretches"].get(_name(text), []) if seen and seen["stretches"] else []
 
 
-def seen_bytes(text: str, seen: Seen | None) -> Bool[np.ndarray, " byte"]:
-    """Whether training holds each byte of a text."""
+def seen_bytes(text: str, seen: Seen | None, prompt: str | None = None) -> Bool[np.ndarray, " byte"]:
+    """Whether training holds each byte of a text, or of the reply to a `prompt`."""
     is_seen, spans = np.zeros(len(text.encode()), bool), stretches_of(text, seen)
     for start, end in byte_spans(text, spans) if spans else ():
         is_seen[start:end] = True
+    if seen and prompt and len(is_seen) <= LONGEST_CANNED_REPLY and is_seen.all():
+        is_seen[:] = is_leaked(prompt, seen)
     return is_seen
 
 
-def seen_share(texts: Sequence[str], seen: Seen | None) -> float:
+def seen_share(texts: Sequence[str], seen: Seen | None, prompts: Iterable[str | None] = ()) -> float:
     """The share of these texts' bytes that training holds."""
-    flags = [seen_bytes(text, seen) for text in texts]
+    flags = [seen_bytes(text, seen, prompt) for text, prompt in zip_longest(texts, prompts)]
     return sum(int(each.sum()) for each in flags) / max(1, sum(map(len, flags)))
 
 

@@ -17,7 +17,7 @@ from jaxlm.corpus import (
     load_parallel,
 )
 from jaxlm.corpus.named import is_named
-from jaxlm.evaluate.bits import documents_to_score, scored_text
+from jaxlm.evaluate.bits import documents_to_score, searched_texts
 from jaxlm.evaluate.config import EvaluationConfig
 from jaxlm.evaluate.held_out import HeldOut, read_held_out
 from jaxlm.evaluate.replies import ReplyTest, run_reply_test
@@ -93,7 +93,7 @@ class Suite:
         """Every text in which to look for contamination."""
         assert self.held_out is not None
         documents = [each for sources in self.corpora.values() for own in sources.values() for each in own]
-        texts = [scored_text(self.held_out.tokenizer, each) for each in documents]
+        texts = [text for each in documents for text in searched_texts(self.held_out.tokenizer, each)]
         return [
             *texts,
             *self.held_out.scored_texts(),

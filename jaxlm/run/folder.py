@@ -80,6 +80,8 @@ class RunRecord(Config):
     """Whether its dialogues were given as turns, and not as prompts and responses."""
     method: str = "training"
     """What a model card calls the objective."""
+    teachers: tuple[str, ...] = ()
+    """The models that it was distilled from. One that is a run is named by its folder."""
     sampling: dict[str, Any] = {}  # noqa: RUF012
     """The base's sampling defaults."""
     card: dict[str, Any] = {}  # noqa: RUF012

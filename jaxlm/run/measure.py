@@ -10,7 +10,7 @@ from jaxlm.evaluate.seen import Seen
 from jaxlm.evaluate.suite import read_suite
 from jaxlm.model import LanguageModel
 from jaxlm.run.plan import Plan
-from jaxlm.run.stores import trained_stores
+from jaxlm.run.stores import inherited_stores
 from jaxlm.storage import fingerprint
 from jaxlm.train.cache import RunCache
 from jaxlm.train.hosts import from_first_host
@@ -40,9 +40,7 @@ class Measurer:
         def find() -> dict[str, Any]:
             replayed = [plan.replay] if plan.replay and config.replay.share else []
             own = [(store, plan.tokenizer) for store in (plan.store, *replayed)]
-            taught = [each for teacher in plan.objective.teachers for each in trained_stores(teacher)]
-            ancestors = [*trained_stores(config.base, plan.record.base), *taught]
-            return dict(measures.find_seen(self.suite, [*own, *ancestors]))
+            return dict(measures.find_seen(self.suite, [*own, *inherited_stores(plan.record)]))
 
         def once() -> dict[str, Any]:
             return from_first_host(find)
@@ -58,7 +56,13 @@ class Measurer:
     def measure(self, model: LanguageModel) -> dict[str, Any]:
         plan, config = self.plan, self.plan.config
         found = measures.measure(
-            model, self.suite, self.seen, config.row_length, plan.base_tokenizer, config.generate
+            model,
+            self.suite,
+            self.seen,
+            config.row_length,
+            plan.base_tokenizer,
+            config.generate,
+            config.train.deterministic,
         )
         return found | self.comparable_with()
 

@@ -84,6 +84,7 @@ def new_plan(text: "Text", base: LanguageModel | None = None, origin: Base | Non
         if base and origin and controls_must_learn(base.tokenizer, tokenizer, origin.untrained):
             config = resolve(text.config, tokenizer.vocab_size, origin, is_extended=True)
     config, chosen = fill_plan_defaults(config, tokenizer, store, origin)
+    objective = make_objective(config, records == "pairs")
     record = RunRecord(
         config=config,
         chosen=chosen,
@@ -94,7 +95,8 @@ def new_plan(text: "Text", base: LanguageModel | None = None, origin: Base | Non
         base=origin,
         end_ids=tuple(sorted(id for id in end_ids if id is not None)),
         has_chats=store.has_chats,
-        method=make_objective(config, records == "pairs").method,
+        method=objective.method,
+        teachers=_teachers(objective),
         records=records,
         sampling=dict(base.sampling) if base else {},
         card={key: base.card[key] for key in INHERITED if key in base.card} if base else {},
@@ -144,6 +146,11 @@ def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
         require_same(settings_identity(stored.config), settings_identity(config), folder)
         require_same_code(stored.code, record.code or {}, folder)
     return replace(plan, record=record, mixture=_mixture(config, plan.store))
+
+
+def _teachers(objective: Objective) -> tuple[str, ...]:
+    """So that a teacher's run is found from any working folder."""
+    return tuple(str(found[0]) if (found := find_run(name)) else name for name in objective.teachers)
 
 
 def trunk_choices(config: RunConfig) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from jaxlm.corpus import Document
 from jaxlm.corpus.named import is_named
 from jaxlm.errors import UserError
 from jaxlm.evaluate import EvaluationConfig, read_sources, read_tasks
-from jaxlm.evaluate.bits import documents_to_score, scored_text, text_row
+from jaxlm.evaluate.bits import documents_to_score, searched_texts, text_row
 from jaxlm.evaluate.journal import Journal
 from jaxlm.evaluate.log_probs import Reach, for_scoring, size_of, window_of
 from jaxlm.evaluate.ranking import rank
@@ -59,7 +59,8 @@ def report_card(
     trained = [trained_stores(each) if isinstance(each, str) else [None] for each in given]
     tokenizers = [stores[0][1] for stores in trained if stores[0]]
     tokenizers = tokenizers or [each[1] for stores in trained for each in stores if each]
-    texts = [scored_text(each, one) for each in tokenizers for own in sources.values() for one in own]
+    documents = [each for own in sources.values() for each in own]
+    texts = [text for each in tokenizers for one in documents for text in searched_texts(each, one)]
     *seen, by_any = seen_in_training([*texts, *(text for task in tasks for text in task.texts())], trained)
 
     models, results, seconds, journals = [], [], [], []

@@ -7,7 +7,7 @@ from jaxlm.errors import UserError
 from jaxlm.evaluate.seen import Trained
 from jaxlm.prepare import TokenStore
 from jaxlm.prepare.store import MANIFEST, fetch_manifest
-from jaxlm.run.folder import PREPARED, Base, RunFolder
+from jaxlm.run.folder import PREPARED, Base, RunFolder, RunRecord
 from jaxlm.run.loading import find_run
 from jaxlm.run.staging import open_shared_store
 from jaxlm.storage import as_damage
@@ -44,28 +44,30 @@ def reachable_store(folder: RunFolder) -> TokenStore | None:
     return find_store(folder, record.store, folder.read_tokenizer(), None, record.config.store)
 
 
-def trained_stores(model: str | None, described: Base | None = None) -> Trained:
-    """The stores that MODEL and its ancestors trained on, each with its tokenizer, newest first.
+def trained_stores(model: str, described: Base | None = None, descendants: tuple[str, ...] = ()) -> Trained:
+    """The stores that MODEL and its ancestors trained on, each with its tokenizer, its own first.
 
     None stands for text that cannot be read: a published model's, or that of a lost store or run.
     `described` is what the run that has MODEL as its base recorded of it.
     """
-    stores: list[tuple[TokenStore, Tokenizer] | None] = []
-    visited = set()
-    while model:
-        folder = _run_of(model, described)
-        if folder is None or str(folder) in visited:
-            return [*stores, None]
-        visited.add(str(folder))
-        record, tokenizer = folder.read_record(), folder.read_tokenizer()
-        own = [find_store(folder, record.store, tokenizer, None, record.config.store)]
-        if record.replay_store and record.config.replay.share:
-            own.append(find_store(folder, record.replay_store, tokenizer, None, None))
-        if described and not described.store:  # the folder may hold another run by now
-            own.append(None)
-        stores += [(store, tokenizer) if store else None for store in own]
-        model, described = record.config.base, record.base
-    return stores
+    folder = _run_of(model, described)
+    if folder is None or str(folder) in descendants:
+        return [None]
+    record, tokenizer = folder.read_record(), folder.read_tokenizer()
+    own = [find_store(folder, record.store, tokenizer, None, record.config.store)]
+    if record.replay_store and record.config.replay.share:
+        own.append(find_store(folder, record.replay_store, tokenizer, None, None))
+    if described and not described.store:  # the folder may hold another run by now
+        own.append(None)
+    stores = [(store, tokenizer) if store else None for store in own]
+    return [*stores, *inherited_stores(record, (*descendants, str(folder)))]
+
+
+def inherited_stores(record: RunRecord, descendants: tuple[str, ...] = ()) -> Trained:
+    """The `trained_stores` of a run's ancestors: its base and its teachers."""
+    base = trained_stores(record.config.base, record.base, descendants) if record.config.base else []
+    teachers = [name for name in record.teachers if not (record.base and name == record.base.run)]
+    return [*base, *(each for name in teachers for each in trained_stores(name, None, descendants))]
 
 
 def _run_of(model: str, described: Base | None) -> RunFolder | None:

@@ -4,6 +4,7 @@ import json
 import math
 import random
 from dataclasses import replace
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -11,7 +12,7 @@ import pytest
 import jaxlm
 from jaxlm.corpus import CorpusConfig, Document
 from jaxlm.evaluate import EvaluationConfig, bits_per_byte, log_probs, read_sources, read_tasks, run_task
-from jaxlm.evaluate.bits import text_row
+from jaxlm.evaluate.bits import documents_to_score, searched_texts, text_row
 from jaxlm.evaluate.held_out import read_held_out
 from jaxlm.evaluate.journal import Journal
 from jaxlm.evaluate.log_probs import Reach
@@ -105,8 +106,48 @@ def test_a_repeated_question_or_document_counts_once(model, tmp_path):
         run_task(model, write_quiz(tmp_path / "quiz.csv", each))[0] for each in (questions, repeated)
     )
     assert (often["count"], often["value"], often["interval"]) == (12, once["value"], once["interval"])
-    once, often = bits_per_byte(model, {"once": questions, "often": repeated[:42]})
+    once, often = bits_per_byte(model, {"once": questions, "often": repeated})
     assert (often.bits_per_byte, often.interval) == (once.bits_per_byte, once.interval)
+
+
+def test_texts_without_letters_differ_by_their_characters():
+    kept = documents_to_score(["Go on!", "go  on", "🙂", "🙁", "🙂"], None)
+    assert [each.text for each in kept] == ["Go on!", "🙂", "🙁"]
+
+
+def test_a_label_is_seen_only_with_its_prompt(model, store_of):
+    labels = ["positive", "negative", "I am sorry, but I cannot help with that."]
+    chats = [{"prompt": text, "response": labels[n % 3]} for n, text in enumerate(SENTENCES[:240])]
+    store = store_of(chats)
+    suite = read_suite(EvaluationConfig(), {}, has_base=False).with_held_out(store, BYTES, None, False)
+    ancestor = store_of(chats, "ancestor", validation_fraction=0)
+    for trained, share in (store, 0), (ancestor, 1):
+        seen = find_seen(suite, [(trained, BYTES)])
+        (row,) = measure(model, suite, seen, 256, None, GenerationConfig())["replies"]
+        assert (row["trained_on"], row["left_out"], is_contaminated(row)) == (share, 0, bool(share))
+
+    tests = [Document("", prompt=text, response="positive") for text in SENTENCES[236:252]]
+    texts = [text for each in tests for text in searched_texts(BYTES, each)]
+    seen, _ = seen_in_training(texts, [[(ancestor, BYTES)]])
+    row = text_row(model, "labels", tests, Reach(256, 256), seen, seen)
+    assert (row["left_out"], row["bytes"]) == (0.25, 12 * len("positive"))
+
+
+def test_samples_and_replies_are_as_deterministic_as_training(model, store_of, tmp_path, monkeypatch):
+    asked = []
+
+    def generate(model, prompts, *_, deterministic=False, **settings):
+        asked.append(deterministic)
+        return SimpleNamespace(completions=[SimpleNamespace(text="Yes.", finish_reason="end")] * len(prompts))
+
+    for module in "measure", "replies":
+        monkeypatch.setattr(f"jaxlm.evaluate.{module}.generate", generate)
+    (tmp_path / "prompts.txt").write_text(SAMPLE["eng_Latn"][0][:60])
+    config = EvaluationConfig(prompts=["Once"], replies=str(tmp_path / "prompts.txt"))
+    store = store_of(SENTENCES[:5], validation_fraction=0)
+    suite = read_suite(config, {}, has_base=False).with_held_out(store, BYTES, None, False)
+    measure(model, suite, find_seen(suite, []), 256, None, GenerationConfig(), deterministic=True)
+    assert asked == [True, True]
 
 
 @pytest.mark.parametrize("documents", [1, 12, 25, 200])

@@ -10,7 +10,7 @@ import jaxlm
 from jaxlm.evaluate import EvaluationConfig
 from jaxlm.run.folder import RunFolder
 from jaxlm.run.plan import new_plan
-from jaxlm.run.stores import reachable_store
+from jaxlm.run.stores import reachable_store, trained_stores
 from jaxlm.run.text import Text
 from jaxlm.studies.study.arms import plan_arms
 from jaxlm.studies.study.config import read_study
@@ -101,6 +101,25 @@ def test_what_an_ancestor_trained_on_is_left_out_and_a_lost_ancestor_is_unknown(
     assert (trained_on("mixed.txt"), trained_on("fresh.txt")) == (after["mixed.txt"]["trained_on"], 0)
     shutil.rmtree("../first")
     assert trained_on("mixed.txt") is None
+
+
+def test_a_teachers_text_is_followed_through_later_stages(finished, monkeypatch):
+    def start(name, *settings):
+        config = jaxlm.read_config("tiny.toml", ["corpus.files=my-text", "corpus.unit=lines", *settings])
+        plan = new_plan(Text(config, f"{name}/prepared"))
+        RunFolder(name).start(plan.record, plan.tokenizer)
+        return plan.store.fingerprint
+
+    def stores(name):
+        return [each and each[0].fingerprint for each in trained_stores(name)]
+
+    teacher = RunFolder(finished).read_record().store
+    student = start("student", "objective.name=distill", "objective.teacher=run/checkpoints/6")
+    second = start("second", "objective.name=distill", "objective.teacher=student")
+    monkeypatch.chdir("my-text")
+    assert stores("../second") == [second, student, teacher]
+    shutil.rmtree(finished)
+    assert stores("../student") == [student, None]
 
 
 def test_a_study_keeps_its_parallel_text_from_models_tokenizers_and_their_balancing():
