@@ -81,7 +81,9 @@ class Passages:
         self._offsets = letters.offsets
         # These have an entry for each place where a passage stands.
         spans = np.stack(_passage_spans(letters))
-        self._starts, self._ends = np.hstack([spans, *_template_spans(letters)])
+        every = np.hstack([spans, *_template_spans(letters)])
+        self._starts: Places = every[0]
+        self._ends: Places = every[1]
         self._is_template = np.arange(len(self._starts)) >= spans.shape[1]
         self._text = self._offsets.searchsorted(self._starts, "right") - 1
         self._line = letters.breaks(LINE_END).searchsorted(self._starts, "right") - 1
