@@ -184,6 +184,11 @@ def is_plainly_language(name: str) -> bool:
     return find_language(name) is not None and (bare is None or is_major(bare[1]))
 
 
+def is_code(name: str) -> bool:
+    """Whether a language is given as `zh-TW` is, and not spelt out."""
+    return _from_code(name) is not None
+
+
 def is_major(code: str) -> bool:
     """Whether the language also has a two-letter code, and this one is not an everyday word."""
     if _MAJOR_WORDS.fullmatch(code) or not langcodes.tag_is_valid(code):

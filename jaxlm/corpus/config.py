@@ -40,7 +40,8 @@ class CorpusConfig(Config):
     unit: Literal["document", "lines", "paragraphs"] = "document"
     """What one document of a text file is: the whole file, a line, or the text between blank lines."""
     encoding: str = "utf-8"
-    """The encoding of files that do not state their own, such as `cp950` for Big5."""
+    """The encoding of files that do not state their own, such as `cp950` for Big5. In an entry of
+    `files`, it also overrides what a web page states."""
     language: str | None = None
     """Every document's language, or a name of your own. Otherwise its record, its file's name or its
     content says it."""
@@ -59,7 +60,8 @@ class CorpusConfig(Config):
         """How an entry of `files` is read, if it has settings of its own."""
         if path not in self.per_file:
             return None
-        return self.parse(self.model_dump(exclude={"per_file"}) | self.per_file[path] | {"files": path})
+        own = self.parse(self.model_dump(exclude={"per_file"}) | self.per_file[path] | {"files": path})
+        return own.model_copy(update={"per_file": {path: self.per_file[path]}})
 
     @model_validator(mode="before")
     @classmethod

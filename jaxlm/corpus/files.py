@@ -16,11 +16,13 @@ from jaxlm.corpus.columns import listed
 from jaxlm.corpus.config import CorpusConfig
 from jaxlm.corpus.formats import MARKUP, by_content
 from jaxlm.corpus.formats.items import NoText, Reading, ignore
+from jaxlm.corpus.formats.whole_files import EXTRACTORS
 from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus, is_named
 from jaxlm.corpus.names import (
     FORMATS,
     REFUSED,
     UNREADABLE_MARKUP,
+    document_language,
     holds_lines,
     known_formats,
     name_languages,
@@ -121,16 +123,17 @@ def _choose(found: Sequence[_Found], config: CorpusConfig, aligned: bool, listin
     has_one_root = len({each.root for each in found}) == 1
     placed, refusals = [], []
     for (file, _), path, mention in zip(found, paths, name_languages(paths, aligned), strict=True):
+        own, ending = file.config or config, split_name(file.path)[1]
+        formats = known_formats(own.endings)
+        format = own.format or formats.get(ending, "text")
+        if format in (*EXTRACTORS, "warc"):
+            mention = document_language(path)
         rest = mention.rest if mention else path
         rest = rest.partition("/")[2] if has_one_root else rest
         if is_named(file.name) and not file.in_folder:
             placed.append((file, file.name))
             continue
-        own, ending = file.config or config, split_name(file.path)[1]
-        formats = known_formats(own.endings)
-        file = replace(
-            file, format=own.format or formats.get(ending, "text"), label=mention and mention.label
-        )
+        file = replace(file, format=format, label=mention and mention.label)
         if not file.in_folder:
             if ending in REFUSED and not own.format:
                 refusals.append(f"{file.name} is {REFUSED[ending]}.")

@@ -18,6 +18,7 @@ from jaxlm.corpus.labelling import load_identifier
 from jaxlm.corpus.named import NAMED_CORPORA, fetch_corpus, is_named
 from jaxlm.corpus.records import read_lines
 from jaxlm.corpus.streams import CorpusFile
+from jaxlm.corpus.subjects import require_written_in
 from jaxlm.corpus.unreadable import listing_unreadable
 from jaxlm.errors import UserError
 from jaxlm.languages import UNKNOWN_LANGUAGE, language_label, leaves_script_open, require_script
@@ -118,6 +119,8 @@ def _column_of_lines(file: CorpusFile, config: CorpusConfig, selection: Selectio
         column.numbers = list(range(1, len(column.texts) + 1))
         sample = " ".join(column.texts[:200])
         require_script(label, sample, file.name)
+        if not config.language:
+            require_written_in(label, "\n".join(column.texts[:1000]), file.name)
         column.language = language_label(label, sample)
         column.documents = [*document_ids(file, config, len(column.texts))]
     return column

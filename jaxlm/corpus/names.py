@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import langcodes
 
-from jaxlm.languages import find_language, is_major, is_plainly_language
+from jaxlm.languages import find_language, is_code, is_major, is_plainly_language
 
 
 def _endings(endings: str, meaning: str) -> dict[str, str]:
@@ -125,6 +125,11 @@ def name_languages(paths: Sequence[str], aligned: bool = False) -> list[Mention 
     ]
 
 
+def document_language(path: str) -> Mention | None:
+    """Only a plain code labels a web page or a document: `german/week1.md` may be notes on German."""
+    return next((each for each in _mentions(path) if each.is_plain and is_code(each.label)), None)
+
+
 def holds_lines(path: str, mention: Mention | None) -> bool:
     """Whether a file of no known format is text in a language, as `train.de` and `eng_Latn.dev` are."""
     ending = split_name(path)[1][1:]
@@ -157,8 +162,8 @@ def _mentions(path: str) -> Iterator[Mention]:
         for cut in reversed(cuts[:2]):
             start = piece[:cut]
             if find_language(start):
-                is_code = _FULL_CODE.fullmatch(start) or (start.islower() and len(start) == 2)
-                yield mention(start, bool(is_code) and piece[cut] == "_" and _stands_alone(start))
+                is_coded = _FULL_CODE.fullmatch(start) or (start.islower() and len(start) == 2)
+                yield mention(start, bool(is_coded) and piece[cut] == "_" and _stands_alone(start))
     for index, folder in reversed(list(enumerate(folders))):
         if find_language(folder):
             rest = "/".join([*folders[:index], "", *folders[index + 1 :], name])

@@ -17,6 +17,7 @@ from jaxlm.corpus.layouts import SHEETS, as_fields, lay_out
 from jaxlm.corpus.names import UNREADABLE_MARKUP
 from jaxlm.corpus.pairs import EVERY_PART, source_of, unpair
 from jaxlm.corpus.streams import CorpusFile
+from jaxlm.corpus.subjects import require_written_in
 from jaxlm.errors import UserError
 from jaxlm.languages import SCRIPT_SAMPLE, language_label, leaves_script_open, require_script
 from jaxlm.unicode import excerpt
@@ -101,6 +102,8 @@ def _records(file: CorpusFile, reading: Reading) -> Iterator[Record]:
     head = _take_sample(items)
     language_of = _label_resolver([item for _, _, item in head], file, reading.config)
     _require_scripts([item for _, _, item in head], file, reading)
+    if file.format == "text" and file.label and not reading.config.language:
+        require_written_in(file.label, "\n".join(item.text for _, _, item in head), file.name)
     sample = "" if file.label or file.format not in TABLES else _text_of(item for _, _, item in head)
     counted_in, group_by = _COUNTED_IN.get(file.format, "line"), reading.config.group_by
     # Lines of parallel text must keep one label.

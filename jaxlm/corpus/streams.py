@@ -70,6 +70,12 @@ class CorpusFile:
     def language(self) -> str | None:
         return self.label and language_label(self.label)
 
+    @property
+    def own_encoding(self) -> str | None:
+        """The encoding that its entry of `corpus.files` gives."""
+        entries = self.config.per_file.values() if self.config else ()
+        return next((entry.get("encoding") for entry in entries), None)
+
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
         """The decompressed bytes."""

@@ -115,6 +115,78 @@ def test_markdown_keeps_its_words_and_code(paragraphs):
     assert paragraphs("a.md", "# Title", format="text") == ["# Title"]
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        *(f"A page has a <{tag}> element." for tag in ("title", "script", "style", "textarea", "select")),
+        "<script> starts a program.",
+        "<title> and its text go in the head.",
+        "<style>",
+        "<!-- starts a comment.",
+        "Put it between <title> and </title>.",
+        "Return a List<int> or an Option<T>, and match [^a-z].",
+        "[1]: 見連橫《臺灣通史》卷十九。",
+        "5 * 3 是 15",
+    ],
+)
+def test_markdown_keeps_what_only_looks_like_markup(paragraphs, source):
+    assert paragraphs("a.md", f"{source}\n\nThe *end* is `</script>`.") == [source, "The end is </script>."]
+
+
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        (
+            "鐵路[^1]始於清朝。[^b]\n\n[^1]: 見《臺灣通史》。\n[^b]: *Ibid.*",
+            "鐵路始於清朝。|見《臺灣通史》。|Ibid.",
+        ),
+        ("這是**「重點」**所在，**注意：**abc，**(가)**를", "這是「重點」所在，注意：abc，(가)를"),
+        ("[說明][1]\n\n[1]: 說明.md\n[2]: https://example.org/臺灣", "說明"),
+        ("<style>\np {}\n\n</style>\n\n<!-- a\n\nb -->\n\n<kbd>c</kbd><br>d<img src='e'>", "c\nd"),
+        ("---\ntitle: " + "a" * 50 + "\n---\n<div>A <title> b</div>\n\n<!-- c\n\nd", "A <title> b|<!-- c|d"),
+    ],
+)
+def test_markdown_loses_its_markup(paragraphs, source, shown):
+    assert paragraphs("a.md", source) == shown.split("|")
+
+
+@pytest.mark.parametrize("name", ["category-cookies", "tag-social", "category-advertising"])
+def test_a_posts_topic_does_not_make_it_a_widget(paragraphs, name):
+    page = web_page(f"<div class='post {name}'>{PROSE}</div>" * 3)
+    assert paragraphs("a.html", page) == PARAGRAPHS * 3
+
+
+@pytest.mark.parametrize("opening", ["<div class='cookie-recipe'>", "<div id='gdpr'>"])
+def test_most_of_a_pages_prose_stays_unless_it_is_a_dialog(paragraphs, opening):
+    assert paragraphs("a.html", web_page(f"<h1>Title</h1>{opening}{PROSE}</div>")) == ["Title", *PARAGRAPHS]
+    assert paragraphs("a.html", web_page(f"<p>Hello</p><div id='cookie-banner'>{PROSE}</div>")) == ["Hello"]
+    assert paragraphs("a.html", f"<nav>{PROSE * 20}") == PARAGRAPHS * 20
+
+
+def test_big5_has_the_symbols_of_windows_and_the_characters_of_hong_kong(paragraphs):
+    windows, hong_kong = "約翰‧史密斯～€20，碁裏／", "嘅①"
+    content = b"<meta charset=big5><p>" + windows.encode("cp950") + hong_kong.encode("big5hkscs")
+    assert paragraphs("a.html", content) == [windows + hong_kong]
+
+
+def test_only_an_entrys_own_encoding_overrides_a_pages_tag(save):
+    wrong = save({"a.html": web_page(PROSE, "<meta charset='iso-8859-1'>").encode("cp950")})
+    right = save({"b.html": "<meta charset='iso-8859-1'><p>Un café".encode("latin-1")})
+    entries = [{"path": wrong, "encoding": "cp950"}, {"path": right, "unit": "lines"}]
+    assert [each.text for each in read(entries, encoding="cp950")] == ["\n\n".join(PARAGRAPHS), "Un café"]
+
+
+def test_superscripts_stay_apart_from_their_base(paragraphs):
+    source = "3×10<sup>8</sup>, 10<sup>−<b>3</b></sup>, 2<sup>n+1</sup>, H<sub>2</sub>O, 1<sup>st</sup>"
+    for name in "a.html", "a.md":
+        assert paragraphs(name, source) == ["3×10⁸, 10⁻³, 2^(n+1), H₂O, 1st"]
+    raised = "<w:r><w:rPr><w:vertAlign w:val='superscript'/></w:rPr><w:t>8</w:t></w:r>"
+    assert paragraphs("a.docx", make.docx(f"<w:p><w:r><w:t>10</w:t></w:r>{raised}</w:p>")) == ["10⁸"]
+    style = "<s:style xmlns:s='s' s:name='T1'><s:text-properties s:text-position='super 58%'/></s:style>"
+    body = f"{style}<text:p>10<text:span text:style-name='T1'>8</text:span></text:p>"
+    assert paragraphs("a.odt", make.odt(body)) == ["10⁸"]
+
+
 def test_word_gives_the_final_text_once(paragraphs):
     def run(text, properties=""):
         return f"<w:r>{properties}<w:t>{text}</w:t></w:r>"

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import webencodings
 from lxml import etree
 
+from jaxlm.corpus.formats.superscripts import subscript, superscript
 from jaxlm.corpus.streams import marked_encoding
 from jaxlm.unicode import WIDE
 
@@ -43,10 +44,18 @@ _WIDGETS = re.compile(
     r"ads?|advert\w*|sponsored|promo|banner|popup|modal|copyright|login|skip)(?![a-z])"
 )
 _CONSENT = re.compile("cookie|consent|gdpr|onetrust")
+_DIALOG = re.compile(
+    r"banner|notice|(?<![a-z])bar\\b|popup|modal|dialog|overlay|onetrust|cookie.?(consent|law)"
+)
+# Blogs put a post's topics among its classes.
+_TOPIC = re.compile(r"(?<!\S)(category|tag|topic|product_cat|product_tag)-\S+")
 _MARKERS = {"headerlink", "mw-editsection", "reference", "sr-only", "screen-reader-text", "visually-hidden"}
 _ADDRESS = etree.XPath("//link[@rel = 'canonical']/@href | //meta[@property = 'og:url']/@content")
 _SAVED_FROM = re.compile(r"<!-- saved from url=\(\d+\)(\S+)")
 _CHARSET = re.compile(rb"""<(?:meta|\?xml)\s[^<>]{0,200}?(?:charset|encoding)\s*=\s*["']?([\w-]+)""", re.I)
+_BIG5_RUNS = re.compile(
+    rb"(?P<symbols>[\xa1-\xa3][\x40-\xfe]?)|(?:[\x81-\xa0\xa4-\xfe][\x40-\xfe]|[^\xa1-\xa3])++"
+)
 # Browsers read on after these, and libxml2 does not.
 _ENDS = re.compile(r"</(body|html)\s*>", re.IGNORECASE)
 _SPACES, _NOT_LETTERS = re.compile(r"[ \t\r\n\f\xa0]+"), re.compile(r"[\W\d_]+")
@@ -65,8 +74,11 @@ class Block(NamedTuple):
     linked_letters: int
 
 
-def decode_html(data: bytes, stated: str | None, default: str, errors: str = "strict") -> str:
-    """By its byte order mark; as UTF-8 if it is that, since saved pages keep stale tags; or as it states."""
+def decode_html(
+    data: bytes, stated: str | None, default: str, override: str | None = None, errors: str = "strict"
+) -> str:
+    """By its byte order mark; as UTF-8 if it is that, since saved pages keep stale tags; or else by the
+    first of `override`, what its server `stated`, its own tag and `default`."""
     if marked := marked_encoding(data):
         return data.decode(marked, errors).removeprefix("\ufeff")
     if b"\x1b$" not in data and b"\0" not in data[:100]:  # ISO-2022 and UTF-16 would pass for UTF-8
@@ -74,10 +86,16 @@ def decode_html(data: bytes, stated: str | None, default: str, errors: str = "st
             return data.decode()
         except UnicodeDecodeError:
             pass
+    if override:
+        return data.decode(override, errors)
     in_page = _CHARSET.search(data[:8192])
     encoding = webencodings.lookup(stated or "") or (in_page and webencodings.lookup(in_page[1].decode()))
-    name = encoding.codec_info.name if encoding else default
-    return data.decode(default if name == "utf-8" else name, errors)
+    if not encoding or encoding.name == "utf-8":
+        return data.decode(default, errors)
+    if encoding.name == "big5":  # to a browser, Windows' symbols with Hong Kong's characters
+        runs = _BIG5_RUNS.finditer(data)
+        return "".join(run[0].decode("cp950" if run["symbols"] else "big5hkscs", errors) for run in runs)
+    return data.decode("gb18030" if encoding.name == "gbk" else encoding.codec_info.name, errors)
 
 
 def read_page(html: str) -> Page:
@@ -89,6 +107,7 @@ def read_page(html: str) -> Page:
     if 5 * _letters(main) < _letters(root) - _linked_letters(root):  # misused, or filled by a script
         main = root
     _remove_furniture(main)
+    _write_superscripts(main)
     prose = (block for block in _blocks(main) if not _is_menu(block))
     return Page(_join(prose), next((str(each) for each in addresses if "://" in each), None))
 
@@ -98,6 +117,7 @@ def html_text(html: str) -> str:
     root = _parse(html)
     _remove_unshown(root)
     etree.strip_elements(root, "nav", with_tail=False)
+    _write_superscripts(root)
     return _join(_blocks(root))
 
 
@@ -119,12 +139,27 @@ def _remove_unshown(root: Any) -> None:
     etree.strip_elements(root, *NOT_SHOWN, with_tail=False)
 
 
+def _write_superscripts(root: Any) -> None:
+    for element in [each for each in root.iter("sup", "sub") if not _holds(each, "sup", "sub")]:
+        text = "".join(element.itertext())
+        written = superscript(text) if element.tag == "sup" else subscript(text)
+        if written != text:
+            element[:], element.text = [], written
+
+
 def _remove_furniture(main: Any) -> None:
     """Elements whose tag, role or name says that they surround the text."""
     prose = _letters(main) - _linked_letters(main)
     for element in _NAMED(main):
-        if _is_furniture(element, prose):
+        if _is_furniture(element, prose) and not _holds_the_article(element, prose):
             element.clear(keep_tail=True)
+
+
+def _holds_the_article(element: Any, prose_of_page: int) -> bool:
+    """As a `header` or a `nav` that was never closed does."""
+    if element.tag == "dialog" or "dialog" in element.get("role", ""):
+        return False
+    return _letters(element) - _linked_letters(element) > max(prose_of_page / 2, 2 * LONGEST_WIDGET)
 
 
 def _is_furniture(element: Any, prose_of_page: int) -> bool:
@@ -145,7 +180,8 @@ def _is_widget(element: Any, prose_of_page: int) -> bool:
     """Its name says so, and it holds too little prose to be a wrapper such as `has-sidebar`."""
     # A section's or a heading's id is made of its own words.
     own_id = element.get("id", "") if element.tag in ("div", "ul", "table", "td", "p") else ""
-    names = re.sub("(?<=[a-z])(?=[A-Z])", " ", f"{element.get('class', '')} {own_id}").lower()
+    classes = _TOPIC.sub("", element.get("class", ""))
+    names = re.sub("(?<=[a-z])(?=[A-Z])", " ", f"{classes} {own_id}").lower()
     is_consent = _CONSENT.search(names)
     is_header = element.tag == "div" and not {"header", "site-header"}.isdisjoint(names.split())
     if not (is_consent or is_header or _WIDGETS.search(names)) or _holds(element, "h1", "main"):
@@ -153,7 +189,8 @@ def _is_widget(element: Any, prose_of_page: int) -> bool:
     linked = _linked_letters(element)
     prose = _letters(element) - linked
     if 2 * prose > prose_of_page:
-        return bool(is_consent) and prose < min(prose_of_page, 2 * LONGEST_WIDGET)
+        is_dialog = is_consent and _DIALOG.search(names) and not _holds(element, "article")
+        return bool(is_dialog) and prose < prose_of_page
     return bool(is_consent) or prose < LONGEST_WIDGET or 3 * linked > prose
 
 

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 from jaxlm.corpus.formats.html import decode_html, html_text
 from jaxlm.corpus.formats.packages import Package, open_package
+from jaxlm.corpus.formats.superscripts import subscript, superscript
 from jaxlm.corpus.formats.xml_files import local_name, parse_xml
 
 # Deleted and moved text, readings above characters, and a second copy of each text box.
@@ -46,6 +47,7 @@ def read_opendocument(data: bytes) -> str:
         if b"encryption-data" in package.read("META-INF/manifest.xml"):
             raise ValueError("it has a password. Save it again without one")
         content = parse_xml(package.read("content.xml"))
+    _write_superscripts(content)
     return _join(_paragraphs(content, _open_text, lambda element: local_name(element) in OPEN_SKIPPED))
 
 
@@ -107,7 +109,30 @@ def _paragraphs(
 
 def _word_text(element: Any) -> str:
     name = local_name(element)
-    return element.text or "" if name == "t" else WORD_CHARACTERS.get(name, "")
+    if name != "t":
+        return WORD_CHARACTERS.get(name, "")
+    position = element.getparent().find("{*}rPr/{*}vertAlign")
+    return _placed(element.text or "", "" if position is None else "".join(position.values()))
+
+
+def _placed(text: str, position: str) -> str:
+    """A position is Word's `superscript`, or OpenDocument's `super 58%` or `-33% 58%`."""
+    if position.startswith(("sub", "-")):
+        return subscript(text)
+    return superscript(text) if position.startswith(("super", *"123456789")) else text
+
+
+def _write_superscripts(content: Any) -> None:
+    positions = {
+        _attribute(each.getparent(), "name"): _attribute(each, "text-position")
+        for each in content.iterfind(".//{*}style/{*}text-properties")
+    }
+    for span in content.iter("{*}span"):
+        span.text = _placed(span.text or "", positions.get(_attribute(span, "style-name"), ""))
+
+
+def _attribute(element: Any, name: str) -> str:
+    return next((value for key, value in element.items() if key.endswith(f"}}{name}")), "")
 
 
 def _is_skipped_in_word(element: Any) -> bool:

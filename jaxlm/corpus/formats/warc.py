@@ -23,7 +23,7 @@ def read_warc(file: CorpusFile, reading: Reading) -> Items:
                     raise ValueError("a record has no length")
                 if record.headers.get("WARC-Type") not in ("response", "resource", "conversion"):
                     continue
-                item = _item(record, reading.config.encoding)
+                item = _item(record, reading.config.encoding, file.own_encoding)
                 if isinstance(item, str):
                     passed_over[item] += 1
                 else:
@@ -39,7 +39,7 @@ def read_warc(file: CorpusFile, reading: Reading) -> Items:
         reading.note(f"Passed over records of {file.name}: {counts}.")
 
 
-def _item(record: Any, encoding: str) -> WebPage | Segment | str:
+def _item(record: Any, encoding: str, own_encoding: str | None) -> WebPage | Segment | str:
     """Or why it is passed over."""
     from fastwarc.warc import WarcRecord
 
@@ -71,5 +71,5 @@ def _item(record: Any, encoding: str) -> WebPage | Segment | str:
     ):
         return "neither HTML nor text"
     # A crawl always holds some broken pages. Cleaning drops those that are garbled.
-    text = decode_html(data, charset, encoding, errors="replace")
+    text = decode_html(data, charset, encoding, own_encoding, errors="replace")
     return WebPage(text, url) if kind in HTML_TYPES else Segment(text.replace("\r\n", "\n").strip(), url=url)

@@ -1,7 +1,6 @@
 """Files that are each one document: web pages, Markdown, PDF, Word, OpenDocument and EPUB."""
 
 import email
-import re
 from collections.abc import Callable
 from itertools import islice
 
@@ -9,9 +8,6 @@ from jaxlm.corpus.formats import html, office
 from jaxlm.corpus.formats.items import Fault, Items, Reading, Segment
 from jaxlm.corpus.formats.text import split_text
 from jaxlm.corpus.streams import MAX_BYTES, CorpusFile
-
-MAX_MARKDOWN_CHARACTERS, MAX_MARKDOWN_DEPTH = 1 << 24, 100
-_FRONT_MATTER = re.compile(r"\A(---|\+\+\+) *\n(?=[\w-]+ *[:=]).*?\n(\1|\.\.\.) *(\n|\Z)", re.DOTALL)
 
 
 class _NoTextLayer(ValueError):
@@ -23,10 +19,8 @@ def read_whole_file(file: CorpusFile, reading: Reading) -> Items:
     try:
         text, url = EXTRACTORS[file.format](file, reading)
     except UnicodeError:
-        yield (
-            1,
-            Fault("not in the encoding that it states, or else in UTF-8. Set its encoding, such as cp950"),
-        )
+        remedy = "Set its encoding with the entry {path='FILE',encoding='cp950'}"
+        yield 1, Fault(f"not in the encoding that is set or that it states. {remedy}")
     except (ValueError, RecursionError) as error:
         if isinstance(error, _NoTextLayer) and file.may_be_empty:
             reading.note(f"Leaving out {file.name}: {error}.")
@@ -40,7 +34,8 @@ def read_whole_file(file: CorpusFile, reading: Reading) -> Items:
 
 
 def _html(file: CorpusFile, reading: Reading) -> html.Page:
-    return html.read_page(html.decode_html(_bytes(file, html.MAX_BYTES), None, reading.config.encoding))
+    data = _bytes(file, html.MAX_BYTES)
+    return html.read_page(html.decode_html(data, None, reading.config.encoding, file.own_encoding))
 
 
 def _mhtml(file: CorpusFile, reading: Reading) -> html.Page:
@@ -51,20 +46,16 @@ def _mhtml(file: CorpusFile, reading: Reading) -> html.Page:
     for part in message.walk():
         data = part.get_payload(decode=True)
         if part.get_content_type() == "text/html" and isinstance(data, bytes):
-            page = html.read_page(html.decode_html(data, part.get_content_charset(), reading.config.encoding))
+            stated = part.get_content_charset()
+            page = html.read_page(html.decode_html(data, stated, reading.config.encoding, file.own_encoding))
             return page._replace(url=page.url or str(part.get("Content-Location", "")) or None)
     raise ValueError("it holds no web page. Save it again")
 
 
 def _markdown(file: CorpusFile, reading: Reading) -> html.Page:
-    from markdown_it import MarkdownIt
+    from jaxlm.corpus.formats.markdown import MAX_CHARACTERS, markdown_text
 
-    parser = MarkdownIt("commonmark", {"maxNesting": MAX_MARKDOWN_DEPTH}).enable(["table", "strikethrough"])
-    source = file.whole(reading.config.encoding, MAX_MARKDOWN_CHARACTERS)
-    tokens = parser.parse(_FRONT_MATTER.sub("", source))
-    if any(token.level >= MAX_MARKDOWN_DEPTH - 1 for token in tokens):  # the parser drops what is deeper
-        raise ValueError(f"it is nested more than {MAX_MARKDOWN_DEPTH} deep. Set format to text")
-    return html.Page(html.html_text(parser.renderer.render(tokens, parser.options, {})), None)
+    return html.Page(markdown_text(file.whole(reading.config.encoding, MAX_CHARACTERS)), None)
 
 
 def _pdf(file: CorpusFile, reading: Reading) -> html.Page:
