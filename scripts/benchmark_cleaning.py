@@ -1,8 +1,7 @@
-"""`jaxlm clean` beside datatrove, `jaxlm prepare` on one long file, and what the filters cost each language.
+"""`jaxlm clean` beside datatrove, and `jaxlm prepare` on one long file.
 
 python scripts/benchmark_cleaning.py datatrove FOLDER_OF_JSON_LINES    (needs datatrove, orjson and xxhash<4)
 python scripts/benchmark_cleaning.py long-file FOLDER_OF_JSON_LINES -t TOKENIZER
-python scripts/benchmark_cleaning.py languages flores200
 """
 
 import argparse
@@ -118,21 +117,9 @@ def long_file(files, tokenizer, work):
     return results | {"time_ratio": round(results["100 MB"]["seconds"] / results["10 MB"]["seconds"], 1)}
 
 
-def languages(files, work):
-    from jaxlm.corpus import CorpusConfig
-    from jaxlm.prepare import PrepareConfig, clean_corpus
-
-    report = clean_corpus(CorpusConfig(files=files), PrepareConfig(validation_fraction=0), work).report
-    shares = {code: each["bytes_kept"] / each["bytes_read"] for code, each in report["languages"].items()}
-    worst = {code: round(shares[code], 4) for code in sorted(shares, key=shares.get)[:5]}
-    return {"languages": len(shares), "least_kept": worst} | {
-        key: report[key] for key in ("dropped", "edited")
-    }
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["datatrove", "datatrove-alone", "long-file", "languages"])
+    parser.add_argument("what", choices=["datatrove", "datatrove-alone", "long-file"])
     parser.add_argument("files", nargs="+")
     parser.add_argument("-t", "--tokenizer", default="cl100k_base")
     parser.add_argument("--work", help="where datatrove-alone writes")
@@ -142,10 +129,8 @@ def main():
     with TemporaryDirectory() as folder:
         if arguments.what == "datatrove":
             result = beside_datatrove(arguments.files, Path(folder))
-        elif arguments.what == "long-file":
-            result = long_file(arguments.files, arguments.tokenizer, Path(folder))
         else:
-            result = languages(arguments.files, Path(folder))
+            result = long_file(arguments.files, arguments.tokenizer, Path(folder))
     print(json.dumps({"cores": CORES, **result}, ensure_ascii=False))
 
 

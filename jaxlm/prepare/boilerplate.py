@@ -31,13 +31,14 @@ FEWEST_PAGES, FEWEST_WITHOUT_SITE, ENOUGH_PAGES = 4, 10, 20
 SAMPLED_PAGES = 5000
 """Of each site, so that memory does not grow with a large one."""
 LONGEST_PAGE = 200_000
-SENTENCE_BYTES = 80
+SENTENCE_BYTES, LABEL_BYTES = 80, 60
 NARROWEST_INSIDE, NARROWEST_AT_EDGE = 40, 24
 """Of a block of recurring lines, in terminal columns. Less is likely a heading or a label, and stays, except
 at the top or bottom of a web page."""
 
 _SPACES = string.whitespace.replace("\n", "").encode()
-_VARYING = _SPACES + (string.digits + string.punctuation).encode()  # a site's dates and counters
+_VARYING = _SPACES + (string.digits + string.punctuation).encode()
+_SENTENCE_ENDS = tuple(end.encode() for end in ".!?。！？।۔։።។။")
 
 
 def list_lines(documents: Sequence[Document], among: Iterable[int]) -> tuple[Pages, Lines]:
@@ -49,8 +50,8 @@ def list_lines(documents: Sequence[Document], among: Iterable[int]) -> tuple[Pag
         if document.is_dialogue or len(document.text) > LONGEST_PAGE:
             continue
         if site or ("\n" in document.text and not is_code(document)):
-            text = document.text.encode().translate(None, _VARYING if site else _SPACES)
-            own = text.split(b"\n")
+            own = [_essence(line, site is not None) for line in document.text.encode().split(b"\n")]
+            text = b"\n".join(own)
             pages.append(
                 (number, len(own), hash64(site.encode(errors="replace")) if site else NO_SITE, hash64(text))
             )
@@ -61,6 +62,12 @@ def list_lines(documents: Sequence[Document], among: Iterable[int]) -> tuple[Pag
     keys = np.array(checksums, np.uint64) << 32 | lines["bytes"]
     lines["key"] = keys * np.uint64(MULTIPLIER) ^ np.repeat(listed["site"], listed["lines"])
     return listed, lines
+
+
+def _essence(line: bytes, is_of_page: bool) -> bytes:
+    """A page's dates and counters recur whatever their digits. In a sentence, digits are facts."""
+    is_label = is_of_page and len(line) <= LABEL_BYTES and not line.rstrip().endswith(_SENTENCE_ENDS)
+    return line.translate(None, _VARYING if is_label else _SPACES)
 
 
 @dataclass(frozen=True)

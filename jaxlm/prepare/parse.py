@@ -16,6 +16,9 @@ from jaxlm.prepare.filters.protocol import FilterChain, on_prose
 from jaxlm.prepare.long_texts import cut_long_text
 from jaxlm.prepare.parts import MALFORMED, Part, chain_part
 
+EXTRACTED = ("markdown", "html", "mhtml", "pdf", "docx", "odt", "epub")
+"""The formats whose readers take the text out of its markup."""
+
 
 @dataclass(frozen=True)
 class Parser:
@@ -31,13 +34,15 @@ class Parser:
 
     def __call__(self, records: Sequence[Record]) -> Part:
         config, mask = self.config, partial(mask_text, kinds=self.config.mask)
-        documents, reasons = zip(*(each for record in records for each in self._parse(record)), strict=True)
+        parsed = [(*each, record) for record in records for each in self._parse(record)]
+        documents, reasons, origins = zip(*parsed, strict=True)
         chain = FilterChain(list(documents), list(reasons), [0] * len(documents), redact=mask)
         if config.clean:
             if "mojibake" not in config.skip:  # first, since it needs the control characters
                 chain.apply("mojibake", on_prose(repair_mojibake))
-            if "markup" not in config.skip and self.corpus.format != "text":
-                chain.apply("markup", on_prose(strip_markup))
+            if "markup" not in config.skip:
+                unextracted = [number for number in chain.kept() if self._may_hold_tags(origins[number])]
+                chain.apply("markup", on_prose(strip_markup), unextracted)
             chain.documents = [edit_texts(each, clean_text) for each in chain.documents]
         if config.mask:  # dropped documents too, since the report quotes them
             chain.apply(
@@ -46,6 +51,10 @@ class Parser:
         candidates = chain.kept() if config.filter and "boilerplate" not in config.skip else []
         pages, lines = list_lines(chain.documents, candidates)
         return replace(chain_part(chain), pages=pages, lines=lines)
+
+    def _may_hold_tags(self, record: Record) -> bool:
+        """A tag that one of jaxlm's readers has left, or that `format = "text"` asks for, is content."""
+        return record.kind != "html" and (record.config or self.corpus).format not in (*EXTRACTED, "text")
 
     def _parse(self, record: Record) -> Iterator[tuple[Document, str]]:
         """The record's documents, each with the reason to drop it, if there is one."""

@@ -18,7 +18,7 @@ from jaxlm.errors import UserError
 from jaxlm.prepare.boilerplate import find_boilerplate
 from jaxlm.prepare.config import RULES
 from jaxlm.prepare.long_texts import LONG_BYTES, cut_aligned_text, cut_long_text
-from jaxlm.prepare.parse import Parser
+from jaxlm.prepare.parse import EXTRACTED, Parser
 from jaxlm.prepare.parts import PART_CHARACTERS, Part, batches, load_lines, load_pages
 from jaxlm.prepare.scan import Scanner
 from jaxlm.prepare.sections import read_sections, write_sections
@@ -96,7 +96,11 @@ def _parse_shards(
             if not _is_finished(folder):
                 count, notes = 0, list[str]()
                 records = (
-                    _pieces(file, read_records(file, parser.corpus, notes.append, for_cleaning=True))
+                    _pieces(
+                        file,
+                        parser.corpus,
+                        read_records(file, parser.corpus, notes.append, for_cleaning=True),
+                    )
                     for file in shard.files
                 )
                 try:
@@ -153,10 +157,14 @@ def _stamp(file: CorpusFile) -> Any:
     return None
 
 
-def _pieces(file: CorpusFile, records: Iterable[Record]) -> Iterator[Record]:
-    """The records, with long texts cut before they travel to a worker."""
+def _pieces(file: CorpusFile, corpus: CorpusConfig, records: Iterable[Record]) -> Iterator[Record]:
+    """The records, for a worker: long texts are cut, and extracted ones name their format."""
     is_aligned = file.siblings is not None and any(each.size > LONG_BYTES for each in file.siblings.files)
     for record in records:
+        if file.format in EXTRACTED:
+            record = record._replace(
+                config=(record.config or corpus).model_copy(update={"format": file.format})
+            )
         if record.kind != "text":
             yield record
             continue

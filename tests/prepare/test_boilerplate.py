@@ -29,6 +29,11 @@ def test_a_sites_menus_banners_and_counters_go(store_of, texts_of, bodies):
     assert store.report["edited"]["boilerplate"]["bytes"] == len("".join(framed)) - len("".join(bodies))
 
 
+def test_sentences_that_differ_in_their_figures_stay(stored, bodies):
+    texts = [f"{body}\n{2010 + n} 年產量為 {3702 + n} 公噸。" for n, body in enumerate(bodies[:9])]
+    assert stored(pages(texts)) == texts
+
+
 def test_one_sites_boilerplate_may_be_anothers_text(stored, bodies):
     records = pages(f"{BANNER}\n{body}" for body in bodies[:5])
     others = [f"{BANNER}\n{bodies[5]}", *bodies[6:]]

@@ -57,6 +57,7 @@ def test_other_mojibake_is_repaired_or_dropped(text, written, read):
     ("text", "clean"),
     [
         ('<div class="a"><p>One <b>bold</b> word.</p><p>Two.</p></div>', "One bold word.\nTwo."),
+        ("3×10<sup>8</sup> m/s, H<sub>2</sub>O, 1<sup>st</sup>", "3×10^8 m/s, H2O, 1st"),
         ("一<br>二<BR/>三", "一\n二\n三"),
         ("Tom &amp; Jerry&nbsp;&#8212; caf&eacute; &amp;quot;", 'Tom & Jerry — café "'),
         ("&lt;p&gt;Escaped by mistake.&lt;/p&gt;", "Escaped by mistake."),
@@ -100,6 +101,9 @@ def test_an_error_page_is_dropped(text):
     "text",
     [
         "404 people ran in the race.",
+        "Flight 503: a crew remembers",
+        "官網今早顯示「系統維護中」。訂票到中午才恢復。",
+        "The page does not exist in the first edition, which the printer had set in great haste.",
         "Why a server says 404 Not Found. " + FRENCH * 20,
         "503 號公車今天停駛。",
     ],
@@ -119,6 +123,21 @@ def test_prose_about_errors_stays(text):
 )
 def test_spam_is_dropped(text):
     assert remove_spam(page(text)) == Dropped("spam")
+
+
+def test_a_report_that_lists_wares_keeps_the_line():
+    text = f"{CHINESE}\n賭場內設有百家樂、輪盤及德州撲克。"
+    assert remove_spam(page(text)) == text
+
+
+def test_tags_that_a_reader_extracted_are_content(tmp_path):
+    files = {"a.md": "Write `<b>bold</b>` for it.", "b.html": "<p>Write &lt;i&gt;so&lt;/i&gt; to slant.</p>"}
+    for name, text in (files | {"c.txt": "Left <u>over</u> here."}).items():
+        (tmp_path / name).write_text(text)
+    config = PrepareConfig(validation_fraction=0, skip="language")
+    cleaned = clean_corpus(CorpusConfig(files=tmp_path), config, tmp_path / ".cleaned", workers=1)
+    texts = "\n".join(cleaned.training_texts()["und"]())
+    assert all(kept in texts for kept in ("<b>bold</b>", "<i>so</i>", "Left over here."))
 
 
 def test_news_about_gambling_stays_and_a_spam_comment_goes():
@@ -169,7 +188,7 @@ def test_the_sample_passes_every_filter_unchanged(tmp_path):
 
 @pytest.mark.slow
 def test_every_language_of_flores_keeps_its_bytes(tmp_path, shared_data, corpus_of):
-    """A tenth of each language. scripts/benchmark_cleaning.py runs it all."""
+    """A tenth of each language."""
     flores = load_parallel(str(shared_data("flores200/flores200_dataset.tar.gz")))
     records = [
         {"text": text, "language": code} for code in flores.lines for text in flores.documents(code)[::10]

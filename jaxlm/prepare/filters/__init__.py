@@ -1,4 +1,4 @@
-"""Filters: the steps that edit or drop documents. A user's own has the same form as those built in."""
+"""Filters: the steps that edit or drop documents. `on_prose` makes a `Filter` of a built-in rule."""
 
 from jaxlm.prepare.filters.protocol import Dropped, Filter, FilterChain
 

@@ -1,5 +1,7 @@
 """Error pages: what a server or a bot check sent in the place of the page that was asked for."""
 
+import re
+
 import re2
 from rich.cells import cell_len
 
@@ -36,19 +38,30 @@ _MESSAGES = (
 )
 _MESSAGE = re2.compile("(?i)" + "|".join(_MESSAGES))
 # The number is the same in every language.
-_OPENS_WITH_STATUS = re2.compile(r"^[^\n]{0,40}\b(?:404|403|502|503)(?:\s*(?:\n|$|[:：!|–—])| - )")
+_OPENS_WITH_STATUS = re2.compile(
+    r"^(?:[^\n]{0,40} [|–—-] |[^\pL\pN]*)(?:404|403|502|503)(?:\s*(?:\n|$|[:：!|–—])| - )"
+)
+_SENTENCE_END = re.compile(r"[\n。！？]|[.!?]+ ")
+_QUOTES = tuple("「『“\"'«")
 
 
 def drop_error_page(document: Document) -> str | Dropped:
-    """Text that is not known to be a web page must be shorter, and begin with the message."""
+    """Text that is not known to be a web page must be shorter, and the message more of its sentence."""
     text = document.text
     if len(text) > LONGEST_PAGE:
         return text
-    message = _MESSAGE.search(text)
-    if site_of(document):
-        is_error = (message or _OPENS_WITH_STATUS.search(text)) and cell_len(text) <= LONGEST_PAGE
-    else:
-        is_error = (
-            message and cell_len(text[: message.start()]) <= 60 and cell_len(text) <= LONGEST_OTHER_TEXT
-        )
-    return Dropped("error_page") if is_error else text
+    is_page = site_of(document) is not None
+    longest, least_share = (LONGEST_PAGE, 0.3) if is_page else (LONGEST_OTHER_TEXT, 0.5)
+    opening = _SENTENCE_END.split(text.strip(), 3)[:3] if _MESSAGE.search(text) else []
+    is_error = any(_is_message(sentence.strip(), least_share) for sentence in opening)
+    if (is_error or (is_page and _OPENS_WITH_STATUS.search(text))) and cell_len(text) <= longest:
+        return Dropped("error_page")
+    return text
+
+
+def _is_message(sentence: str, least_share: float) -> bool:
+    """News of an outage quotes the message, or says much besides."""
+    found = _MESSAGE.search(sentence)
+    if not found or sentence[: found.start()].endswith(_QUOTES):
+        return False
+    return found.end() - found.start() >= least_share * len(sentence)

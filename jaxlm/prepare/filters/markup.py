@@ -27,6 +27,9 @@ _BBCODE = re.compile(
 )
 _REFERENCE = re.compile(r"&(?:amp;)*(#\d{2,7}|#[xX][\da-fA-F]{2,6}|[A-Za-z]\w{1,30});")
 _QUOTED_CODE = re.compile(r"(```.*?```|`[^`\n]+`)", re.DOTALL)
+# Without a sign in their place, 10<sup>8</sup> would become 108.
+_EXPONENT = re.compile(r"<sup\b[^<>]{0,200}>(?=[-−+]?\d|[a-z]</)", re.IGNORECASE)
+_SUBSCRIPT = re.compile(r"(?<=\d)<sub\b[^<>]{0,200}>(?=\d)", re.IGNORECASE)
 _BREAK = "\0"
 
 
@@ -59,7 +62,8 @@ def _without_tags(text: str) -> str:
     def gap(tag: re.Match[str]) -> str:
         return _BREAK if tag[2] else " " * (tag[0].lower() in ("</td>", "</th>"))
 
-    text = _TAG.sub(gap, _HIDDEN.sub("", text))
+    text = _SUBSCRIPT.sub("_", _EXPONENT.sub("^", _HIDDEN.sub("", text)))
+    text = _TAG.sub(gap, text)
     for _ in range(2):  # BBCode nests, as in [b][url=…]…[/url][/b]
         text = _BBCODE.sub(lambda code: "" if code[1].lower() == "img" else code[2], text)
     return "\n".join(filter(None, map(str.strip, text.split(_BREAK)))) if _BREAK in text else text

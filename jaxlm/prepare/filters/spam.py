@@ -37,6 +37,7 @@ _WARE, _PITCH = (re2.compile(f"(?i){terms}") for terms in (_WARES, _PITCHES))
 _LINK = re.compile(r"https?://[!-~]+")
 _SEPARATORS = str.maketrans(dict.fromkeys(",，、|;；/", " "))
 FEWEST_TERMS, FEWEST_LINKS, WORDS_BYTES = 3, 5, 30
+FEWEST_WITHOUT_PITCH = 12
 FEWEST_WORDS, WINDOW_WORDS = 30, 100
 
 
@@ -57,6 +58,8 @@ def _is_advertisement(text: str) -> bool:
         return False
     pitches = _PITCH.findall(text)
     terms = [term.lower() for term in wares + pitches]
+    if not pitches and len(terms) < FEWEST_WITHOUT_PITCH:  # a report lists a few wares too
+        return False
     least_share = 0.15 if len(set(pitches)) > 1 else 0.3
     return len(set(terms)) >= FEWEST_TERMS and sum(map(len, terms)) >= least_share * len(text)
 
