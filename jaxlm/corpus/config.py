@@ -40,8 +40,7 @@ class CorpusConfig(Config):
     unit: Literal["document", "lines", "paragraphs"] = "document"
     """What one document of a text file is: the whole file, a line, or the text between blank lines."""
     encoding: str = "utf-8"
-    """The encoding of files that do not state their own, such as `cp950` for Big5. In an entry of
-    `files`, it also overrides what a web page states."""
+    """The encoding of files that do not state their own, such as `cp950` for Big5."""
     language: str | None = None
     """Every document's language, or a name of your own. Otherwise its record, its file's name or its
     content says it."""
