@@ -13,7 +13,9 @@ import tokenizers
 import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.run.folder import RunFolder
-from jaxlm.run.pipeline import Run
+from jaxlm.run.job import Job
+from jaxlm.run.pipeline import run_job
+from jaxlm.run.start import open_job, start_run
 from jaxlm.studies.study.arms import plan_arms
 from jaxlm.studies.study.config import read_study
 from jaxlm.studies.study.gather import task_rows
@@ -69,7 +71,7 @@ def test_a_study_grows_in_pieces_and_reports_what_its_models_measure(tmp_path, c
     alone = tmp_path / "alone"
     plan = plan_arms(read_study("study-quick", settings)[0], str(tmp_path))[0].plan
     config = jaxlm.read_config(branch.read_record().config, [rate])
-    Run(config, RunFolder(alone), like=plan).complete()
+    run_job(Job(config, RunFolder(alone), like=plan))
     ours, theirs = (jax.tree.leaves(jaxlm.load(str(each)).params) for each in (branch, alone))
     for left, right in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(left, right, atol=1e-4)
@@ -144,10 +146,10 @@ def test_a_study_compares_ways_to_adapt_a_base(finished, cli):
     # With replay and interpolation too, a branch ends where a run that took every step does.
     branch, alone = lora.folder("study", 0, "compute"), RunFolder("alone")
     assert branch.read_metrics()[0]["step"] > 0 and lora.plan.config.optimizer.interpolation < 1
-    run = Run(lora.config(0, "compute"), alone, like=lora.plan)
-    run.start()
+    job = Job(lora.config(0, "compute"), alone, like=lora.plan)
+    start_run(open_job(job))
     alone.write_result(branch.read_result("replay"), "replay")
-    run.complete()
+    run_job(job)
     ours, theirs = (jax.tree.leaves(jaxlm.load(str(each)).params) for each in (branch, alone))
     for left, right in zip(ours, theirs, strict=True):
         np.testing.assert_allclose(left, right, atol=1e-6)

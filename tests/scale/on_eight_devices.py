@@ -35,8 +35,8 @@ def one_step(mesh, micro_batch_size):
     documents = np.sort(random.integers(0, 4, (24, 17)))[:, ::-1]  # rows hold unequal counts of targets
     whole = jaxlm.shift(random.integers(0, 64, (24, 17)), documents)
     batch = trainer.place(lambda part, parts: jax.tree.map(lambda rows: np.split(rows, parts)[part], whole))
-    step = trainer.step.lower(state := trainer.init(), batch).compile()
-    state, metrics = step(state, batch)
+    step = trainer.lower(batch).compile()
+    state, metrics = trainer.step(trainer.init(), batch)
     return float(metrics.loss_sum / metrics.targets), state, step
 
 
