@@ -24,7 +24,7 @@ PAGES = [*MANUAL, *TUTORIALS, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("experime
 NOT_RUN = re.compile(
     r"HuggingFaceTB|openai-community|FacebookAI|flores200|\$[A-Z]|JAX_NUM|crawl/|train\.jsonl|mine\.toml"
     r"|--config popular|run (study|shakespeare|wikipedia)|-1b|-124m|runs/adapt\b"
-    r"|jaxlm doctor|locales/|phrases\.xlsx"
+    r"|jaxlm doctor|locales/|notes/|news/|phrases\.xlsx"
 )
 NEEDS_DATA = re.compile(r"ntrex128|\d+k_base")
 SMALLER = {
