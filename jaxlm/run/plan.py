@@ -137,7 +137,9 @@ def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
     config = resolve(record.pin(config), plan.tokenizer.vocab_size, record.base, _was_extended(record))
     stored = folder.read_record() if folder.is_run else None
     config, chosen = fill_plan_defaults(config, plan.tokenizer, plan.store, record.base, stored)
-    record = record.model_copy(update={"config": config, "chosen": chosen, "code": code_identity(config)})
+    objective = make_objective(config, record.records == "pairs")
+    own = {"code": code_identity(config), "method": objective.method, "teachers": _teachers(objective)}
+    record = record.model_copy(update={"config": config, "chosen": chosen, **own})
     if stored:
         theirs, ours = (
             _inputs(each.contents, each.base) | {"store": each.store} for each in (stored, record)
