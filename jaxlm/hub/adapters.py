@@ -13,6 +13,7 @@ from jaxtyping import Float
 from jaxlm.errors import UserError
 from jaxlm.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, HEAD, StoredTensor, fetch, tensors_in
 from jaxlm.hub.layer_settings import Settings, unsupported
+from jaxlm.hub.vision import module_name, stored_name, text_name
 from jaxlm.tokenizers.settings import read_json
 
 PREFIX = "base_model.model."
@@ -80,7 +81,7 @@ class Adapter:
         factors: dict[str, Tensors] = {}
         whole: Tensors = {}
         for key, tensor in tensors_in(path).items():
-            key = key.removeprefix(PREFIX).replace(".base_layer.", ".")
+            key = text_name(key.removeprefix(PREFIX).replace(".base_layer.", "."))
             if found := _FACTOR.fullmatch(key):
                 factors.setdefault(f"{found[1]}.weight", {})[found[2]] = tensor
             else:
@@ -100,8 +101,11 @@ class Adapter:
             )
         patterns = self.settings.get("alpha_pattern") or {}
         module = key.removesuffix(".weight")
+        names = module, module_name(module), stored_name(module)  # the last two in a multimodal base
         alphas = (
-            alpha for pattern, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)
+            alpha
+            for pattern, alpha in patterns.items()
+            if any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in names)
         )
         alpha = next(alphas, self.settings.get("lora_alpha", 8))
         scale = alpha / (rank**0.5 if self.settings.get("use_rslora") else rank)

@@ -2,6 +2,7 @@
 
 `LanguageModel.card` may hold the `LICENSE_KEYS`, and:
 - `base`: the checkpoint that was first loaded;
+- `source`: its `model_type` and the address of its `vision_tower`, where an export needs them;
 - `lineage`: a `Stage` for each model of its history, oldest first and itself last;
 - `training`, `data`, `languages` and `results`: about these very weights, if jaxlm made them;
 - `weights`: the fingerprints of the weights that all this is true of.
@@ -24,7 +25,7 @@ from jaxlm.unicode import well_formed
 
 CARD = "README.md"
 LICENSE_KEYS = ("license", "license_name", "license_link")
-INHERITED = ("base", "lineage", *LICENSE_KEYS)
+INHERITED = ("base", "source", "lineage", *LICENSE_KEYS)
 """The keys of a base's card that a run records."""
 FLOAT32_MANTISSA, BFLOAT16_MANTISSA = 23, 7
 _LINEAGE = "jaxlm_lineage"

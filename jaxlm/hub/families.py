@@ -91,6 +91,14 @@ SANDWICH_MODULES = LLAMA_MODULES | {
     "model.layers.{n}.pre_feedforward_layernorm": "layer_{n}/mlp_norm",
     "model.layers.{n}.post_feedforward_layernorm": "layer_{n}/mlp_output_norm",
 }
+PHI3_MODULES = {
+    name: ours
+    for name, ours in LLAMA_MODULES.items()
+    if not name.endswith(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"))
+} | {
+    "model.layers.{n}.self_attn.qkv_proj": "layer_{n}/attention/query+key+value",
+    "model.layers.{n}.mlp.gate_up_proj": "layer_{n}/mlp/gate+up",
+}
 EXPERT_MODULES = LLAMA_MODULES | {
     "model.layers.{n}.mlp.gate": "layer_{n}/mlp/router",
     "model.layers.{n}.mlp.experts.{e}.gate_proj": "layer_{n}/mlp/expert_gate",
@@ -131,6 +139,10 @@ class Family:
     """Whether other programs assume more of the type than config.json says, so that an export avoids it."""
     always_tied: bool = False
     """Whether vLLM and llama.cpp take the embedding for the output layer, whatever the checkpoint holds."""
+    rope_types: tuple[str, ...] = ("linear", "llama3")
+    """The kinds of RoPE scaling that it takes."""
+    bundled_code: str | None = None
+    """A module that its checkpoints name in `auto_map`, and that transformers has since taken in."""
 
     @property
     def norm(self) -> str:
@@ -171,6 +183,14 @@ _GEMMA = {
     "sliding_window": 4096,
 }
 _COHERE = _LLAMA | {"layer_norm_eps": 1e-5, "logit_scale": 0.0625, "tie_word_embeddings": True}
+_MINISTRAL_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 16.0,
+    "original_max_position_embeddings": 16_384,
+    "attention_factor": 1.0,
+    "llama_4_scaling_beta": 0.1,
+}
 GEMMA_BLOCK = {"norm": "offset_rms", "block_layout": "sandwich", "scale_embedding": True}
 COHERE_BLOCK = {"norm": "layer", "block_layout": "parallel", "rope_interleaved": True}
 ATTENTION_BIAS = {"attention_bias": ATTENTION}
@@ -298,6 +318,30 @@ FAMILIES = {
         layers=layer_settings.COHERE2,
         always_tied=True,
         bias_switches=ATTENTION_BIAS,
+    ),
+    "phi3": Family(
+        "Phi3ForCausalLM",
+        {field: key for field, key in WINDOW_KEYS.items() if field != "head_size"}
+        | {"rope_share": "partial_rotary_factor"},
+        PHI3_MODULES,
+        GATED,
+        _LLAMA
+        | {"rms_norm_eps": 1e-5, "sliding_window": None}
+        | {"partial_rotary_factor": 1.0, "original_max_position_embeddings": 4096},
+        layers=layer_settings.PHI3,
+        needs_even_heads=True,
+        rope_types=("longrope",),
+        bundled_code="modeling_phi3.",
+    ),
+    "ministral3": Family(
+        "Ministral3ForCausalLM",
+        WINDOW_KEYS,
+        LLAMA_MODULES,
+        GATED,
+        _LLAMA
+        | {"rms_norm_eps": 1e-5, "num_key_value_heads": 8, "head_dim": 128}
+        | {"sliding_window": None, "rope_parameters": _MINISTRAL_ROPE},
+        rope_types=("yarn",),
     ),
     # These are here so that rotary models export with any norm and any MLP.
     "arcee": Family(

@@ -1,5 +1,7 @@
 """Find, read and write the files of a Hugging Face checkpoint."""
 
+import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -25,7 +27,13 @@ HEAD = "lm_head.weight"
 class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
+    """As safetensors names it, such as BF16."""
     read: Callable[[], np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return math.prod(self.shape) * (int(bits[0]) if bits else 8) // 8
 
 
 def fetch(name: str | Path, patterns: Sequence[str], show_progress: bool = False) -> Path:

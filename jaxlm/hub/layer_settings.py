@@ -74,6 +74,11 @@ def _read_uniform(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     return {}
 
 
+def _read_phi3(settings: Settings, config: ModelConfig) -> dict[str, Any]:
+    """Some checkpoints state a window that no text can fill."""
+    return {"window": None} if (config.window or 0) >= settings["max_position_embeddings"] else {}
+
+
 def _read_qwen(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     if not settings["use_sliding_window"]:
         return {"window": None}
@@ -154,6 +159,7 @@ def _read_cohere2(settings: Settings, config: ModelConfig) -> dict[str, Any]:
 
 UNIFORM = LayerSettings(_read_uniform, lambda config: {})
 MISTRAL = LayerSettings(lambda settings, config: _windows(settings, config, lambda n: True), UNIFORM.write)
+PHI3 = LayerSettings(_read_phi3, UNIFORM.write)
 QWEN = LayerSettings(_read_qwen, _write_qwen)
 QWEN_MOE = LayerSettings(_read_qwen_moe, _write_qwen_moe)
 GEMMA2 = LayerSettings(

@@ -28,6 +28,7 @@ from jaxlm.hub.framing import read_generation, read_tokenizer
 from jaxlm.hub.gguf.read import is_gguf, read_gguf
 from jaxlm.hub.settings import Settings, to_model_config
 from jaxlm.hub.tensors import Tensor, abstract_params, checkpoint_tensors
+from jaxlm.hub.vision import is_multimodal, text_settings, text_tensors, tower_address
 from jaxlm.model import LanguageModel, ModelConfig, Params
 from jaxlm.progress import track
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
@@ -58,7 +59,8 @@ def load_pretrained(
     if is_gguf(name):
         return _load_gguf(name, dtype, place)
     base, folder, adapter = _base_of(name, [GENERATION_CONFIG, INDEX, *HUB_FILES])
-    settings, config = _read_config(base, folder)
+    whole, config = _read_config(base, folder)
+    settings = text_settings(whole)
 
     def source(*files: str) -> tuple[str | Path, Path]:
         """An adapter's own files come before its base's."""
@@ -68,6 +70,8 @@ def load_pretrained(
     tokenizer, adds_start = read_tokenizer(*source("tokenizer.json", "tokenizer_config.json"))
     end_ids, sampling = read_generation(source(GENERATION_CONFIG)[1], settings, tokenizer)
     stored = stored_tensors(base, folder)
+    if is_multimodal(whole):
+        stored = text_tensors(stored)
     if max(config.layers, config.experts or 0) > len(stored):
         raise UserError(f"{base} has too few tensors for its layers and experts. {MISMATCH}")
     tensors = checkpoint_tensors(settings, config)
@@ -85,6 +89,10 @@ def load_pretrained(
     config = ModelConfig.parse(config.model_dump() | {"dtype": dtype or "auto"})
     params = _read_params(stored, tensors, config, place)
     card = _read_card(name) if base == name else _read_card(base) | _read_card(name)
+    if is_multimodal(whole):
+        card["source"] = {"model_type": settings["model_type"], "vision_tower": tower_address(base)}
+    elif settings["model_type"] == "phi3":  # the config alone may fit Mistral, whose tensors have other names
+        card["source"] = {"model_type": "phi3"}
     return LanguageModel(config, params, tokenizer, end_ids, adds_start, sampling, card)
 
 

@@ -16,6 +16,7 @@ from jaxlm.hub.families import FAMILIES
 from jaxlm.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG, HEAD, write_tensors
 from jaxlm.hub.settings import Settings, to_model_config
 from jaxlm.hub.tensors import Tensor, checkpoint_tensors
+from jaxlm.hub.vision import module_name
 from jaxlm.model import LanguageModel
 from jaxlm.storage import write_text
 
@@ -40,6 +41,8 @@ def export_adapter(
     tensors = checkpoint_tensors(settings, to_model_config(settings))
     if model.config.tied_head:  # PEFT replaces one module at a time, and would leave the head the old table
         tensors[HEAD] = next(each for each in tensors.values() if each.paths == ("embedding",))
+    if "vision_tower" in model.card.get("source", {}):
+        tensors = {module_name(key): each for key, each in tensors.items()}
     # A router is no linear layer in transformers, and is small.
     whole = _whole_modules(tensors, {*changed, *(path for path in factors if "/router/" in path)})
 
@@ -96,11 +99,11 @@ def _whole_modules(tensors: dict[str, Tensor], changed: set[str]) -> set[str]:
 
 def _joined_factors(tensor: Tensor, factors: Factors) -> tuple[np.ndarray, np.ndarray]:
     """A and B for a tensor. In a fused projection, the ranks add up and B is block-diagonal."""
-    firsts, seconds, size = [], [], tensor.part_shape[-1]
+    firsts, seconds, bounds = [], [], tensor.bounds
     for index, path in enumerate(tensor.paths):
         if path in factors:
             firsts.append(factors[path][0])
-            margins = index * size, (len(tensor.paths) - 1 - index) * size
+            margins = bounds[index], bounds[-1] - bounds[index + 1]
             seconds.append(np.pad(factors[path][1], ((0, 0), margins)))
     return np.concatenate(firsts, axis=1), np.concatenate(seconds)
 

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,11 @@ from jaxlm.errors import UserError
 from jaxlm.hub.card import CARD, card_text
 from jaxlm.hub.destination import exporting, require_empty
 from jaxlm.hub.families import FAMILIES
-from jaxlm.hub.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, write_tensors
+from jaxlm.hub.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, StoredTensor, write_tensors
 from jaxlm.hub.framing import all_end_ids
 from jaxlm.hub.settings import Settings, modules_using_bias, modules_with_bias, to_model_config, to_settings
 from jaxlm.hub.tensors import checkpoint_tensors
+from jaxlm.hub.vision import Tower, stored_name, tower_of
 from jaxlm.model import LanguageModel, Params
 from jaxlm.progress import console, track
 from jaxlm.storage import write_text
@@ -25,7 +27,7 @@ from jaxlm.tokenizers.byte_level import start_each_text
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.patterns import PATTERNS
 
-DTYPES = ("float32", "bfloat16")
+DTYPES = {"float32": "F32", "bfloat16": "BF16"}
 SHARD_BYTES = 4 * 10**9
 
 
@@ -44,13 +46,17 @@ def export(
     settings: Settings = architecture(model) | token_ids(model) | {"torch_dtype": dtype}
     # With an older version or none, transformers 4.57 advises a "fix" of the tokenizer that changes its ids.
     settings["transformers_version"] = "5.0.0"
+    tower = tower_of(model, settings)
+    whole = tower.around(settings) if tower else settings
     with exporting(folder) as scratch:
         write_json(scratch / GENERATION_CONFIG, token_ids(model) | dict(model.sampling))
         write_tokenizer(model, scratch)
-        _write_weights(model.params, settings, jnp.dtype(dtype), scratch, shard_bytes)
-        write_text(scratch / CARD, card_text(model, folder.name, settings["architectures"][0]))
-        write_json(scratch / CONFIG, settings)  # last, so that what a kill leaves behind is no model
-    return settings
+        _write_weights(_tensors(model.params, settings, jnp.dtype(dtype), tower), scratch, shard_bytes)
+        if tower:
+            tower.copy_processor(scratch)
+        write_text(scratch / CARD, card_text(model, folder.name, whole["architectures"][0]))
+        write_json(scratch / CONFIG, whole)  # last, so that what a kill leaves behind is no model
+    return whole
 
 
 def token_ids(model: LanguageModel) -> Settings:
@@ -68,7 +74,8 @@ def architecture(model: LanguageModel) -> Settings:
     pre_tokenizer = model.tokenizer.to_hugging_face().description()["pre_tokenizer"]
     splits_like_qwen = json.dumps(PATTERNS["qwen2"]) in json.dumps(pre_tokenizer)
     zero = modules_with_bias(model.params) - modules_using_bias(model.params)
-    settings = to_settings(model.config, zero, last_resort=None if splits_like_qwen else "qwen2")
+    bases_type = model.card.get("source", {}).get("model_type")
+    settings = to_settings(model.config, zero, None if splits_like_qwen else "qwen2", preferred=bases_type)
     if settings["model_type"] == "qwen2" and not splits_like_qwen:
         console.print(
             "Warning: load this tokenizer with PreTrainedTokenizerFast. AutoTokenizer gives other ids."
@@ -96,9 +103,9 @@ def write_tokenizer(model: LanguageModel, folder: Path) -> None:
     HuggingFaceTokenizer(pipeline, settings).write_files(folder)
 
 
-def _write_weights(
-    params: Params, settings: Settings, dtype: np.dtype, folder: Path, shard_bytes: int
-) -> None:
+def _tensors(
+    params: Params, settings: Settings, dtype: np.dtype, tower: Tower | None
+) -> dict[str, StoredTensor]:
     tensors = checkpoint_tensors(settings, to_model_config(settings))
     flat = flatten_dict(params, sep="/")
     named = {path for tensor in tensors.values() for path in tensor.paths}
@@ -110,23 +117,30 @@ def _write_weights(
         raise UserError(
             f"The model's parameters and its config disagree on {odd[0]}. Export the decoder alone."
         )
+    stored = {
+        key: StoredTensor(tensor.shape, DTYPES[dtype.name], partial(tensor.join, flat, dtype))
+        for key, tensor in tensors.items()
+    }
+    return {stored_name(key): each for key, each in stored.items()} | tower.tensors if tower else stored
 
+
+def _write_weights(tensors: dict[str, StoredTensor], folder: Path, shard_bytes: int) -> None:
     shards: list[list[str]] = []
     room = 0
     for key, tensor in tensors.items():
-        if tensor.size * dtype.itemsize > room:
+        if tensor.nbytes > room:
             shards.append([])
             room = shard_bytes
         shards[-1].append(key)
-        room -= tensor.size * dtype.itemsize
+        room -= tensor.nbytes
 
     places: dict[str, str] = {}
     for number, keys in enumerate(track(shards, "Exporting", len(shards)), 1):
         file = WEIGHTS if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-        write_tensors({key: tensors[key].join(flat, dtype) for key in keys}, folder / file)
+        write_tensors({key: tensors[key].read() for key in keys}, folder / file)
         places |= dict.fromkeys(keys, file)
     if len(shards) > 1:
-        total = sum(tensor.size for tensor in tensors.values()) * dtype.itemsize
+        total = sum(tensor.nbytes for tensor in tensors.values())
         write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
 

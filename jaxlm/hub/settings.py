@@ -6,9 +6,11 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from jaxlm.errors import UserError
+from jaxlm.hub import long_context
 from jaxlm.hub.families import FAMILIES, QKV, Family
 from jaxlm.hub.layer_settings import FULL, SLIDING, unsupported
 from jaxlm.hub.layer_settings import Settings as Settings
+from jaxlm.hub.vision import TEXT_DEFAULTS, text_settings
 from jaxlm.model import ModelConfig, Params, parameter_shapes
 from jaxlm.model.config import HOW_COMPUTED
 
@@ -42,9 +44,12 @@ LLAMA3_KEYS = {
 
 def to_model_config(settings: Settings) -> ModelConfig:
     """Read config.json. A setting that the decoder cannot follow is refused by name."""
+    settings = text_settings(settings)
     model_type = str(settings.get("model_type"))
     if model_type not in FAMILIES:
-        raise unsupported("model_type", settings.get("model_type"), f"Use one of {', '.join(FAMILIES)}")
+        raise unsupported(
+            "model_type", settings.get("model_type"), f"Use one of {', '.join([*FAMILIES | TEXT_DEFAULTS])}"
+        )
     family = FAMILIES[model_type]
     settings = family.defaults | settings
     if "num_local_experts" in settings:  # transformers 5's name
@@ -52,7 +57,7 @@ def to_model_config(settings: Settings) -> ModelConfig:
     for key, only in ONLY_VALUES.items():
         if settings.get(key) not in (only, None) and key not in family.keys.values():
             raise unsupported(key, settings[key])
-    if "AutoModel" in str(settings.get("auto_map")):
+    if _needs_own_code(settings.get("auto_map"), family):
         raise unsupported("auto_map", settings["auto_map"], "Use a model that needs no code of its own")
     if missing := [key for key in family.keys.values() if key not in settings]:
         raise UserError(f"{missing[0]} is missing. Add it, or fetch the file again.")
@@ -65,29 +70,35 @@ def to_model_config(settings: Settings) -> ModelConfig:
     fields["bias"] = "none" if not biased else "qkv" if biased == QKV else "all"
     if family.positions == "rotary":
         fields |= (
-            _read_local_and_global_rope(settings)
+            _read_local_and_global_rope(settings, family)
             if "rope_local_base_freq" in family.defaults
-            else _read_rope(settings)
+            else _read_rope(settings, family)
         )
     return ModelConfig.parse(fields | family.layers.read(settings, ModelConfig.parse(fields)))
 
 
-def _read_local_and_global_rope(settings: Settings) -> dict[str, Any]:
+def _needs_own_code(auto_map: Any, family: Family) -> bool:
+    if family.bundled_code and isinstance(auto_map, dict):
+        auto_map = [name for name, code in auto_map.items() if family.bundled_code not in str(code)]
+    return "AutoModel" in str(auto_map)
+
+
+def _read_local_and_global_rope(settings: Settings, family: Family) -> dict[str, Any]:
     """Gemma 3's two RoPE bases. Transformers 5 keeps a table for each type of layer."""
     tables = settings.get("rope_parameters") or {}
     if not isinstance(tables, dict) or not tables.keys() <= {FULL, SLIDING}:
         raise unsupported("rope_parameters", tables, f"Give a table for {FULL} and one for {SLIDING}")
     local = _read_rope(
-        {"rope_theta": settings["rope_local_base_freq"], "rope_parameters": tables.get(SLIDING)}
+        {"rope_theta": settings["rope_local_base_freq"], "rope_parameters": tables.get(SLIDING)}, family
     )
     if local["rope_scaling"] or local["rope_factor"] != 1:
         raise unsupported(f"rope_parameters.{SLIDING}", tables[SLIDING])
-    return _read_rope(settings | {"rope_parameters": tables.get(FULL)}) | {
+    return _read_rope(settings | {"rope_parameters": tables.get(FULL)}, family) | {
         "local_rope_theta": local["rope_theta"]
     }
 
 
-def _read_rope(settings: Settings) -> dict[str, Any]:
+def _read_rope(settings: Settings, family: Family) -> dict[str, Any]:
     """RoPE's base and scaling. Transformers 4 has a key for each, and 5 has `rope_parameters`."""
     key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"
     if not isinstance(settings.get(key) or {}, dict):
@@ -95,31 +106,45 @@ def _read_rope(settings: Settings) -> dict[str, Any]:
     rope = dict(settings.get(key) or {})
     theta = rope.pop("rope_theta", settings.get("rope_theta", 10_000.0))
     kind = rope.pop("rope_type", rope.pop("type", "default"))
-    scaling, factor = None, 1.0
+    if "longrope" in family.rope_types and kind in ("su", "yarn"):  # its names in early checkpoints
+        kind = "longrope"
+    if kind not in ("default", *family.rope_types):
+        raise unsupported(f"{key}.rope_type", kind)
+    fields = {"rope_theta": theta, "rope_scaling": None, "rope_factor": 1.0}
+    if share := family.keys.get("rope_share"):
+        fields["rope_share"] = rope.pop(share, settings[share])
     if kind == "linear":
-        factor = rope.pop("factor", None)
+        fields["rope_factor"] = rope.pop("factor", None)
+    elif kind == "yarn":
+        fields |= long_context.read_yarn(rope, settings)
+    elif kind == "longrope":
+        fields |= long_context.read_long_rope(rope, settings)
     elif kind == "llama3":
         scaling = {field: rope.pop(name, None) for field, name in LLAMA3_KEYS.items()}
         scaling["original_context"] = settings.get(
             LLAMA3_KEYS["original_context"],
             scaling["original_context"] or settings.get("max_position_embeddings"),
         )
-    elif kind != "default":
-        raise unsupported(f"{key}.rope_type", kind)
+        fields["rope_scaling"] = scaling
     for name, value in rope.items():
         if value not in (ONLY_VALUES.get(name), None):
             raise unsupported(f"{key}.{name}", value)
-    return {"rope_theta": theta, "rope_scaling": scaling, "rope_factor": factor}
+    return fields
 
 
 def to_settings(
-    config: ModelConfig, zero_biases: frozenset[str] = frozenset(), last_resort: str | None = None
+    config: ModelConfig,
+    zero_biases: frozenset[str] = frozenset(),
+    last_resort: str | None = None,
+    preferred: str | None = None,
 ) -> Settings:
     """The config.json of the nearest family that computes just what `config` does.
 
     The modules in `zero_biases` may lose their bias: loading fills in zeros where a family has none.
+    The `preferred` family is taken if it fits.
     """
     refuse_own_code(config)
+    config = long_context.as_published(config)
     biased = frozenset() if config.bias == "none" else modules_with_bias(parameter_shapes(config))
     candidates = [
         _family_settings(config, biased, model_type, family)
@@ -127,6 +152,7 @@ def to_settings(
         if (family.positions, family.norm) == (config.positions, config.norm)
         and config.mlp in family.activations.values()
         and (config.experts or "experts" not in family.keys)
+        and (config.yarn or "yarn" not in family.rope_types)
     ]
     if not candidates:
         raise UserError(
@@ -138,7 +164,7 @@ def to_settings(
         family = FAMILIES[settings["model_type"]]
         lost, biases = _lost_fields(config, settings, biased - zero_biases), family.biased_modules(settings)
         avoided = family.last_resort, settings["model_type"] == last_resort
-        return len(lost), len(biased - biases), *avoided, len(biases)
+        return len(lost), len(biased - biases), settings["model_type"] != preferred, *avoided, len(biases)
 
     best = min(candidates, key=cost)
     if lost := _lost_fields(config, best, biased - zero_biases):
@@ -172,9 +198,14 @@ def _family_settings(
         return settings | {"embd_pdrop": config.dropout, "resid_pdrop": config.dropout, "attn_pdrop": 0.0}
     # The older spelling, which transformers 4 and 5 both read.
     settings["rope_theta"] = config.rope_theta
-    if config.rope_factor != 1:
+    if config.yarn and "yarn" in family.rope_types:
+        settings |= long_context.write_yarn(config.yarn, config.rope_theta)
+    if config.long_rope and "longrope" in family.rope_types:
+        settings |= long_context.write_long_rope(config.long_rope)
+    if config.rope_factor != 1 and "linear" in family.rope_types:
         settings["rope_scaling"] = {"rope_type": "linear", "factor": config.rope_factor}
-    if scaling := config.rope_scaling:
+    scaling = config.rope_scaling
+    if scaling and "llama3" in family.rope_types:
         stretch = {key: getattr(scaling, field) for field, key in LLAMA3_KEYS.items()}
         settings["rope_scaling"] = {"rope_type": "llama3", **stretch}
     return settings
@@ -192,13 +223,14 @@ def _lost_fields(config: ModelConfig, settings: Settings, needed_biases: frozens
 
 def _explicit_sizes(config: ModelConfig) -> dict[str, Any]:
     """The sizes that a config may leave unset, with their values."""
+    longest = config.long_rope.extended_context if config.long_rope else config.context
     return {
         "kv_heads": config.num_kv_heads,
         "head_size": config.head_dim,
         "mlp_width": config.mlp_dim,
         "expert_width": config.expert_dim,
         "attention_scalar": config.attention_scalar or config.head_dim,
-        "window": config.window if config.window and config.window < config.context else None,
+        "window": config.window if config.window and config.window < longest else None,
     }
 
 

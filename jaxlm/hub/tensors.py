@@ -19,14 +19,19 @@ class Tensor:
     """One tensor of a checkpoint. A fused one concatenates several parameters along their last axis."""
 
     paths: tuple[str, ...]
-    part_shape: tuple[int, ...]
+    part_shapes: tuple[tuple[int, ...], ...]
     transposed: bool
     expert: int | None = None
-    """Its index in a parameter of stacked experts, whose first axis `part_shape` leaves out."""
+    """Its index in a parameter of stacked experts, whose first axis `part_shapes` leaves out."""
+
+    @property
+    def bounds(self) -> list[int]:
+        """Where each part starts along the last axis, and where the last one ends."""
+        return np.cumsum([0, *(shape[-1] for shape in self.part_shapes)]).tolist()
 
     @property
     def shape(self) -> tuple[int, ...]:
-        joined = (*self.part_shape[:-1], self.part_shape[-1] * len(self.paths))
+        joined = (*self.part_shapes[0][:-1], self.bounds[-1])
         return joined[::-1] if self.transposed else joined
 
     @property
@@ -34,15 +39,15 @@ class Tensor:
         return int(np.prod(self.shape))
 
     def split(self, stored: np.ndarray) -> dict[str, np.ndarray]:
-        parts = np.split(stored.T if self.transposed else stored, len(self.paths), axis=-1)
+        parts = np.split(stored.T if self.transposed else stored, self.bounds[1:-1], axis=-1)
         return dict(zip(self.paths, parts, strict=True))
 
     def join(self, params: dict[str, jax.Array], dtype: np.dtype) -> np.ndarray:
         """Build the tensor, in the C order that safetensors needs. A bias that the model lacks is zero."""
         place = ... if self.expert is None else self.expert
         parts = [
-            np.asarray(params[path][place]) if path in params else np.zeros(self.part_shape)
-            for path in self.paths
+            np.asarray(params[path][place]) if path in params else np.zeros(shape)
+            for path, shape in zip(self.paths, self.part_shapes, strict=True)
         ]
         joined = np.concatenate(parts, axis=-1)
         return np.ascontiguousarray(joined.T if self.transposed else joined, dtype)
@@ -67,11 +72,13 @@ def checkpoint_tensors(settings: Settings, config: ModelConfig) -> dict[str, Ten
                 paths = tuple(parent + slash + module + leaf for module in modules)
                 if paths[0] not in params or (suffix == "bias" and modules[0] not in biased):
                     continue
-                shape = params[paths[0]].shape
+                shapes = tuple(params[path].shape for path in paths)
                 if "{e}" in theirs:
-                    for e in range(shape[0]):
-                        tensors[f"{theirs.format(n=n, e=e)}.{suffix}"] = Tensor(paths, shape[1:], True, e)
+                    for e in range(shapes[0][0]):
+                        tensors[f"{theirs.format(n=n, e=e)}.{suffix}"] = Tensor(
+                            paths, (shapes[0][1:],), True, e
+                        )
                 else:
                     transposed = family.transposed and leaf == "/kernel"
-                    tensors[f"{theirs.format(n=n)}.{suffix}"] = Tensor(paths, shape, transposed)
+                    tensors[f"{theirs.format(n=n)}.{suffix}"] = Tensor(paths, shapes, transposed)
     return tensors

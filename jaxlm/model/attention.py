@@ -13,6 +13,7 @@ from jaxlm.kernels.masks import Mask
 from jaxlm.kernels.pointwise import standardise
 from jaxlm.model.layers import Heads, Hidden, Ids, Positions, Rotary, rms_norm
 from jaxlm.model.linear import dense, dense_group
+from jaxlm.model.long_context import query_scales
 from jaxlm.model.parts import Part, make_part
 from jaxlm.model.slots import LayerCache
 
@@ -44,6 +45,8 @@ class Attention(Part):
 
         encoding = make_part(config, "positions", Rotary if config.positions == "rotary" else Positions)
         queries, keys = encoding.rotate(queries, positions), encoding.rotate(keys, positions)
+        if config.yarn:
+            queries = (queries * query_scales(config.yarn, positions)).astype(queries.dtype)
         if cache is not None:
             keys, values = cache = cache.write(keys, values, mask.slots)
         bias = encoding.bias(mask.distances(keys.shape[2]))

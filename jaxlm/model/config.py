@@ -91,6 +91,45 @@ class RopeScaling(Config):
         return self
 
 
+class Yarn(Config):
+    """YaRN's stretch of the slow rotations, as in Ministral 3."""
+
+    factor: PositiveFloat
+    """How much slower the slowest rotations become."""
+    original_context: PositiveInt
+    """The context before it was extended."""
+    beta_fast: PositiveFloat = 32.0
+    """Rotations with more turns than this in the original context are kept."""
+    beta_slow: PositiveFloat = 1.0
+    """Rotations with fewer turns than this are slowed in full."""
+    attention_factor: PositiveFloat = 1.0
+    """Multiplies the rotated channels of queries and keys."""
+    query_scaling: NonNegativeFloat = 0.0
+    """Queries are multiplied by 1 + this × ln(1 + the whole original contexts before them)."""
+
+
+class LongRope(Config):
+    """LongRoPE, as in Phi-3: a divisor for each rotary frequency."""
+
+    short_factors: tuple[PositiveFloat, ...]
+    """The divisors while `context` is at most `original_context`."""
+    long_factors: tuple[PositiveFloat, ...]
+    """The divisors with a longer `context`."""
+    original_context: int = Field(gt=1)
+    """The context before it was extended."""
+    extended_context: PositiveInt
+    """The context that the long factors were made for."""
+    attention_factor: PositiveFloat = 1.0
+    """Multiplies the rotated channels of queries and keys."""
+
+    @property
+    def default_context(self) -> int:
+        """The longest context in which short text gets the short factors."""
+        if self.short_factors == self.long_factors:
+            return self.extended_context
+        return min(self.original_context, self.extended_context)
+
+
 class ModelConfig(Config):
     """The decoder. The defaults are a small Llama."""
 
@@ -138,6 +177,12 @@ class ModelConfig(Config):
     """Llama 3's scaling for long contexts."""
     rope_factor: PositiveFloat = 1.0
     """Linear scaling: every rotation is this much slower."""
+    yarn: Yarn | None = None
+    """YaRN's scaling for long contexts."""
+    long_rope: LongRope | None = None
+    """LongRoPE's scaling for long contexts."""
+    rope_share: float = Field(default=1.0, gt=0, le=1)
+    """The share of each head's channels that rotate, as in Phi-4-mini."""
     rope_interleaved: bool = False
     """Whether neighbouring channels rotate together, as in Cohere, and not the two halves."""
     rope_layers: Layers | None = None
@@ -202,6 +247,20 @@ class ModelConfig(Config):
             raise ValueError(f"rotary positions need an even head size, not {self.head_dim}")
         if self.positions != "rotary" and self.rope_scaling:
             raise ValueError("rope_scaling needs rotary positions, so leave it out")
+        return self
+
+    @model_validator(mode="after")
+    def _check_rope(self) -> Self:
+        if self.rope_share != 1 and (self.rope_dim % 2 or not self.rope_dim):
+            raise ValueError(f"rope_share must leave an even number of channels, not {self.rope_dim}")
+        if not (self.yarn or self.long_rope):
+            return self
+        others = self.rope_scaling or self.rope_factor != 1 or self.local_rope_theta
+        if others or (self.yarn and self.long_rope) or self.positions != "rotary":
+            raise ValueError("yarn and long_rope each need rotary positions with no other scaling")
+        rope, pairs = self.long_rope, self.rope_dim // 2
+        if rope and {len(rope.short_factors), len(rope.long_factors)} != {pairs}:
+            raise ValueError(f"long_rope needs {pairs} short and long factors, one for each pair of channels")
         return self
 
     @model_validator(mode="after")
@@ -287,6 +346,10 @@ class ModelConfig(Config):
     @property
     def head_dim(self) -> int:
         return self.head_size or self.width // self.heads
+
+    @property
+    def rope_dim(self) -> int:
+        return int(self.head_dim * self.rope_share)
 
     @property
     def mlp_dim(self) -> int:

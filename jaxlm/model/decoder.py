@@ -40,6 +40,8 @@ class Decoder(nn.Module):
         layers = config.layer_configs[: self.depth]
         mask = Mask(segment_ids, None if cache is None else cache.slots_for(real))
         layer_caches = (None,) * len(layers) if cache is None else cache.layers
+        if config.long_rope:  # it goes by a document's length, which padding must not add to
+            positions = jnp.where(real, positions, 0)
         with full_precision(config.compute_dtype):
             x = self.embed(tokens, positions, real)
             x, layer_caches = run_layers(self, layers, x, positions, mask, layer_caches)

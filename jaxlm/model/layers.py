@@ -14,6 +14,7 @@ from jaxlm.kernels.products import as_matrix as as_matrix
 from jaxlm.kernels.remat import lean
 from jaxlm.model.config import ModelConfig
 from jaxlm.model.linear import dense, dense_group
+from jaxlm.model.long_context import long_rope_divisors, yarn_frequencies
 from jaxlm.model.parts import Part, make_part
 
 Hidden = Float[Array, "batch time width"]
@@ -104,20 +105,33 @@ class Rotary(Positions):
 
 def rotary_frequencies(config: ModelConfig, size: int | None = None) -> Float[np.ndarray, " half_head"]:
     """Radians per position, for each pair of channels."""
-    size = size or config.head_dim
+    size = size or config.rope_dim
     frequencies = config.rope_theta ** -(np.arange(0, size, 2) / size) / config.rope_factor
     scaling = config.rope_scaling
     if scaling:
         turns = scaling.original_context * frequencies / (2 * np.pi)
         kept = np.interp(turns, [scaling.low_frequency_factor, scaling.high_frequency_factor], [0, 1])
         frequencies = frequencies * (kept + (1 - kept) / scaling.factor)
+    if config.yarn:
+        frequencies = yarn_frequencies(config.yarn, frequencies, config.rope_theta)
     return frequencies.astype(np.float32)
 
 
 def apply_rope(config: ModelConfig, x: Heads, positions: Ids) -> Heads:
     """Rotary position embedding (RoPE). Angles are float32: bfloat16 cannot tell 256 from 257."""
+    if config.rope_share == 1:
+        return _rotated(config, x, positions)
+    size = int(x.shape[-1] * config.rope_share)
+    return jnp.concatenate([_rotated(config, x[..., :size], positions), x[..., size:]], axis=-1)
+
+
+def _rotated(config: ModelConfig, x: Heads, positions: Ids) -> Heads:
     angles = positions[:, None, :, None].astype(jnp.float32) * rotary_frequencies(config, x.shape[-1])
+    if config.long_rope:
+        angles /= long_rope_divisors(config.long_rope, config.context, positions)
     cos, sin, wide = jnp.cos(angles), jnp.sin(angles), x.astype(jnp.float32)
+    if scaling := config.yarn or config.long_rope:
+        cos, sin = cos * scaling.attention_factor, sin * scaling.attention_factor
     first, second = (
         (wide[..., ::2], wide[..., 1::2]) if config.rope_interleaved else jnp.split(wide, 2, axis=-1)
     )

@@ -1,6 +1,6 @@
 """llama.cpp's architectures as configs of the one decoder, and their hyperparameters in a GGUF file."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +8,7 @@ from gguf import GGUFWriter, RopeScalingType
 
 from jaxlm.errors import UserError
 from jaxlm.hub.families import ATTENTION, COHERE_BLOCK, GEMMA_BLOCK, MLP, NORMS, QKV
+from jaxlm.hub.gguf import long_context
 from jaxlm.hub.layer_settings import unsupported
 from jaxlm.hub.settings import refuse_own_code
 from jaxlm.model import ModelConfig
@@ -44,6 +45,9 @@ LLAMA: dict[str, Any] = {
     "normalize_router": True,
     "rope_layers": "all",
     "rope_scaling": False,
+    "rope_share": 1,
+    "yarn": False,
+    "long_rope": False,
     "local_rope_theta": False,
     "scale_embedding": False,
     "attention_soft_cap": False,
@@ -94,6 +98,8 @@ ARCHITECTURES = (
         loads_as=COHERE_BLOCK,
         defaults={_PATTERN: 4},
     ),
+    Architecture("phi3", _EVEN | {"rope_share": ..., "long_rope": ...}),
+    Architecture("mistral3", {"yarn": ...}, rope_interleaved=True),
     Architecture("gpt2", _GPT | {"positions": "learned"}, required_biases=_ALL),
     Architecture("starcoder2", _GPT, required_biases=_ALL),
     Architecture("stablelm", _EVEN | {"norm": "layer"}, QKV, required_biases=NORMS),
@@ -142,7 +148,7 @@ def _traits(config: ModelConfig) -> dict[str, list[Any]]:
         "all but each fourth": tuple(n for n in every if (n + 1) % 4),
         "windowed": _windowed(config),
     }
-    flags = ("rope_scaling", "local_rope_theta", "attention_soft_cap", "logit_soft_cap")
+    flags = ("rope_scaling", "yarn", "long_rope", "local_rope_theta", "attention_soft_cap", "logit_soft_cap")
     cohere_norm = "layer" if config.layers >= 64 else False  # llama.cpp tells Command R+ by its depth
     return {key: [getattr(config, key)] for key in LLAMA} | {
         **{key: [bool(getattr(config, key))] for key in flags},
@@ -198,8 +204,9 @@ def write_settings(writer: GGUFWriter, config: ModelConfig, architecture: Archit
         config.norm_epsilon
     )
     if config.positions == "rotary":
-        writer.add_rope_dimension_count(config.head_dim)
+        writer.add_rope_dimension_count(config.rope_dim)
         writer.add_rope_freq_base(config.rope_theta)
+    long_context.write_settings(writer, config)
     if config.rope_factor != 1:
         writer.add_rope_scaling_type(RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(config.rope_factor)
@@ -243,7 +250,7 @@ _IGNORED = ("vocab_size", "use_parallel_residual", "rope.scaling.finetuned")
 
 
 def read_settings(
-    name: str, stated: dict[str, Any], tensors: Collection[str], vocab_size: int
+    name: str, stated: dict[str, Any], tensors: Mapping[str, Any], vocab_size: int
 ) -> tuple[ModelConfig, Architecture]:
     """The config that computes what llama.cpp does with a file's keys. Any other key is refused by name."""
     known = {each.name: each for each in reversed(ARCHITECTURES)}
@@ -269,6 +276,10 @@ def read_settings(
     if traits["rope_layers"] != "all":
         each_fourth = tuple(n for n in range(config.layers) if (n + 1) % 4)
         fields["rope_layers"] = fields.get("window_layers", ()) if architecture.has_windows else each_fourth
+    if traits["yarn"]:
+        fields |= long_context.read_yarn(stated, config)
+    if traits["long_rope"]:
+        fields |= long_context.read_phi3(stated, config, tensors)
     only: dict[str, list[Any]] = {
         "attention.value_length": [config.head_dim],
         "rope.dimension_count": [config.head_dim],

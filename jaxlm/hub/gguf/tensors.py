@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from jaxlm.errors import UserError
 from jaxlm.hub.gguf.architectures import Architecture, query_scale
+from jaxlm.hub.gguf.long_context import LONG_FACTORS, SHORT_FACTORS, factor_tensors
 from jaxlm.model import ModelConfig, Params, parameter_shapes
 from jaxlm.model.layers import rotary_frequencies
 
@@ -59,7 +60,12 @@ def gguf_tensors(config: ModelConfig, params: Params, architecture: Architecture
         tensors[ROPE_FACTORS] = Tensor((config.head_dim // 2,), partial(rope_factors, config))
     if architecture.name == "stablelm":  # it has no tied form
         tensors.setdefault("output.weight", tensors["token_embd.weight"])
-    if architecture.name == "gpt2":
+    for name, factors in factor_tensors(config).items():
+        tensors[name] = Tensor((len(factors),), partial(np.array, factors, np.float32))
+    if architecture.name == "phi3":
+        for name in [name for name in tensors if ".ffn_up." in name]:
+            tensors[name] = _stacked([tensors.pop(name.replace("ffn_up", "ffn_gate")), tensors[name]])
+    if architecture.name in ("gpt2", "phi3"):
         for name in [name for name in tensors if ".attn_q." in name]:
             parts = [tensors.pop(name.replace("attn_q", part)) for part in _QKV]
             tensors[name.replace("attn_q", "attn_qkv")] = _stacked(parts)
@@ -75,9 +81,10 @@ def read_parameters(
     config: ModelConfig, architecture: Architecture, tensors: Mapping[str, Tensor]
 ) -> dict[str, Callable[[], Weights]]:
     """The inverse of `gguf_tensors`: a reader for each parameter's path. Every tensor must find a place."""
-    left = _unfused(config, tensors)
+    left = _unfused(config, architecture, tensors)
     readers: dict[str, Callable[[], Weights]] = {}
-    left.pop(ROPE_FACTORS, None)  # the config holds it
+    for name in (SHORT_FACTORS, LONG_FACTORS) if config.long_rope else (ROPE_FACTORS,):
+        left.pop(name, None)  # the config holds it
     for path, leaf in flatten_dict(parameter_shapes(config)).items():
         module, name = _module_and_name(path)
         name += ".bias" if path[-1] == "bias" else ".weight"
@@ -148,12 +155,16 @@ def _rope_order(
     rotates = config.positions == "rotary" and module.removesuffix("_norm") in ("query", "key")
     if not rotates or is_interleaved == interleave:
         return weights
-    pairs = (config.head_dim // 2, 2) if is_interleaved else (2, config.head_dim // 2)
-    return weights.reshape(-1, *pairs).swapaxes(1, 2).reshape(weights.shape)
+    pairs = (config.rope_dim // 2, 2) if is_interleaved else (2, config.rope_dim // 2)
+    order = np.arange(config.head_dim)
+    order[: config.rope_dim] = np.arange(config.rope_dim).reshape(pairs).T.ravel()
+    return weights.reshape(-1, config.head_dim).take(order, axis=1).reshape(weights.shape)
 
 
-def _unfused(config: ModelConfig, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The tensors with each fused QKV projection as three."""
+def _unfused(
+    config: ModelConfig, architecture: Architecture, tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    """The tensors with each fused QKV projection as three, and Phi-3's gate apart from its up."""
 
     def part(fused: Tensor, start: int, end: int) -> Tensor:
         return Tensor((min(end, fused.shape[0]) - start, *fused.shape[1:]), lambda: fused.read()[start:end])
@@ -165,6 +176,9 @@ def _unfused(config: ModelConfig, tensors: Mapping[str, Tensor]) -> dict[str, Te
         unfused |= {
             name.replace("attn_qkv", each): part(fused, *ends[n : n + 2]) for n, each in enumerate(_QKV)
         }
+    for name in [name for name in tensors if ".ffn_up." in name and architecture.name == "phi3"]:
+        unfused[name.replace("ffn_up", "ffn_gate")] = part(tensors[name], 0, config.mlp_dim)
+        unfused[name] = part(tensors[name], config.mlp_dim, 2 * config.mlp_dim)
     return unfused
 
 

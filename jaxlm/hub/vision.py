@@ -1,0 +1,129 @@
+"""Multimodal checkpoints: the text model inside one, and the vision tower that an export carries along.
+
+The tower is never loaded. A model's card says where it lies, and an export copies it from there.
+"""
+
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jaxlm.errors import UserError
+from jaxlm.hub.files import CONFIG, HEAD, INDEX, StoredTensor, fetch, stored_tensors
+from jaxlm.hub.layer_settings import Settings, unsupported
+from jaxlm.model import LanguageModel
+from jaxlm.progress import console
+from jaxlm.tokenizers.settings import read_json
+
+# A multimodal `model_type` → what transformers assumes where its `text_config` is silent.
+TEXT_DEFAULTS: dict[str, Settings] = {
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262_208,
+        "max_position_embeddings": 131_072,
+        "num_hidden_layers": 26,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_attention_heads": 8,
+    },
+    "mistral3": {"model_type": "mistral"},
+    "ministral3": {"model_type": "ministral3"},
+}
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_OUTER_KEYS = ("tie_word_embeddings", "eos_token_id", "quantization_config", "auto_map")
+_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_TEXT = re.compile(r"^(model\.)?language_model\.(model\.)?")
+
+Tensors = dict[str, StoredTensor]
+
+
+def is_multimodal(settings: Settings) -> bool:
+    return str(settings.get("model_type")) in TEXT_DEFAULTS and "text_config" in settings
+
+
+def text_settings(settings: Settings) -> Settings:
+    """The config.json that the checkpoint's text model would have on its own."""
+    if not is_multimodal(settings):
+        return settings
+    text = settings["text_config"]
+    if not isinstance(text, dict):
+        raise unsupported("text_config", text, "Give a table")
+    if cap := text.get("final_logit_softcapping"):  # transformers applies it only without the tower
+        raise unsupported("text_config.final_logit_softcapping", cap)
+    outer = {key: settings[key] for key in _OUTER_KEYS if settings.get(key) is not None}
+    return TEXT_DEFAULTS[settings["model_type"]] | text | outer
+
+
+def text_name(key: str) -> str:
+    """A tensor's name in the text model alone, from either of transformers' layouts."""
+    return HEAD if key.endswith(f"language_model.{HEAD}") else _TEXT.sub("model.", key)
+
+
+def stored_name(key: str) -> str:
+    """A text tensor's name in a multimodal checkpoint."""
+    return f"language_model.{key}"
+
+
+def module_name(key: str) -> str:
+    """Its name in the multimodal model once transformers has loaded it, which PEFT goes by."""
+    return re.sub(r"^model\.", "model.language_model.", key)
+
+
+def text_tensors(stored: Tensors) -> Tensors:
+    return {text_name(key): tensor for key, tensor in stored.items() if not _TOWER.match(key)}
+
+
+def tower_address(name: str | Path) -> str:
+    path = Path(name).expanduser()
+    return str(path.resolve() if path.is_dir() else name)
+
+
+@dataclass(frozen=True)
+class Tower:
+    folder: Path
+    settings: Settings
+    """The whole checkpoint's config.json."""
+    tensors: Tensors
+
+    def around(self, text: Settings) -> Settings:
+        """The config.json of a checkpoint with this tower and another text model."""
+        shared = ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype")
+        outer = {key: value for key, value in self.settings.items() if key not in ("dtype", "_name_or_path")}
+        inner = {key: value for key, value in text.items() if key != "architectures"}
+        outer["architectures"] = [
+            "Gemma3ForConditionalGeneration"
+            if outer["model_type"] == "gemma3"
+            else "Mistral3ForConditionalGeneration"
+        ]
+        return outer | {key: text[key] for key in (*shared, "transformers_version")} | {"text_config": inner}
+
+    def copy_processor(self, folder: Path) -> None:
+        for file in PROCESSOR_FILES:
+            if (self.folder / file).exists():
+                shutil.copyfile(self.folder / file, folder / file)
+
+
+def tower_of(model: LanguageModel, text: Settings) -> Tower | None:
+    """The tower of the model's base, if it had one. `text` is the config.json of the model alone."""
+    address = model.card.get("source", {}).get("vision_tower")
+    if not address:
+        return None
+    try:
+        return _read_tower(address, text)
+    except UserError as error:
+        console.print(f"Warning: the export is text only, without its base's vision tower. {error}")
+        return None
+
+
+def _read_tower(address: str, text: Settings) -> Tower:
+    folder = fetch(address, [CONFIG, INDEX, *PROCESSOR_FILES])
+    settings: dict[str, Any] = read_json(folder / CONFIG)
+    theirs = text_settings(settings)
+    if not is_multimodal(settings) or any(
+        theirs.get(key) != text[key] for key in ("model_type", "hidden_size")
+    ):
+        raise UserError(f"{address} no longer holds a tower that fits this model.")
+    stored = stored_tensors(address, folder)
+    tensors = {key.removeprefix("model."): each for key, each in stored.items() if _TOWER.match(key)}
+    return Tower(folder, settings, tensors)
