@@ -110,10 +110,12 @@ def _joined_factors(tensor: Tensor, factors: Factors) -> tuple[np.ndarray, np.nd
 
 def _usage(model: LanguageModel, base: str | None, changed: Collection[str]) -> str:
     name = base if base and not Path(base).is_absolute() else "path/to/the/base"
+    has_tower = "vision_tower" in model.card.get("source", {})
+    auto = "AutoModelForImageTextToText" if has_tower else "AutoModelForCausalLM"
     lines = [
         "from peft import PeftModel",
-        "from transformers import AutoModelForCausalLM, AutoTokenizer\n",
-        f'base = AutoModelForCausalLM.from_pretrained("{name}")',
+        f"from transformers import {auto}, AutoTokenizer\n",
+        f'base = {auto}.from_pretrained("{name}")',
         *[f"base.resize_token_embeddings({model.config.vocab_dim})"] * ("embedding" in changed),
         'model = PeftModel.from_pretrained(base, "path/to/this/folder")',
         'tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")',

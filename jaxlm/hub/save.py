@@ -18,7 +18,7 @@ from jaxlm.hub.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, StoredTen
 from jaxlm.hub.framing import all_end_ids
 from jaxlm.hub.settings import Settings, modules_using_bias, modules_with_bias, to_model_config, to_settings
 from jaxlm.hub.tensors import checkpoint_tensors
-from jaxlm.hub.vision import Tower, stored_name, tower_of
+from jaxlm.hub.vision import USAGE, Tower, stored_name, tower_of
 from jaxlm.model import LanguageModel, Params
 from jaxlm.progress import console, track
 from jaxlm.storage import write_text
@@ -54,7 +54,10 @@ def export(
         _write_weights(_tensors(model.params, settings, jnp.dtype(dtype), tower), scratch, shard_bytes)
         if tower:
             tower.copy_processor(scratch)
-        write_text(scratch / CARD, card_text(model, folder.name, whole["architectures"][0]))
+        write_text(
+            scratch / CARD,
+            card_text(model, folder.name, whole["architectures"][0], usage=USAGE if tower else None),
+        )
         write_json(scratch / CONFIG, whole)  # last, so that what a kill leaves behind is no model
     return whole
 

@@ -31,6 +31,10 @@ TEXT_DEFAULTS: dict[str, Settings] = {
     "ministral3": {"model_type": "ministral3"},
 }
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+USAGE = """from transformers import AutoModelForImageTextToText, AutoTokenizer
+
+model = AutoModelForImageTextToText.from_pretrained("path/to/this/folder")
+tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")"""
 _OUTER_KEYS = ("tie_word_embeddings", "eos_token_id", "quantization_config", "auto_map")
 _TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _TEXT = re.compile(r"^(model\.)?language_model\.(model\.)?")

@@ -63,7 +63,10 @@ def for_decoding(config: ModelConfig, on_one_device: bool) -> ModelConfig:
     is_wanted = (
         config.kernel != "plain" and config.layer_loop != "scan" and "attention" not in config.own_parts
     )
-    is_right = is_wanted and fault(name, attention_shapes(config), CHECKED_CAPACITY) is None
+    # Past the window, so that the check sees it cut keys off.
+    window = config.window if config.window and config.window < config.context else 0
+    capacity = CHECKED_CAPACITY * (1 + round(window / CHECKED_CAPACITY))
+    is_right = is_wanted and fault(name, attention_shapes(config), capacity) is None
     return config.model_copy(update={"kernel": name if is_right else "plain"})
 
 

@@ -12,6 +12,7 @@ import pytest
 from flax.traverse_util import flatten_dict, unflatten_dict
 from safetensors.numpy import load_file
 
+import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.hub import export, load_pretrained, read_model_config
 from jaxlm.hub.gguf import export_gguf
@@ -63,6 +64,15 @@ CASES = {
         "mm_tokens_per_image": 4,
     },
 }
+RUN = """
+corpus.files = "text.jsonl"
+prepare = {filter = false, validation_fraction = 0.25}
+data.length = 32
+adapt = {lora_rank = 2}
+evaluate.max_bytes = 200
+optimizer = {learning_rate = 0.01, warmup_steps = 1}
+train = {steps = 3, batch_size = 2}
+"""
 
 run = jax.jit(forward, static_argnums=0)
 
@@ -78,12 +88,17 @@ def their_logits(model, ids=IDS):
         return model(input_ids=torch.tensor(ids)).logits.numpy()
 
 
+def auto_class(transformers, config):
+    has_tower = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+
+
 @pytest.fixture(scope="module")
 def reopen(transformers):
     def load(folder):
-        theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, attn_implementation="eager", output_loading_info=True
-        )
+        theirs, report = auto_class(
+            transformers, transformers.AutoConfig.from_pretrained(folder)
+        ).from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
         assert not any(report.values())
         return theirs
 
@@ -98,7 +113,7 @@ def saved(transformers, reopen, tmp_path_factory):
     @functools.cache
     def make(case):
         config = transformers.AutoConfig.for_model(**json.loads(json.dumps(CASES[case])))
-        theirs, folder = transformers.AutoModelForCausalLM.from_config(config), tmp_path_factory.mktemp(case)
+        theirs, folder = auto_class(transformers, config).from_config(config), tmp_path_factory.mktemp(case)
         torch.manual_seed(0)
         for name, parameter in theirs.named_parameters():
             torch.nn.init.normal_(parameter, mean=parameter.mean().item() if "norm" in name else 0, std=0.25)
@@ -185,6 +200,24 @@ def test_a_vision_tower_is_exported_untouched(case, saved, tmp_path):
     assert tower(tmp_path) == tower(folder) and len(tower(folder)) > 10
     assert (tmp_path / "preprocessor_config.json").read_text() == '{"size": 8}'
     assert not any(str(folder) in (tmp_path / file).read_text() for file in ("README.md", "config.json"))
+
+
+@slow
+@pytest.mark.parametrize("case", ["mistral3"])
+def test_a_run_exports_in_the_form_of_its_base(case, saved, reopen, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    records = (json.dumps({"text": f"Line {n} has the number {n**9}."}) for n in range(1, 13))
+    (tmp_path / "text.jsonl").write_text("\n".join(records))
+    (tmp_path / "run.toml").write_text(RUN)
+    jaxlm.run_config("run.toml", "run", [f"base={saved(case)[2]}"])
+    trained = jaxlm.load("run", dtype="float32")
+    assert export(trained, "out")["model_type"] == CASES[case]["model_type"]
+    found = their_logits(reopen("out"))
+    assert (
+        gap(run(trained.config, trained.params, IDS)[0], found)
+        < TOLERANCE
+        < gap(their_logits(saved(case)[1]), found)
+    )
 
 
 @slow
