@@ -68,7 +68,8 @@ RUN = """
 corpus.files = "text.jsonl"
 prepare = {filter = false, validation_fraction = 0.25}
 data.length = 32
-adapt = {lora_rank = 2}
+adapt.lora_rank = 2
+replay.share = 0
 evaluate.max_bytes = 200
 optimizer = {learning_rate = 0.01, warmup_steps = 1}
 train = {steps = 3, batch_size = 2}

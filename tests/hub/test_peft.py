@@ -25,6 +25,8 @@ CASES = {
     "olmo2": {"block_layout": "post_norm", "qk_norm": "full"},
     "cohere": COHERE_BLOCK | {"logit_scale": 0.5},
     "cohere2": COHERE_BLOCK | {"logit_scale": 0.5, "window": 4},
+    "phi3": {"rope_share": 0.5, "kv_heads": 2},
+    "ministral3": {"yarn": {"factor": 4, "original_context": 8, "query_scaling": 0.1}},
     "arcee": {"mlp": "gelu_tanh"},
     "stablelm": {"norm": "layer", "bias": "qkv"},
     "starcoder2": {"norm": "layer", "mlp": "gelu", "bias": "all"},
