@@ -8,7 +8,6 @@ import jax
 
 NEEDS = {"cuda13": (580, 7.5), "cuda12": (525, 5.2)}
 """For each of JAX's plug-ins, the oldest driver and compute capability, from JAX's installation guide."""
-EXTRAS = {"cuda13": "cuda", "cuda12": "cuda12"}
 QUERY = ("nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader")
 
 
@@ -43,7 +42,7 @@ def _cause(driver: int, capability: float) -> str:
         return f"its driver is version {driver}, and JAX needs {oldest_driver}. Update the driver."
     usable = [plugin for plugin, needs in NEEDS.items() if driver >= needs[0] and capability >= needs[1]]
     installed = {plugin: version for plugin in NEEDS if (version := _version(f"jax-{plugin}-plugin"))}
-    install = f"`pip install -U 'jaxlm[{EXTRAS[usable[0]]}]'`"
+    install = f"`pip install -U 'jax[{usable[0]}]'`"
     if not installed:
         return f"JAX has no CUDA plug-in. Run {install}."
     for plugin, version in installed.items():

@@ -35,9 +35,9 @@ def test_nothing_is_said_without_a_gpu_or_when_it_is_used(warning):
 @pytest.mark.parametrize(
     ("reply", "setup", "words"),
     [
-        (H100, {}, "NVIDIA H100 80GB HBM3: JAX has no CUDA plug-in. Run `pip install -U 'jaxlm[cuda]'`"),
-        (OLD_DRIVER, {}, "'jaxlm[cuda12]'"),
-        (V100, {}, "'jaxlm[cuda12]'"),
+        (H100, {}, "NVIDIA H100 80GB HBM3: JAX has no CUDA plug-in. Run `pip install -U 'jax[cuda13]'`"),
+        (OLD_DRIVER, {}, "'jax[cuda12]'"),
+        (V100, {}, "'jax[cuda12]'"),
         (OLD_DRIVER, {"cuda13": "0.11.2"}, "has 550 and 9.0. Run `pip uninstall jax-cuda13-plugin"),
         (H100.replace("580", "515"), {}, "driver is version 515, and JAX needs 525"),
         ("Tesla K80, 470.82, 3.7", {}, "capability is 3.7"),
