@@ -122,7 +122,8 @@ def read_adapter(name: str | Path, folder: Path) -> Adapter | None:
         "peft_type": ["LORA"],
         "init_lora_weights": [*PLAIN_INITIALISATIONS, None],
     }
-    for key, values in (allowed | {key: [None, False, []] for key in UNSUPPORTED}).items():
+    allowed |= {key: [None, False, []] for key in UNSUPPORTED}
+    for key, values in allowed.items():
         if settings.get(key) not in values:
             remedy = "Merge the adapter in PEFT, and save the whole model"
             raise unsupported(f"{name}/{ADAPTER_CONFIG}: {key}", settings.get(key), remedy)
