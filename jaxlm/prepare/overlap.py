@@ -106,6 +106,13 @@ class Passages:
         keys = (letters.offsets.searchsorted(starts, "right") - 1) * len(self) + numbers
         return np.column_stack(np.divmod(np.unique(keys[self.distinctive[numbers]]), len(self)))
 
+    def common_phrases(self, hits: Hits) -> Chosen:
+        """Short sentences inside a scored line that many documents hold, such as a country's name."""
+        is_alone = np.bincount(self._line, self._is_own)[self._line] == 1
+        is_item = self._is_own & (is_alone | (self._ends - self._starts >= LONGEST))
+        is_common = np.bincount(hits[:, 1], minlength=len(self)) >= FEWEST_PAGES
+        return is_common & ~self.among(self._patterns.numbers[is_item])
+
     def held_by(self, documents: Sequence[str]) -> Numbers:
         """All the passages that any of these documents holds."""
         return np.unique(self._patterns.search(Letters.of(documents))[0]) if self else np.zeros(0, int)

@@ -25,7 +25,9 @@ def remove_test_text(index: Index, hits: Hits, passages: Passages, folder: Path)
     hits = hits[rows["outcome"][hits[:, 0]] == Outcome.TRAIN]
     is_prose = rows["kind"][hits[:, 0]] == Kind.PROSE
     _drop(index, passages.leaking_dialogues(hits[~is_prose]))
-    index = _trim(index, np.unique(hits[is_prose, 0]), passages, passages.distinctive, folder)
+    # Cutting a common phrase would break the sentences round it, so it is left out of the score instead.
+    chosen = passages.distinctive & ~passages.common_phrases(hits[is_prose])
+    index = _trim(index, np.unique(hits[is_prose & chosen[hits[:, 1]], 0]), passages, chosen, folder)
     return index, np.column_stack([index.having(Outcome.REPLACED), np.arange(len(rows), len(index.rows))])
 
 

@@ -20,7 +20,7 @@ from jaxlm.prepare import (
 )
 from jaxlm.prepare.letters import Letters, folded, without_spans
 from jaxlm.prepare.overlap import Passages, document_texts
-from jaxlm.prepare.search import Patterns
+from jaxlm.prepare.search import SHORT, Patterns
 from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer
 
 SENTENCES = [
@@ -297,6 +297,12 @@ def test_the_commands_keep_test_text_from_the_store_and_the_tokenizer(cli, corpu
     assert "differs in: test text" in cli("prepare", text[0], "-t", "bytes", "--out", tmp_path / "store")[0]
 
 
+def cut_once(letters, pieces):
+    """Each text that is left when one occurrence of one piece is removed."""
+    found = (match for piece in pieces if piece for match in re.finditer(re.escape(piece), letters))
+    return (letters[: match.start()] + letters[match.end() :] for match in found)
+
+
 @pytest.mark.slow
 def test_sentences_planted_in_wikipedia_go_and_other_documents_stay(corpus_of, shared_data):
     languages = ["eng_Latn", "zho_Hant", "arb_Arab"]
@@ -309,7 +315,8 @@ def test_sentences_planted_in_wikipedia_go_and_other_documents_stay(corpus_of, s
     for number in draw.sample(range(len(records)), 200):
         sentence, text = draw.choice(ntrex.lines[records[number]["lang"]]), records[number]["text"]
         planted[number], place = " ".join(sentence.upper()), draw.randrange(len(text))
-        records[number]["text"] = f"{text[:place]} {planted[number]} {text[place:]}"
+        gap = " " if len(folded(sentence)) >= SHORT else ". "  # a short one counts only as a sentence
+        records[number]["text"] = f"{text[:place]}{gap}{planted[number]}{gap}{text[place:]}"
     for number, record in enumerate(records):
         record["text"] = f"{number} {record['text']} {len(record['text'])}"
     config = PrepareConfig(clean=False, filter=False, deduplicate=False, validation_fraction=0)
@@ -317,7 +324,15 @@ def test_sentences_planted_in_wikipedia_go_and_other_documents_stay(corpus_of, s
     streams = training_texts(corpus_of(records), config, tests)
     kept = {text.partition(" ")[0]: text for stream in streams.values() for text in stream()}
     missed = [sentence for number, sentence in planted.items() if sentence in kept.get(str(number), "")]
-    lost = [n for n, each in enumerate(records) if n not in planted and kept.get(str(n)) != each["text"]]
+    # Wikipedia has some of the shortest test sentences too, such as "Oh, no!".
+    whole = [line for line in map(folded, tests) if len(line) < SHORT]
+    lost = [
+        number
+        for number, record in enumerate(records)
+        if number not in planted
+        and kept.get(str(number)) != record["text"]
+        and folded(kept.get(str(number), "")) not in cut_once(folded(record["text"]), whole)
+    ]
     print(
         f"{200 - len(missed)} of 200 went, and {len(lost)} of {len(records) - 200} others. Missed: {missed}"
     )

@@ -49,7 +49,7 @@ def test_a_new_key_at_its_default_changes_no_fingerprint():
 def test_a_lost_or_damaged_last_checkpoint_is_named_and_trained_again(finished, capsys, harm):
     stored = RunFolder(finished).read_result()
     harm(finished / "checkpoints/10")
-    with pytest.raises(UserError, match=r"last checkpoint is gone|fails its checksum"):
+    with pytest.raises(UserError, match=r"checkpoint of its result is gone|fails its checksum"):
         jaxlm.load("run")
     assert jaxlm.run_config("tiny.toml", "run")["scores"] == stored["scores"]
     assert "Resuming" in (said := capsys.readouterr().err)
