@@ -108,7 +108,7 @@ def main():
     parser.add_argument("--data", type=Path, default=os.environ.get("JAXLM_DATA"))
     parser.add_argument("--runs", type=Path, default=Path("runs") / HERE.name)
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES)
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, default=2)
     arguments = parser.parse_args()
     runs, path = arguments.runs, HERE / "results.json"
     runs.mkdir(parents=True, exist_ok=True)
