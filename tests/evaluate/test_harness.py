@@ -233,7 +233,8 @@ def test_tasks_and_groups_give_the_harness_figures(model, task_folder):
     assert rows[0]["items"]["is_share"]
     assert {row["task"]: row["chance"] for row in rows}["several"] is None
     assert {row["task"]: row["majority"] for row in rows}["yes"] == 1
-    assert {"Two and two", "五", "Short."} <= set(tasks.texts())
+    assert {"Two and two", "貓" * 25} <= set(tasks.texts())
+    assert "五" not in set(tasks.texts()), "a bare label gives nothing away"
 
 
 def test_a_template_without_a_system_role_loses_only_that(model, with_template):

@@ -100,7 +100,9 @@ def test_compare_tells_apart_how_runs_were_computed_and_warns_of_other_text(proj
     groups = jaxlm.compare_runs(["plain", "again"]).groups
     assert [group.settings for group in groups] == [{"train.micro_batch_size": size} for size in (None, 1)]
 
-    (project / "other.jsonl").write_text((project / "text.jsonl").read_text().replace('.",', '!!",'))
+    (project / "other.jsonl").write_text(
+        (project / "text.jsonl").read_text().replace('"text": "', '"text": "Oh! ')
+    )
     jaxlm.run_config("tiny.toml", "other", ["corpus.files=other.jsonl"])
     compared = jaxlm.compare_runs(["plain", "other"])
     assert compared.groups[1].settings["corpus"].startswith("other.jsonl (")

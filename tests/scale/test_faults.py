@@ -146,8 +146,9 @@ def test_a_new_best_is_saved_between_checkpoints_and_loads_by_that_name(
     tiny, reference, tmp_path, monkeypatch
 ):
     val_losses = iter([5.0, 2.0, 3.0, 4.0, 2.5])
-    monkeypatch.setattr(Trainer, "validate", lambda *_: {"val_loss": next(val_losses)})
-    result = jaxlm.run_config(tiny, tmp_path, ["train.validate_every=4", "train.checkpoint_every=100"])
+    monkeypatch.setattr(Trainer, "validate", lambda *_: {"loss": next(val_losses)})
+    overrides = ["train.validate_every=4", "train.checkpoint_every=100", "train.early_stopping=false"]
+    result = jaxlm.run_config(tiny, tmp_path, overrides)
     assert (result["best_step"], result["best_val_loss"], Checkpoints(tmp_path).steps) == (4, 2.0, [4, 16])
     assert same_weights(tmp_path / "checkpoints/best", f"{reference['run_dir']}/checkpoints/4")
 
