@@ -125,10 +125,10 @@ def test_a_run_reports_pairs_before_and_after_and_eval_marks_what_it_trained_on(
     assert error is None and "pairs.csv" in output
     result = json.loads((tmp_path / "run/result.json").read_text())
     ((after,), (before,)) = result["tasks"], result["before"]["tasks"]
-    assert (after["count"], after["trained_on"]) == (12, 0)
+    assert (after["count"], after["trained_on"]) == (12, None), "what an export trained on is unknown"
     assert compare_rows(after, before)["difference_interval"] is not None
 
     text, pairs = json.loads(
         cli("eval", "run", "text.txt", "--pairs", "pairs.csv", "--context", 32, "--json")[1]
     )["rows"]
-    assert text["trained_on"] > 0.5 and (pairs["trained_on"], pairs["value"]) == (0, after["value"])
+    assert text["trained_on"] > 0.5 and (pairs["trained_on"], pairs["value"]) == (None, after["value"])
