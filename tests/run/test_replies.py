@@ -59,7 +59,8 @@ def test_a_run_that_makes_a_chat_model_loop_is_not_called_better(cli, tmp_path, 
 
     write_chats("bad.zh-TW.jsonl", "們" * 15)
     tuning = 'base = "base"\ncorpus.files = "bad.zh-TW.jsonl"\nprepare.validation_fraction = 0.4'
-    Path("tune.toml").write_text(f'{tuning}\nevaluate = {{max_bytes = 20, prompts = ["第1課？"]}}{SETTINGS}')
+    evaluate = 'evaluate = {max_bytes = 20, prompts = ["第41課說什麼？"]}'
+    Path("tune.toml").write_text(f"{tuning}\n{evaluate}{SETTINGS}")
     error, out = cli("run", "tune.toml", "--out", "tuned")
     result = json.loads(Path("tuned/result.json").read_text())
     before, after = (values(each["tasks"], "zho_Hant") for each in (result["before"], result))
