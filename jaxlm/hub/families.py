@@ -99,6 +99,22 @@ PHI3_MODULES = {
     "model.layers.{n}.self_attn.qkv_proj": "layer_{n}/attention/query+key+value",
     "model.layers.{n}.mlp.gate_up_proj": "layer_{n}/mlp/gate+up",
 }
+DELTA_MODULES = LLAMA_MODULES | {
+    f"model.layers.{{n}}.linear_attn.{theirs}": f"layer_{{n}}/attention/{ours}"
+    for theirs, ours in {
+        "in_proj_qkv": "delta_input",
+        "in_proj_z": "delta_gate",
+        "in_proj_b": "delta_strength",
+        "in_proj_a": "delta_decay",
+        "out_proj": "delta_output",
+        "conv1d": "convolution",
+        "norm": "output_scale",
+        "A_log": "log_rate",
+        "dt_bias": "decay_offset",
+    }.items()
+}
+BARE_PARAMETERS = (".A_log", ".dt_bias")
+"""The names that are a tensor's own, and not a module's."""
 EXPERT_MODULES = LLAMA_MODULES | {
     "model.layers.{n}.mlp.gate": "layer_{n}/mlp/router",
     "model.layers.{n}.mlp.experts.{e}.gate_proj": "layer_{n}/mlp/expert_gate",
@@ -342,6 +358,16 @@ FAMILIES = {
         | {"rms_norm_eps": 1e-5, "num_key_value_heads": 8, "head_dim": 128}
         | {"sliding_window": None, "rope_parameters": _MINISTRAL_ROPE},
         rope_types=("yarn",),
+    ),
+    "qwen3_5_text": Family(
+        "Qwen3_5ForCausalLM",
+        LLAMA_KEYS | {"rope_share": "partial_rotary_factor"},
+        DELTA_MODULES,
+        GATED,
+        _LLAMA | {"num_key_value_heads": 4, "head_dim": 256, "partial_rotary_factor": 0.25},
+        fixed={"norm": "offset_rms", "qk_norm": True, "attention_gate": True},
+        layers=layer_settings.QWEN3_5,
+        rope_types=(),
     ),
     # These are here so that rotary models export with any norm and any MLP.
     "arcee": Family(

@@ -8,7 +8,14 @@ from jaxlm.errors import UserError
 from jaxlm.model import ModelConfig
 
 Settings = dict[str, Any]
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+DELTA_KEYS = {
+    "key_heads": "linear_num_key_heads",
+    "value_heads": "linear_num_value_heads",
+    "key_size": "linear_key_head_dim",
+    "value_size": "linear_value_head_dim",
+    "kernel_size": "linear_conv_kernel_dim",
+}
 
 
 class LayerSettings(NamedTuple):
@@ -116,6 +123,25 @@ def _write_qwen_moe(config: ModelConfig) -> Settings:
     }
 
 
+def _read_qwen3_5(settings: Settings, config: ModelConfig) -> dict[str, Any]:
+    for key, only in {"attn_output_gate": True, "attention_bias": False}.items():
+        if settings.get(key, only) != only:
+            raise unsupported(key, settings[key])
+    interval = _interval(settings, "full_attention_interval", 4)
+    kinds = _per_layer_list(settings, "layer_types", config, (LINEAR, FULL))
+    layers = _flagged_layers(
+        kinds[n] == LINEAR if kinds else (n + 1) % interval for n in range(config.layers)
+    )
+    sizes = {field: settings[key] for field, key in DELTA_KEYS.items() if key in settings}
+    return {} if layers == () else {"delta_net": sizes, "delta_layers": layers}
+
+
+def _write_qwen3_5(config: ModelConfig) -> Settings:
+    sizes = config.delta_net.model_dump() if config.delta_net else {}
+    kinds = [LINEAR if layer.delta_net else FULL for layer in config.layer_configs]
+    return {DELTA_KEYS[field]: size for field, size in sizes.items()} | {"layer_types": kinds}
+
+
 def _read_gemma3(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     pattern = _interval(settings, "sliding_window_pattern", 6)
     return _windows(settings, config, lambda n: (n + 1) % pattern > 0)
@@ -162,6 +188,7 @@ MISTRAL = LayerSettings(lambda settings, config: _windows(settings, config, lamb
 PHI3 = LayerSettings(_read_phi3, UNIFORM.write)
 QWEN = LayerSettings(_read_qwen, _write_qwen)
 QWEN_MOE = LayerSettings(_read_qwen_moe, _write_qwen_moe)
+QWEN3_5 = LayerSettings(_read_qwen3_5, _write_qwen3_5)
 GEMMA2 = LayerSettings(
     lambda settings, config: _windows(settings, config, lambda n: n % 2 == 0), _layer_types
 )

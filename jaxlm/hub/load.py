@@ -70,7 +70,7 @@ def load_pretrained(
     tokenizer, adds_start = read_tokenizer(*source("tokenizer.json", "tokenizer_config.json"))
     end_ids, sampling = read_generation(source(GENERATION_CONFIG)[1], settings, tokenizer)
     stored = stored_tensors(base, folder)
-    if is_multimodal(whole):
+    if is_multimodal(whole) or settings["model_type"] == "qwen3_5_text":  # which may keep the longer names
         stored = text_tensors(stored)
     if max(config.layers, config.experts or 0) > len(stored):
         raise UserError(f"{base} has too few tensors for its layers and experts. {MISMATCH}")

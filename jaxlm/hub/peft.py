@@ -12,7 +12,7 @@ from jaxlm.hub import save
 from jaxlm.hub.adapters import PREFIX
 from jaxlm.hub.card import CARD, card_text
 from jaxlm.hub.destination import exporting
-from jaxlm.hub.families import FAMILIES
+from jaxlm.hub.families import BARE_PARAMETERS, FAMILIES
 from jaxlm.hub.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG, HEAD, write_tensors
 from jaxlm.hub.settings import Settings, to_model_config
 from jaxlm.hub.tensors import Tensor, checkpoint_tensors
@@ -89,7 +89,12 @@ def export_adapter(
 
 
 def _whole_modules(tensors: dict[str, Tensor], changed: set[str]) -> set[str]:
-    keys = {path: key for key, each in tensors.items() if each.expert is None for path in each.paths}
+    keys = {
+        path: key
+        for key, each in tensors.items()
+        if each.expert is None and not key.endswith(BARE_PARAMETERS)
+        for path in each.paths
+    }
     if unplaced := sorted(changed - keys.keys()):
         raise UserError(
             f"{unplaced[0]} was trained, and a PEFT adapter has no place for it. Export the model."

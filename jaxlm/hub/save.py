@@ -18,7 +18,7 @@ from jaxlm.hub.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, StoredTen
 from jaxlm.hub.framing import all_end_ids
 from jaxlm.hub.settings import Settings, modules_using_bias, modules_with_bias, to_model_config, to_settings
 from jaxlm.hub.tensors import checkpoint_tensors
-from jaxlm.hub.vision import USAGE, Tower, stored_name, tower_of
+from jaxlm.hub.vision import USAGE, Tower, tower_of
 from jaxlm.model import LanguageModel, Params
 from jaxlm.progress import console, track
 from jaxlm.storage import write_text
@@ -124,7 +124,7 @@ def _tensors(
         key: StoredTensor(tensor.shape, DTYPES[dtype.name], partial(tensor.join, flat, dtype))
         for key, tensor in tensors.items()
     }
-    return {stored_name(key): each for key, each in stored.items()} | tower.tensors if tower else stored
+    return tower.beside(stored) if tower else stored
 
 
 def _write_weights(tensors: dict[str, StoredTensor], folder: Path, shard_bytes: int) -> None:

@@ -10,7 +10,7 @@ from jaxlm.hub import long_context
 from jaxlm.hub.families import FAMILIES, QKV, Family
 from jaxlm.hub.layer_settings import FULL, SLIDING, unsupported
 from jaxlm.hub.layer_settings import Settings as Settings
-from jaxlm.hub.vision import TEXT_DEFAULTS, text_settings
+from jaxlm.hub.vision import IMAGE_ROPE_KEYS, TEXT_DEFAULTS, text_settings
 from jaxlm.model import ModelConfig, Params, parameter_shapes
 from jaxlm.model.config import HOW_COMPUTED
 
@@ -113,6 +113,8 @@ def _read_rope(settings: Settings, family: Family) -> dict[str, Any]:
     fields = {"rope_theta": theta, "rope_scaling": None, "rope_factor": 1.0}
     if share := family.keys.get("rope_share"):
         fields["rope_share"] = rope.pop(share, settings[share])
+    if settings.get("model_type") == "qwen3_5_text":
+        rope = {name: value for name, value in rope.items() if name not in IMAGE_ROPE_KEYS}
     if kind == "linear":
         fields["rope_factor"] = rope.pop("factor", None)
     elif kind == "yarn":
@@ -153,6 +155,7 @@ def to_settings(
         and config.mlp in family.activations.values()
         and (config.experts or "experts" not in family.keys)
         and (config.yarn or "yarn" not in family.rope_types)
+        and (config.attention_gate or "attention_gate" not in family.fixed)
     ]
     if not candidates:
         raise UserError(
@@ -237,7 +240,13 @@ def _explicit_sizes(config: ModelConfig) -> dict[str, Any]:
 def _behaviour(config: ModelConfig) -> dict[str, Any]:
     """The fields that decide the logits, biases apart, with a value for each layer."""
     ignored = {"index", "bias", "dropout", "init_std", "dtype", "balancing_weight", *HOW_COMPUTED}
-    ignored |= {"window_layers", "rope_layers", "expert_layers", "local_rope_theta"}  # applied per layer
+    ignored |= {
+        "window_layers",
+        "rope_layers",
+        "expert_layers",
+        "delta_layers",
+        "local_rope_theta",
+    }  # applied per layer
     layers = []
     for layer in config.layer_configs:
         unused = set() if layer.experts else {"experts_per_token", "expert_width", "normalize_router"}

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from jaxlm.hub.families import FAMILIES
+from jaxlm.hub.families import BARE_PARAMETERS, FAMILIES
 from jaxlm.hub.settings import Settings
 from jaxlm.model import ModelConfig, Params, parameter_shapes
 
@@ -78,6 +78,8 @@ def checkpoint_tensors(settings: Settings, config: ModelConfig) -> dict[str, Ten
                         tensors[f"{theirs.format(n=n, e=e)}.{suffix}"] = Tensor(
                             paths, (shapes[0][1:],), True, e
                         )
+                elif theirs.endswith(BARE_PARAMETERS):
+                    tensors[theirs.format(n=n)] = Tensor(paths, shapes, False)
                 else:
                     transposed = family.transposed and leaf == "/kernel"
                     tensors[f"{theirs.format(n=n)}.{suffix}"] = Tensor(paths, shapes, transposed)

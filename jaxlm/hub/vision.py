@@ -29,14 +29,18 @@ TEXT_DEFAULTS: dict[str, Settings] = {
     },
     "mistral3": {"model_type": "mistral"},
     "ministral3": {"model_type": "ministral3"},
+    "qwen3_5": {"model_type": "qwen3_5_text"},
 }
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_CLASSES = {"gemma3": "Gemma3", "mistral3": "Mistral3", "ministral3": "Mistral3", "qwen3_5": "Qwen3_5"}
+IMAGE_ROPE_KEYS = ("mrope_section", "mrope_interleaved")
+"""They say which channels rotate by an image's height and width. Text has one position for all."""
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 USAGE = """from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 model = AutoModelForImageTextToText.from_pretrained("path/to/this/folder")
 tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")"""
 _OUTER_KEYS = ("tie_word_embeddings", "eos_token_id", "quantization_config", "auto_map")
-_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.")  # mtp is a draft head
 _TEXT = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
 Tensors = dict[str, StoredTensor]
@@ -90,16 +94,25 @@ class Tower:
     """The whole checkpoint's config.json."""
     tensors: Tensors
 
+    def beside(self, text: Tensors) -> Tensors:
+        """The tensors of the whole checkpoint, named as its family is published."""
+        if self.settings["model_type"] == "qwen3_5":
+            return {module_name(key): each for key, each in text.items()} | self.tensors
+        tower = {key.removeprefix("model."): each for key, each in self.tensors.items()}
+        return {stored_name(key): each for key, each in text.items()} | tower
+
     def around(self, text: Settings) -> Settings:
         """The config.json of a checkpoint with this tower and another text model."""
         shared = ("tie_word_embeddings", "bos_token_id", "eos_token_id", "pad_token_id", "torch_dtype")
         outer = {key: value for key, value in self.settings.items() if key not in ("dtype", "_name_or_path")}
         inner = {key: value for key, value in text.items() if key != "architectures"}
-        outer["architectures"] = [
-            "Gemma3ForConditionalGeneration"
-            if outer["model_type"] == "gemma3"
-            else "Mistral3ForConditionalGeneration"
-        ]
+        outer["architectures"] = [_CLASSES[outer["model_type"]] + "ForConditionalGeneration"]
+        theirs = self.settings["text_config"]
+        inner |= {key: value for key, value in theirs.items() if key.startswith(("mtp_", "mamba_"))}
+        rope = theirs.get("rope_parameters") or theirs.get("rope_scaling") or {}
+        if for_images := {key: rope[key] for key in IMAGE_ROPE_KEYS if key in rope}:
+            plain = {key: text[key] for key in ("rope_theta", "partial_rotary_factor")}
+            inner["rope_parameters"] = {"rope_type": "default"} | plain | for_images
         return outer | {key: text[key] for key in (*shared, "transformers_version")} | {"text_config": inner}
 
     def copy_processor(self, folder: Path) -> None:
@@ -129,5 +142,5 @@ def _read_tower(address: str, text: Settings) -> Tower:
     ):
         raise UserError(f"{address} no longer holds a tower that fits this model.")
     stored = stored_tensors(address, folder)
-    tensors = {key.removeprefix("model."): each for key, each in stored.items() if _TOWER.match(key)}
+    tensors = {key: each for key, each in stored.items() if _TOWER.match(key)}
     return Tower(folder, settings, tensors)

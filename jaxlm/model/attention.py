@@ -33,11 +33,17 @@ class Attention(Part):
     def __call__(self, x: Hidden, positions: Ids, mask: Mask, cache: Any) -> tuple[Hidden, Any]:
         config, size = self.config, self.config.head_dim
         shared = config.num_kv_heads * size
-        features = {"query": config.heads * size, "key": shared, "value": shared}
+        features = {
+            "query": config.heads * size * (1 + config.attention_gate),
+            "key": shared,
+            "value": shared,
+        }
         queries, keys, values = (
             flat.reshape(*x.shape[:2], -1, size).swapaxes(1, 2)
             for flat in dense_group(config, x, features, bias=config.bias == "qkv")
         )
+        if config.attention_gate:  # each head has its query, and then its gate
+            queries, gates = queries[:, ::2], queries[:, 1::2]
         if config.qk_norm:
             queries, keys = QKNorm(config, name="query_norm")(queries), QKNorm(config, name="key_norm")(keys)
         if config.attention_scalar not in (None, size):  # in the queries, so that every kernel has it
@@ -53,7 +59,10 @@ class Attention(Part):
         if bias is not None:
             mask = dataclasses.replace(mask, bias=bias)
 
-        mixed = self.attend(queries, keys, values, mask).swapaxes(1, 2).reshape(*x.shape[:2], -1)
+        mixed = self.attend(queries, keys, values, mask)
+        if config.attention_gate:
+            mixed *= jax.nn.sigmoid(gates)
+        mixed = mixed.swapaxes(1, 2).reshape(*x.shape[:2], -1)
         return dense(config, config.width, "output", residual=True)(mixed), cache
 
     def attend(self, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:

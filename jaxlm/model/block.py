@@ -6,6 +6,7 @@ from flax import linen as nn
 
 from jaxlm.kernels.masks import Mask
 from jaxlm.model.attention import Attention
+from jaxlm.model.delta_net import DeltaNet
 from jaxlm.model.experts import Experts
 from jaxlm.model.layers import MLP, Hidden, Ids, norm
 from jaxlm.model.parts import Part, empty_cache_of, make_part
@@ -18,7 +19,7 @@ class Block(Part):
     @nn.compact
     def __call__(self, x: Hidden, positions: Ids, mask: Mask, cache: Any) -> tuple[Hidden, Any]:
         config, layout = self.config, self.config.block_layout
-        attention = make_part(config, "attention", Attention)
+        attention = make_part(config, "attention", DeltaNet if config.delta_net else Attention)
         mlp = make_part(config, "mlp", Experts if config.experts else MLP)
         dropout = nn.Dropout(config.dropout, deterministic=not self.has_rng("dropout"))
 
@@ -39,4 +40,5 @@ class Block(Part):
     @nn.nowrap
     def empty_cache(self, batch_size: int, capacity: int) -> Any:
         """The layer's cache, which is its attention's."""
-        return empty_cache_of(self.config, "attention", Attention, batch_size, capacity)
+        ours = DeltaNet if self.config.delta_net else Attention
+        return empty_cache_of(self.config, "attention", ours, batch_size, capacity)

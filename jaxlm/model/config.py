@@ -130,6 +130,42 @@ class LongRope(Config):
         return min(self.original_context, self.extended_context)
 
 
+class DeltaNetConfig(Config):
+    """The sizes of a gated DeltaNet layer, as in Qwen3.5."""
+
+    key_heads: Size = 16
+    """Heads of queries and keys."""
+    value_heads: Size = 32
+    """Heads of values, each with a state. A multiple of `key_heads`."""
+    key_size: Size = 128
+    """Of each query and key."""
+    value_size: Size = 128
+    """Of each value."""
+    kernel_size: int = Field(default=4, gt=1, le=64)
+    """The tokens that the convolution reads."""
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.value_heads % self.key_heads:
+            raise ValueError(
+                f"value_heads {self.value_heads} must be a multiple of key_heads {self.key_heads}"
+            )
+        return self
+
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values together."""
+        return 2 * self.key_width + self.value_width
+
+
 class ModelConfig(Config):
     """The decoder. The defaults are a small Llama."""
 
@@ -201,6 +237,12 @@ class ModelConfig(Config):
     """Attention scores are divided by the root of this. The head size if unset."""
     attention_soft_cap: PositiveFloat | None = None
     """Attention scores become cap · tanh(score ÷ cap)."""
+    attention_gate: bool = False
+    """Whether the query projection also gives a sigmoid gate for attention's output, as in Qwen3.5."""
+    delta_net: DeltaNetConfig | None = None
+    """Puts gated DeltaNet, a linear attention, in the place of attention."""
+    delta_layers: Layers | None = None
+    """The layers with DeltaNet. All if unset."""
     scale_embedding: bool = False
     """Whether the embedding is multiplied by √width, as in Gemma."""
     logit_scale: PositiveFloat = 1.0
@@ -266,7 +308,8 @@ class ModelConfig(Config):
     @model_validator(mode="after")
     def _check_layers(self) -> Self:
         selections = {
-            f"{name}_layers": getattr(self, f"{name}_layers") for name in ("window", "rope", "expert")
+            f"{name}_layers": getattr(self, f"{name}_layers")
+            for name in ("window", "rope", "expert", "delta")
         }
         selections |= {f"parts.{role}.layers": part.layers for role, part in self.parts if part}
         for key, layers in selections.items():
@@ -279,6 +322,8 @@ class ModelConfig(Config):
                 raise ValueError(f"{role} is short for parts.{role}.code, so give only one of them")
         if self.window_layers and not self.window:
             raise ValueError("window_layers needs a window")
+        if self.delta_layers and not self.delta_net:
+            raise ValueError("delta_layers needs delta_net")
         if not self.experts and (self.expert_layers or self.expert_width):
             raise ValueError("expert_layers and expert_width need a number of experts")
         if self.experts and self.experts_per_token > self.experts:
@@ -315,6 +360,8 @@ class ModelConfig(Config):
             own["positions"] = "none"
         if not has(self.expert_layers):
             own["experts"] = None
+        if not has(self.delta_layers):
+            own["delta_net"] = None
         return LayerConfig.model_construct(**dict(self) | own)
 
     @property

@@ -41,6 +41,10 @@ def _of_layer(config: LayerConfig, shapes: Params, length: int) -> int:
         return whole
     attention = 2 * config.width * config.head_dim * (config.heads + config.num_kv_heads)
     scores = 12 * config.heads * config.head_dim * min(length, config.window or length)
+    attention += config.attention_gate * config.width * config.heads * config.head_dim
+    if sizes := config.delta_net:
+        attention = config.width * (sizes.channels + 2 * sizes.value_width + 2 * sizes.value_heads)
+        scores = 18 * sizes.value_width * sizes.key_size  # three products with the state
     mlp = config.width * ((3 if config.is_gated else 2) * config.active_mlp_dim + (config.experts or 0))
     # A user's block may hold matrices of its own, and may lack either of the usual parts.
     rest = _matrix_weights(config, {name: shapes[name] for name in shapes.keys() - {"attention", "mlp"}})

@@ -1,4 +1,4 @@
-"""Phi-3, Phi-4-mini, Ministral 3 and multimodal Gemma 3, beside transformers and llama.cpp."""
+"""Phi-3, Phi-4-mini, Ministral 3, Qwen3.5 and multimodal Gemma 3, beside transformers and llama.cpp."""
 
 import dataclasses
 import functools
@@ -14,11 +14,13 @@ from safetensors.numpy import load_file
 
 import jaxlm
 from jaxlm.errors import UserError
+from jaxlm.generate import generate
 from jaxlm.hub import export, load_pretrained, read_model_config
 from jaxlm.hub.gguf import export_gguf
 from jaxlm.hub.peft import export_adapter
 from jaxlm.hub.settings import to_model_config, to_settings
 from jaxlm.model import KVCache, ModelConfig, forward, parameter_shapes
+from jaxlm.model.layout import lay_out
 from jaxlm.tokenizers import load_tokenizer, save_for_transformers
 
 slow = pytest.mark.slow
@@ -46,7 +48,24 @@ GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 5, "slid
 GEMMA |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION |= {"image_size": 8, "patch_size": 2}
+QWEN = {"head_dim": 16, "num_hidden_layers": 4, "full_attention_interval": 2}
+QWEN |= {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+QWEN |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+QWEN |= {"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}}
 CASES = {
+    "qwen3_5_text": SIZES | QWEN | {"model_type": "qwen3_5_text", "linear_value_head_dim": 4},
+    "qwen3_5": {
+        "model_type": "qwen3_5",
+        "text_config": SIZES | QWEN,
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 8,
+            "intermediate_size": 8,
+            "num_heads": 2,
+            "patch_size": 2,
+        }
+        | {"out_hidden_size": 32, "num_position_embeddings": 4},
+    },
     "phi3": SIZES | {"model_type": "phi3", "sliding_window": 5},
     "phi4": SIZES | PHI4 | {"model_type": "phi3", "original_max_position_embeddings": 256},
     "ministral3": SIZES | MINISTRAL,
@@ -118,6 +137,8 @@ def saved(transformers, reopen, tmp_path_factory):
         torch.manual_seed(0)
         for name, parameter in theirs.named_parameters():
             torch.nn.init.normal_(parameter, mean=parameter.mean().item() if "norm" in name else 0, std=0.25)
+            if name.endswith("A_log"):  # so that the state lasts
+                parameter.data -= 3
         theirs.save_pretrained(folder)
         save_for_transformers(load_tokenizer("bytes"), folder)
         (folder / "preprocessor_config.json").write_text('{"size": 8}')
@@ -128,7 +149,9 @@ def saved(transformers, reopen, tmp_path_factory):
 
 @slow
 @pytest.mark.parametrize("case", CASES)
-def test_logits_match_whole_packed_through_the_cache_and_after_export(case, saved, reopen, tmp_path):
+def test_logits_match_whole_packed_through_the_cache_and_after_export(
+    case, saved, reopen, transformers, tmp_path
+):
     ours, theirs, _ = saved(case)
     expected, scanned = their_logits(theirs), ours.config.model_copy(update={"layer_loop": "scan"})
     cache, parts = KVCache.empty(ours.config, 1, 24), []
@@ -143,6 +166,38 @@ def test_logits_match_whole_packed_through_the_cache_and_after_export(case, save
     print(case, gaps)
     assert max(gaps) < TOLERANCE
     assert load_pretrained(tmp_path, dtype="float32").config == ours.config
+    text = "Café 猫 12345"
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path)(text).input_ids == ours.encode_prompt(text)
+
+
+@slow
+def test_delta_net_skips_padding_and_keeps_its_state_from_chunk_to_chunk(saved):
+    (ours, theirs, _), ids = saved("qwen3_5"), np.random.default_rng(1).integers(0, 250, (2, 160))
+    real = np.random.default_rng(2).random(ids.shape) < np.array([[0.9], [0.5]])
+    config, cache, parts = (
+        ours.config.model_copy(update={"products": "fused"}),
+        KVCache.empty(ours.config, 2, 160),
+        [],
+    )
+    for part in np.split(np.arange(160), [78, 79, 80, 81, 82]):
+        logits, cache = run(
+            config, lay_out(config, ours.params), ids[:, part], segment_ids=real[:, part] * 1, cache=cache
+        )
+        parts.append(logits)
+    for logits, tokens, kept in zip(np.hstack(parts), ids, real, strict=True):
+        assert gap(logits[kept], their_logits(theirs, tokens[None, kept])[0]) < TOLERANCE
+
+
+@slow
+def test_delta_net_generates_for_prompts_of_unequal_length(saved):
+    (ours, theirs, _), prompts = saved("qwen3_5"), [IDS[0, :2].tolist(), IDS[0, 5:].tolist()]
+    replies = generate(ours, prompts, max_new_tokens=8, temperature=0).completions
+    for prompt, reply in zip(prompts, replies, strict=True):
+        logits = their_logits(theirs, np.array([[*prompt, *reply.ids]]))
+        assert (
+            list(reply.ids) == logits[0, len(prompt) - 1 : -1].argmax(axis=-1).tolist()
+            and len(reply.ids) == 8
+        )
 
 
 @slow
@@ -177,6 +232,10 @@ def test_long_rope_takes_the_long_factors_for_a_long_document_or_a_long_context(
         ("ministral3", "yarn", {"attention_factor": 1.0}),
         ("ministral3", "yarn", {"query_scaling": 0.0}),
         ("gemma3", "rope_factor", 1.0),
+        ("phi3", "rope_share", 0.5),
+        ("qwen3_5", "rope_share", 1.0),
+        ("qwen3_5", "qk_norm", False),
+        ("qwen3_5", "norm", "rms"),
     ],
     ids=str,
 )
@@ -188,13 +247,17 @@ def test_leaving_out_any_one_feature_shows(case, field, change, saved):
 
 
 @slow
-@pytest.mark.parametrize("case", ["gemma3", "mistral3"])
+@pytest.mark.parametrize("case", ["gemma3", "mistral3", "qwen3_5"])
 def test_a_vision_tower_is_exported_untouched(case, saved, tmp_path):
     def tower(folder):
         tensors = {
             key: each for file in folder.glob("*.safetensors") for key, each in load_file(file).items()
         }
-        return {key: each.tobytes() for key, each in tensors.items() if "language_model" not in key}
+        return {
+            key: each.tobytes()
+            for key, each in tensors.items()
+            if "language_model" not in key and "lm_head" not in key
+        }
 
     ours, _, folder = saved(case)
     export(ours, tmp_path, "bfloat16", shard_bytes=20_000)
@@ -204,7 +267,7 @@ def test_a_vision_tower_is_exported_untouched(case, saved, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("case", ["mistral3"])
+@pytest.mark.parametrize("case", ["mistral3", "qwen3_5"])
 def test_a_run_exports_in_the_form_of_its_base(case, saved, reopen, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     records = (json.dumps({"text": f"Line {n} has the number {n**9}."}) for n in range(1, 13))
@@ -256,6 +319,7 @@ def test_an_adapter_fits_a_fused_or_multimodal_base(case, saved, reopen, tmp_pat
         ("phi4", 512, "phi3"),
         ("ministral3", 256, "mistral3"),
         ("gemma3", 256, "gemma3"),
+        ("qwen3_5", 256, "qwen35"),
     ],
 )
 def test_llama_cpp_gives_the_same_greedy_tokens(case, context, architecture, saved, tmp_path):
@@ -284,7 +348,7 @@ def test_llama_cpp_gives_the_same_greedy_tokens(case, context, architecture, sav
 
 
 @slow
-@pytest.mark.parametrize("name", ["phi-4-mini", "ministral-3-3b", "gemma-3-multimodal"])
+@pytest.mark.parametrize("name", ["phi-4-mini", "ministral-3-3b", "gemma-3-multimodal", "qwen3.5-27b"])
 def test_a_published_config_has_the_parameters_that_transformers_gives_its_text_model(
     name, shared_data, transformers, tmp_path
 ):
@@ -312,7 +376,7 @@ def test_a_published_config_has_the_parameters_that_transformers_gives_its_text_
         (CASES["ministral3"] | {"rope_parameters": YARN | {"factor": "big"}}, "factor"),
         (CASES["mistral3"] | {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         (CASES["gemma3"] | {"text_config": None}, "text_config"),
-        ({"model_type": "qwen3_5", "text_config": SIZES}, "qwen3_5"),
+        ({"model_type": "qwen3_5_moe", "text_config": SIZES}, "qwen3_5_moe"),
         ({"model_type": "gemma4", "text_config": SIZES}, "gemma4"),
     ],
 )

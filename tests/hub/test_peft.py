@@ -27,6 +27,8 @@ CASES = {
     "cohere2": COHERE_BLOCK | {"logit_scale": 0.5, "window": 4},
     "phi3": {"rope_share": 0.5, "kv_heads": 2},
     "ministral3": {"yarn": {"factor": 4, "original_context": 8, "query_scaling": 0.1}},
+    "qwen3_5_text": {"norm": "offset_rms", "qk_norm": True, "attention_gate": True, "layers": 2}
+    | {"delta_net": {"key_heads": 1, "value_heads": 2, "key_size": 8, "value_size": 8}, "delta_layers": [0]},
     "arcee": {"mlp": "gelu_tanh"},
     "stablelm": {"norm": "layer", "bias": "qkv"},
     "starcoder2": {"norm": "layer", "mlp": "gelu", "bias": "all"},

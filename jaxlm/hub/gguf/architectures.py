@@ -8,7 +8,7 @@ from gguf import GGUFWriter, RopeScalingType
 
 from jaxlm.errors import UserError
 from jaxlm.hub.families import ATTENTION, COHERE_BLOCK, GEMMA_BLOCK, MLP, NORMS, QKV
-from jaxlm.hub.gguf import long_context
+from jaxlm.hub.gguf import delta_net, long_context
 from jaxlm.hub.layer_settings import unsupported
 from jaxlm.hub.settings import refuse_own_code
 from jaxlm.model import ModelConfig
@@ -47,6 +47,8 @@ LLAMA: dict[str, Any] = {
     "rope_scaling": False,
     "rope_share": 1,
     "yarn": False,
+    "attention_gate": False,
+    "delta_net": False,
     "long_rope": False,
     "local_rope_theta": False,
     "scale_embedding": False,
@@ -100,6 +102,11 @@ ARCHITECTURES = (
     ),
     Architecture("phi3", _EVEN | {"rope_share": ..., "long_rope": ...}),
     Architecture("mistral3", {"yarn": ...}, rope_interleaved=True),
+    Architecture(
+        "qwen35",
+        {"qk_norm": True, "rope_share": ..., "attention_gate": True, "delta_net": "all but each nth"},
+        loads_as={"norm": "offset_rms"},
+    ),
     Architecture("gpt2", _GPT | {"positions": "learned"}, required_biases=_ALL),
     Architecture("starcoder2", _GPT, required_biases=_ALL),
     Architecture("stablelm", _EVEN | {"norm": "layer"}, QKV, required_biases=NORMS),
@@ -127,6 +134,8 @@ def _mismatches(config: ModelConfig, biased: frozenset[str], architecture: Archi
     ]
     if biased - architecture.biases - architecture.required_biases:
         mismatches.append("bias")
+    if config.attention_gate and config.rope_interleaved:
+        mismatches.append("rope_interleaved")
     if architecture.has_windows and _window_period(config) is None:
         mismatches.append("window_layers")
     if (
@@ -158,6 +167,7 @@ def _traits(config: ModelConfig) -> dict[str, list[Any]]:
         "experts": ["none" if not config.experts else "all" if expert == every else "some"],
         "normalize_router": [config.normalize_router or not config.experts],
         "rope_layers": [name for name, layers in layer_sets.items() if layers == rotating],
+        "delta_net": ["all but each nth" if delta_net.interval(config) else bool(config.delta_net)],
         "logit_scale": [config.logit_scale != 1],
         "head_size": ["width / heads"] * (config.heads * config.head_dim == config.width),
     }
@@ -207,6 +217,7 @@ def write_settings(writer: GGUFWriter, config: ModelConfig, architecture: Archit
         writer.add_rope_dimension_count(config.rope_dim)
         writer.add_rope_freq_base(config.rope_theta)
     long_context.write_settings(writer, config)
+    delta_net.write_settings(writer, config)
     if config.rope_factor != 1:
         writer.add_rope_scaling_type(RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(config.rope_factor)
@@ -264,7 +275,7 @@ def read_settings(
         raise UserError(f"{name}.{missing[0]} is missing. Fetch the file again.")
     fields |= {"vocab_size": vocab_size, "tied_head": "output.weight" not in tensors}
     fields["mlp"] = "gelu_tanh" if traits["mlp"] == "gelu" else traits["mlp"]
-    biased = {tensor.split(".")[-2] for tensor in tensors if tensor.endswith(".bias")}
+    biased = {tensor.split(".")[-2] for tensor in tensors if tensor.endswith(".bias")} - {"ssm_dt"}
     fields["bias"] = "none" if not biased else "qkv" if biased <= {"attn_q", "attn_k", "attn_v"} else "all"
     config = ModelConfig.parse(fields | architecture.loads_as)
 
@@ -276,6 +287,8 @@ def read_settings(
     if traits["rope_layers"] != "all":
         each_fourth = tuple(n for n in range(config.layers) if (n + 1) % 4)
         fields["rope_layers"] = fields.get("window_layers", ()) if architecture.has_windows else each_fourth
+    if traits["delta_net"]:
+        fields |= delta_net.read_settings(stated, config)
     if traits["yarn"]:
         fields |= long_context.read_yarn(stated, config)
     if traits["long_rope"]:

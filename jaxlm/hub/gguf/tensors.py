@@ -9,6 +9,7 @@ from flax.traverse_util import flatten_dict
 from jaxtyping import Float
 
 from jaxlm.errors import UserError
+from jaxlm.hub.gguf import delta_net
 from jaxlm.hub.gguf.architectures import Architecture, query_scale
 from jaxlm.hub.gguf.long_context import LONG_FACTORS, SHORT_FACTORS, factor_tensors
 from jaxlm.model import ModelConfig, Params, parameter_shapes
@@ -86,8 +87,9 @@ def read_parameters(
     for name in (SHORT_FACTORS, LONG_FACTORS) if config.long_rope else (ROPE_FACTORS,):
         left.pop(name, None)  # the config holds it
     for path, leaf in flatten_dict(parameter_shapes(config)).items():
-        module, name = _module_and_name(path)
-        name += ".bias" if path[-1] == "bias" else ".weight"
+        module, name = _module_and_name(path, architecture)
+        if path[-1] == "bias":
+            name = name.removesuffix(".weight") + ".bias"
         shape = _stored_shape(path[-1], leaf.shape)
         zeros = Tensor(shape, partial(np.zeros, shape, np.float32))
         tensor = left.pop(name, zeros if path[-1] == "bias" else None)
@@ -99,28 +101,34 @@ def read_parameters(
     return readers
 
 
-def _module_and_name(path: tuple[str, ...]) -> tuple[str, str]:
+def _module_and_name(path: tuple[str, ...], architecture: Architecture) -> tuple[str, str]:
+    """A parameter's module, and the name of that module's weights in llama.cpp."""
     module = path[-2] if path[-1] in _LEAVES else path[-1]
     block = f"blk.{path[0].removeprefix('layer_')}." if path[0].startswith("layer_") else ""
-    return module, block + NAMES[module]
+    if (architecture.name, module) == ("qwen35", "mlp_norm"):
+        return module, f"{block}post_attention_norm.weight"
+    return module, block + (delta_net.NAMES.get(module) or f"{NAMES[module]}.weight")
 
 
 def _stored_shape(kind: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if kind == "convolution":
+        return shape[::2]
     return (*shape[:-2], shape[-1], shape[-2]) if _is_transposed(kind) else shape
 
 
 def _renamed(config: ModelConfig, params: Params, architecture: Architecture) -> Iterator[tuple[str, Tensor]]:
     flat = flatten_dict(params)
     for path, leaf in flat.items():
-        (module, name), shape = _module_and_name(path), _stored_shape(path[-1], leaf.shape)
+        (module, name), shape = _module_and_name(path, architecture), _stored_shape(path[-1], leaf.shape)
+        bias = name.removesuffix(".weight") + ".bias"
         read = partial(_converted, config, architecture, module, path[-1], leaf)
         if path[-1] == "bias":
             if module in architecture.biases | architecture.required_biases:
-                yield f"{name}.bias", Tensor(shape, read)
+                yield bias, Tensor(shape, read)
             continue
-        yield f"{name}.weight", Tensor(shape, read)
+        yield name, Tensor(shape, read)
         if module in architecture.required_biases and (*path[:-1], "bias") not in flat:
-            yield f"{name}.bias", Tensor(shape[:1], partial(np.zeros, shape[:1], np.float32))
+            yield bias, Tensor(shape[:1], partial(np.zeros, shape[:1], np.float32))
 
 
 def _is_transposed(kind: str) -> bool:
@@ -131,6 +139,8 @@ def _converted(
     config: ModelConfig, architecture: Architecture, module: str, kind: str, leaf: Weights
 ) -> Weights:
     weights = np.asarray(leaf, np.float32)
+    if config.delta_net and module in delta_net.NAMES:
+        return delta_net.converted(config.delta_net, module, weights)
     if kind == "scale" and config.norm == "offset_rms":
         weights = weights + 1
     if module == ("query_norm" if config.qk_norm else "query"):
@@ -143,6 +153,8 @@ def _restored(
     config: ModelConfig, architecture: Architecture, module: str, kind: str, tensor: Tensor
 ) -> Weights:
     """The inverse of `_converted`, for a config that has llama.cpp's attention scale."""
+    if config.delta_net and module in delta_net.NAMES:
+        return delta_net.restored(config.delta_net, module, tensor.read())
     weights = tensor.read().swapaxes(-1, -2) if _is_transposed(kind) else tensor.read()
     weights = _rope_order(config, module, weights, architecture.rope_interleaved, config.rope_interleaved)
     return weights - 1 if kind == "scale" and config.norm == "offset_rms" else weights
@@ -171,7 +183,7 @@ def _unfused(
 
     heads = (0, config.heads, config.num_kv_heads, config.num_kv_heads)
     ends, unfused = (np.cumsum(heads) * config.head_dim).tolist(), dict(tensors)
-    for name in [name for name in tensors if ".attn_qkv." in name]:
+    for name in [name for name in tensors if ".attn_qkv." in name and not config.delta_net]:
         fused = unfused.pop(name)
         unfused |= {
             name.replace("attn_qkv", each): part(fused, *ends[n : n + 2]) for n, each in enumerate(_QKV)

@@ -34,7 +34,7 @@ DTYPES = {
     "bfloat16": (Stored.BF16, LlamaFileType.MOSTLY_BF16),
     "q8_0": (Stored.Q8_0, LlamaFileType.MOSTLY_Q8_0),
 }
-_ALWAYS_FLOAT32 = ("_norm.weight", "ffn_gate_inp.weight", "position_embd.weight")
+_ALWAYS_FLOAT32 = ("_norm.weight", "ffn_gate_inp.weight", "position_embd.weight", "ssm_conv1d.weight")
 
 
 def export_gguf(
