@@ -240,13 +240,9 @@ def _explicit_sizes(config: ModelConfig) -> dict[str, Any]:
 def _behaviour(config: ModelConfig) -> dict[str, Any]:
     """The fields that decide the logits, biases apart, with a value for each layer."""
     ignored = {"index", "bias", "dropout", "init_std", "dtype", "balancing_weight", *HOW_COMPUTED}
-    ignored |= {
-        "window_layers",
-        "rope_layers",
-        "expert_layers",
-        "delta_layers",
-        "local_rope_theta",
-    }  # applied per layer
+    # These are applied per layer.
+    ignored |= {f"{name}_layers" for name in ("window", "rope", "expert", "delta", "global")}
+    ignored |= {"local_rope_theta", "global_head_size", "global_kv_heads", "shared_kv_mlp_width", "lends_kv"}
     layers = []
     for layer in config.layer_configs:
         unused = set() if layer.experts else {"experts_per_token", "expert_width", "normalize_router"}

@@ -11,10 +11,13 @@ from jaxlm.kernels import attention as kernels
 from jaxlm.kernels.attention import Keys, Queries, Weights, dot_products
 from jaxlm.kernels.masks import Mask
 from jaxlm.kernels.pointwise import standardise
-from jaxlm.model.layers import Heads, Hidden, Ids, Positions, Rotary, rms_norm
+from jaxlm.kernels.remat import lean
+from jaxlm.model.config import ModelConfig
+from jaxlm.model.layers import Heads, Hidden, Ids, Positions, Rotary, rms_norm, unit_rms
 from jaxlm.model.linear import dense, dense_group
 from jaxlm.model.long_context import query_scales
 from jaxlm.model.parts import Part, make_part
+from jaxlm.model.shared_kv import borrow, lend
 from jaxlm.model.slots import LayerCache
 
 
@@ -32,29 +35,30 @@ class Attention(Part):
     @nn.compact
     def __call__(self, x: Hidden, positions: Ids, mask: Mask, cache: Any) -> tuple[Hidden, Any]:
         config, size = self.config, self.config.head_dim
-        shared = config.num_kv_heads * size
-        features = {
-            "query": config.heads * size * (1 + config.attention_gate),
-            "key": shared,
-            "value": shared,
-        }
-        queries, keys, values = (
+        features = {name: heads * size for name, heads in config.projected_heads.items()}
+        queries, *own = (
             flat.reshape(*x.shape[:2], -1, size).swapaxes(1, 2)
             for flat in dense_group(config, x, features, bias=config.bias == "qkv")
         )
         if config.attention_gate:  # each head has its query, and then its gate
             queries, gates = queries[:, ::2], queries[:, 1::2]
         if config.qk_norm:
-            queries, keys = QKNorm(config, name="query_norm")(queries), QKNorm(config, name="key_norm")(keys)
+            queries = QKNorm(config, name="query_norm")(queries)
         if config.attention_scalar not in (None, size):  # in the queries, so that every kernel has it
             queries *= (size / config.attention_scalar) ** 0.5
 
         encoding = make_part(config, "positions", Rotary if config.positions == "rotary" else Positions)
-        queries, keys = encoding.rotate(queries, positions), encoding.rotate(keys, positions)
+        queries = encoding.rotate(queries, positions)
         if config.yarn:
             queries = (queries * query_scales(config.yarn, positions)).astype(queries.dtype)
-        if cache is not None:
-            keys, values = cache = cache.write(keys, values, mask.slots)
+        if config.shared_kv_layers:
+            keys, values = borrow(self, queries)
+        else:
+            keys, values = _normed(config, own[0], own[-1])
+            keys = encoding.rotate(keys, positions)
+            if cache is not None:
+                keys, values = cache = cache.write(keys, values, mask.slots)
+            lend(self, keys, values)
         bias = encoding.bias(mask.distances(keys.shape[2]))
         if bias is not None:
             mask = dataclasses.replace(mask, bias=bias)
@@ -76,8 +80,18 @@ class Attention(Part):
     @nn.nowrap
     def empty_cache(self, batch_size: int, capacity: int) -> Any:
         """Arrays with the batch first. Those outside `Slots` or a `LayerCache` are recurrent state."""
+        if self.config.shared_kv_layers:
+            return ()
         shape = (batch_size, self.config.num_kv_heads, capacity, self.config.head_dim)
         return LayerCache(*(jnp.zeros(shape, self.config.compute_dtype) for _ in range(2)))
+
+
+def _normed(config: ModelConfig, keys: Keys, values: Keys) -> tuple[Keys, Keys]:
+    if config.qk_norm:
+        keys = QKNorm(config, name="key_norm")(keys)
+    if config.value_norm:
+        values = lean(lambda x: unit_rms(x, config.norm_epsilon).astype(x.dtype), values)
+    return keys, values
 
 
 class QKNorm(Part):

@@ -195,6 +195,8 @@ class ModelConfig(Config):
     """The size of each expert's hidden layer. `mlp_width` if unset."""
     expert_layers: Layers | None = None
     """The layers with experts: indices such as `[1, 3]`, or a slice such as `"1::2"`. All if unset."""
+    experts_beside_mlp: bool = False
+    """Whether the experts add to the MLP, as in Gemma 4, and do not replace it."""
     normalize_router: bool = True
     """Whether the weights of a token's experts are scaled to sum to 1."""
     balancing_weight: NonNegativeFloat = 0.01
@@ -219,6 +221,8 @@ class ModelConfig(Config):
     """LongRoPE's scaling for long contexts."""
     rope_share: float = Field(default=1.0, gt=0, le=1)
     """The share of each head's channels that rotate, as in Phi-4-mini."""
+    rope_frequency_share: float = Field(default=1.0, gt=0, le=1)
+    """The share of the rotations that turn, fastest first, as in Gemma 4. The others stand still."""
     rope_interleaved: bool = False
     """Whether neighbouring channels rotate together, as in Cohere, and not the two halves."""
     rope_layers: Layers | None = None
@@ -239,6 +243,24 @@ class ModelConfig(Config):
     """Attention scores become cap · tanh(score ÷ cap)."""
     attention_gate: bool = False
     """Whether the query projection also gives a sigmoid gate for attention's output, as in Qwen3.5."""
+    value_norm: bool = False
+    """RMSNorm with no weights on each head's values, as in Gemma 4."""
+    global_layers: Layers | None = None
+    """The layers that the next three keys are for: in Gemma 4, those without a window. All if unset."""
+    global_head_size: Size | None = None
+    """Their `head_size`, if it differs."""
+    global_kv_heads: Size | None = None
+    """Their `kv_heads`, if it differs."""
+    keys_as_values: bool = False
+    """Whether their key projection gives the values too."""
+    shared_kv_layers: Size | None = None
+    """So many last layers read the keys and values of the last earlier layer of their kind."""
+    shared_kv_mlp_width: Size | None = None
+    """Their `mlp_width`, if it differs."""
+    per_layer_width: Size | None = None
+    """The size of an embedding of the token that each layer is given, as in the small Gemma 4."""
+    scale_layers: bool = False
+    """Whether each layer multiplies the residual stream by a stored number, which is not trained."""
     delta_net: DeltaNetConfig | None = None
     """Puts gated DeltaNet, a linear attention, in the place of attention."""
     delta_layers: Layers | None = None
@@ -285,8 +307,11 @@ class ModelConfig(Config):
             raise ValueError(f"width {self.width} must be a multiple of heads {self.heads}, or set head_size")
         if self.heads % self.num_kv_heads:
             raise ValueError(f"heads {self.heads} must be a multiple of kv_heads {self.kv_heads}")
-        if self.positions == "rotary" and self.head_dim % 2:
-            raise ValueError(f"rotary positions need an even head size, not {self.head_dim}")
+        if self.heads % (self.global_kv_heads or 1):
+            raise ValueError(f"heads {self.heads} must be a multiple of global_kv_heads")
+        for size in self.head_dim, self.global_head_size or self.head_dim:
+            if self.positions == "rotary" and size % 2:
+                raise ValueError(f"rotary positions need an even head size, not {size}")
         if self.positions != "rotary" and self.rope_scaling:
             raise ValueError("rope_scaling needs rotary positions, so leave it out")
         return self
@@ -309,7 +334,7 @@ class ModelConfig(Config):
     def _check_layers(self) -> Self:
         selections = {
             f"{name}_layers": getattr(self, f"{name}_layers")
-            for name in ("window", "rope", "expert", "delta")
+            for name in ("window", "rope", "expert", "delta", "global")
         }
         selections |= {f"parts.{role}.layers": part.layers for role, part in self.parts if part}
         for key, layers in selections.items():
@@ -324,12 +349,22 @@ class ModelConfig(Config):
             raise ValueError("window_layers needs a window")
         if self.delta_layers and not self.delta_net:
             raise ValueError("delta_layers needs delta_net")
-        if not self.experts and (self.expert_layers or self.expert_width):
-            raise ValueError("expert_layers and expert_width need a number of experts")
+        if not self.experts and (self.expert_layers or self.expert_width or self.experts_beside_mlp):
+            raise ValueError("expert_layers, expert_width and experts_beside_mlp need a number of experts")
         if self.experts and self.experts_per_token > self.experts:
             raise ValueError(f"experts_per_token must not be above experts, which is {self.experts}")
         if self.experts and not self.is_gated:
             raise ValueError('experts are gated, so set mlp to "swiglu" or "geglu"')
+        return self
+
+    @model_validator(mode="after")
+    def _check_sharing(self) -> Self:
+        if self.shared_kv_mlp_width and not self.shared_kv_layers:
+            raise ValueError("shared_kv_mlp_width needs shared_kv_layers")
+        if self.shared_kv_layers and self.delta_net:
+            raise ValueError("delta_net has no keys and values for shared_kv_layers")
+        if None in self.kv_sources.values():
+            raise ValueError("shared_kv_layers must leave an earlier layer of each kind to read from")
         return self
 
     def select(self, layers: Layers | None) -> tuple[int, ...]:
@@ -355,14 +390,39 @@ class ModelConfig(Config):
         if not has(self.window_layers):
             own["window"] = None
         elif self.window and self.local_rope_theta:
-            own |= {"rope_theta": self.local_rope_theta, "rope_scaling": None, "rope_factor": 1.0}
+            own |= {"rope_theta": self.local_rope_theta, "rope_scaling": None}
+            own |= {"rope_factor": 1.0, "rope_frequency_share": 1.0}
         if self.positions == "rotary" and not has(self.rope_layers):
             own["positions"] = "none"
         if not has(self.expert_layers):
-            own["experts"] = None
+            own |= {"experts": None, "experts_beside_mlp": False}
         if not has(self.delta_layers):
             own["delta_net"] = None
+        if has(self.global_layers):
+            own["head_size"] = self.global_head_size or self.head_size
+            own["kv_heads"] = self.global_kv_heads or self.kv_heads
+        else:
+            own["keys_as_values"] = False
+        sources = self.kv_sources
+        own["lends_kv"] = index in sources.values()
+        if index in sources:
+            own["mlp_width"] = self.shared_kv_mlp_width or self.mlp_width
+        else:
+            own["shared_kv_layers"] = None
         return LayerConfig.model_construct(**dict(self) | own)
+
+    @property
+    def kv_sources(self) -> dict[int, int | None]:
+        """For each of the `shared_kv_layers`, the layer whose keys and values it reads."""
+        if not self.shared_kv_layers:
+            return {}
+        first = max(0, self.layers - self.shared_kv_layers)
+        selections = [
+            set(self.select(layers)) for layers in (self.window_layers, self.global_layers, self.rope_layers)
+        ]
+        kinds = [tuple(n in layers for layers in selections) for n in range(self.layers)]
+        last = {kind: n for n, kind in enumerate(kinds[:first])}
+        return {n: last.get(kinds[n]) for n in range(first, self.layers)}
 
     @property
     def layer_configs(self) -> list["LayerConfig"]:
@@ -413,7 +473,15 @@ class ModelConfig(Config):
     @property
     def active_mlp_dim(self) -> int:
         """The hidden units that one token uses."""
-        return self.experts_per_token * self.expert_dim if self.experts else self.mlp_dim
+        if not self.experts:
+            return self.mlp_dim
+        return self.experts_per_token * self.expert_dim + self.experts_beside_mlp * self.mlp_dim
+
+    @property
+    def projected_heads(self) -> dict[str, int]:
+        """The heads that each of a layer's attention projections gives."""
+        own = () if self.shared_kv_layers else ("key",) if self.keys_as_values else ("key", "value")
+        return {"query": self.heads * (1 + self.attention_gate)} | dict.fromkeys(own, self.num_kv_heads)
 
     @property
     def compute_dtype(self) -> jnp.dtype:
@@ -426,6 +494,8 @@ class LayerConfig(ModelConfig):
 
     index: int | None = None
     """None while one trace stands for several layers. Parts read `layer_index`."""
+    lends_kv: bool = False
+    """Whether later layers read its keys and values."""
 
     def without_index(self) -> Self:
         return self.model_copy(update={"index": None})

@@ -21,6 +21,7 @@ from jaxlm.model.layers import Hidden, Ids, Positions, norm
 from jaxlm.model.params import Params
 from jaxlm.model.part_checks import requiring_own_parts
 from jaxlm.model.parts import make_part, own_classes
+from jaxlm.model.per_layer import given_to_block, per_layer_embeddings
 from jaxlm.model.randomness import draw_together, normal_param
 from jaxlm.model.sharding import constrain
 
@@ -44,7 +45,8 @@ class Decoder(nn.Module):
             positions = jnp.where(real, positions, 0)
         with full_precision(config.compute_dtype):
             x = self.embed(tokens, positions, real)
-            x, layer_caches = run_layers(self, layers, x, positions, mask, layer_caches)
+            given = self.given_to_layers(x, tokens, real)
+            x, layer_caches = run_layers(self, layers, x, positions, mask, layer_caches, given)
             if self.depth is None:
                 x = constrain(norm(config, "final_norm")(x), "batch")
                 self.sow("intermediates", "hidden", x)
@@ -72,6 +74,15 @@ class Decoder(nn.Module):
             table("head", config.vocab_dim)
         dropout = nn.Dropout(config.dropout, deterministic=not self.has_rng("dropout"))
         return dropout(x.astype(config.compute_dtype))
+
+    def given_to_layers(self, x: Hidden, tokens: Ids, real: Array) -> list[dict[str, Any]]:
+        """Each layer's own embeddings of the tokens, in a model that has them."""
+        config = self.config
+        if not config.per_layer_width:
+            return [{}] * config.layers
+        shape = config.vocab_dim, config.layers * config.per_layer_width
+        table = normal_param(self, "per_layer_embedding", config.init_std, *shape)
+        return list(map(given_to_block, per_layer_embeddings(config, x, _look_up(table, tokens, real))))
 
 
 def _look_up(table: Float[Array, "rows width"], ids: Ids, real: Array) -> Hidden:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxlm.kernels.delta_rule import State, delta_chunks, delta_step
 from jaxlm.kernels.masks import Mask
 from jaxlm.model.config import DeltaNetConfig
-from jaxlm.model.layers import Hidden, Ids
+from jaxlm.model.layers import Hidden, Ids, unit_rms
 from jaxlm.model.linear import dense, dense_group
 from jaxlm.model.parts import Part
 from jaxlm.model.randomness import normal_param
@@ -67,7 +67,7 @@ class DeltaNet(Part):
         else:
             read, state = delta_chunks(*heads, log_decay, strength, cache.state, documents)
 
-        read *= jax.lax.rsqrt(jnp.square(read).mean(axis=-1, keepdims=True) + config.norm_epsilon)
+        read = unit_rms(read, config.norm_epsilon)
         read *= self.param("output_scale", nn.initializers.ones, sizes.value_size)
         gated = read.swapaxes(1, 2).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
         return dense(config, config.width, "delta_output", residual=True)(gated), DeltaCache(recent, state)

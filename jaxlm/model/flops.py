@@ -10,6 +10,8 @@ from jaxlm.model.decoder import Params
 from jaxlm.model.parts import Part, own_classes, unbound_part
 from jaxlm.model.shapes import parameter_shapes
 
+_COUNTED = {"attention", "mlp", "experts", "per_layer"}
+
 
 def flops_per_token(config: ModelConfig, length: int) -> int:
     """PaLM's count, forward and backward: 6 a weight in a product, and 12·H·Q·T a layer for scores."""
@@ -22,7 +24,8 @@ def _of_model(config: ModelConfig, length: int, classes: tuple[Any, ...]) -> int
     layers = (
         _of_layer(layer, shapes.get(f"layer_{layer.index}", {}), length) for layer in config.layer_configs
     )
-    return sum(layers) + 6 * config.vocab_dim * config.width
+    per_layer = 3 * config.layers * (config.per_layer_width or 0)  # the projection, the gate and the output
+    return sum(layers) + 6 * (config.vocab_dim + per_layer) * config.width
 
 
 def _of_layer(config: LayerConfig, shapes: Params, length: int) -> int:
@@ -39,15 +42,14 @@ def _of_layer(config: LayerConfig, shapes: Params, length: int) -> int:
     whole = declared("block")
     if whole is not None:
         return whole
-    attention = 2 * config.width * config.head_dim * (config.heads + config.num_kv_heads)
+    attention = config.width * config.head_dim * (config.heads + sum(config.projected_heads.values()))
     scores = 12 * config.heads * config.head_dim * min(length, config.window or length)
-    attention += config.attention_gate * config.width * config.heads * config.head_dim
     if sizes := config.delta_net:
         attention = config.width * (sizes.channels + 2 * sizes.value_width + 2 * sizes.value_heads)
         scores = 18 * sizes.value_width * sizes.key_size  # three products with the state
     mlp = config.width * ((3 if config.is_gated else 2) * config.active_mlp_dim + (config.experts or 0))
     # A user's block may hold matrices of its own, and may lack either of the usual parts.
-    rest = _matrix_weights(config, {name: shapes[name] for name in shapes.keys() - {"attention", "mlp"}})
+    rest = _matrix_weights(config, {name: shapes[name] for name in shapes.keys() - _COUNTED})
     parts = {"attention": count("attention", attention, scores), "mlp": count("mlp", mlp)}
     return 6 * rest + sum(flops for role, flops in parts.items() if not config.parts.block or role in shapes)
 

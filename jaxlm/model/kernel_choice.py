@@ -72,8 +72,8 @@ def for_decoding(config: ModelConfig, on_one_device: bool) -> ModelConfig:
 
 def attention_shapes(config: ModelConfig) -> list[AttentionShape]:
     """The attention shape of each kind of layer."""
-    sizes = config.heads, config.num_kv_heads, config.head_dim
-    windows = dict.fromkeys(layer.window for layer in config.layer_configs)
-    return [
-        AttentionShape(*sizes, config.compute_dtype, window, config.attention_soft_cap) for window in windows
-    ]
+    dtype, cap = config.compute_dtype, config.attention_soft_cap
+    kinds = dict.fromkeys(
+        (layer.num_kv_heads, layer.head_dim, layer.window) for layer in config.layer_configs
+    )
+    return [AttentionShape(config.heads, shared, size, dtype, window, cap) for shared, size, window in kinds]

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax.core import Scope
+from flax.core.scope import subtract_filters, union_filters
 from jaxtyping import Array, PRNGKeyArray
 
 from jaxlm.kernels.masks import Mask
@@ -22,9 +23,10 @@ from jaxlm.model.config import LayerConfig
 from jaxlm.model.layers import Hidden, Ids
 from jaxlm.model.linear import has_adapters
 from jaxlm.model.params import Params
-from jaxlm.model.parts import LayerIndexNeeded, make_part, own_classes, unbound_part
+from jaxlm.model.parts import GIVEN, LayerIndexNeeded, make_part, own_classes, unbound_part
 from jaxlm.model.randomness import keys_for
 from jaxlm.model.sharding import constrain
+from jaxlm.model.shared_kv import LENT
 
 
 class LayerInputs(NamedTuple):
@@ -32,6 +34,8 @@ class LayerInputs(NamedTuple):
     cache: Any
     keys: dict[str, PRNGKeyArray]
     """For dropout, in training."""
+    given: dict[str, Any]
+    """Its own embeddings, and keys and values that it shares, by the part that reads them."""
 
 
 class LayerOutputs(NamedTuple):
@@ -40,10 +44,18 @@ class LayerOutputs(NamedTuple):
     """What its parts recorded, by Flax collection."""
     stream: Hidden
     """The residual stream that it read."""
+    lent: dict[str, Any]
+    """Its keys and values, if later layers read them."""
 
 
 def run_layers(
-    decoder: nn.Module, layers: Sequence[LayerConfig], x: Hidden, positions: Ids, mask: Mask, caches: Sequence
+    decoder: nn.Module,
+    layers: Sequence[LayerConfig],
+    x: Hidden,
+    positions: Ids,
+    mask: Mask,
+    caches: Sequence,
+    given: Sequence[dict[str, Any]],
 ) -> tuple[Hidden, tuple[Any, ...]]:
     """`x, cache = block(x, positions, mask, cache)` for each layer, whose weights are `layer_N`."""
     if decoder.is_initializing():
@@ -56,24 +68,40 @@ def run_layers(
     mutable = decoder.scope.mutable
     apply = functools.partial(_apply, tuple(mutable) if isinstance(mutable, list | set) else mutable)
     params: list[Any] = [decoder.get_variable("params", f"layer_{layer.index}", {}) for layer in layers]
-    inputs = list(map(LayerInputs, params, caches, _dropout_keys(decoder.scope, params)))
-    configs = [_shared(apply, *each, x, positions, mask) for each in zip(layers, inputs, strict=True)]
+    inputs = list(map(LayerInputs, params, caches, _dropout_keys(decoder.scope, params), given))
 
-    outputs: list[LayerOutputs] = []
-    for start, period, repeats in repeating_patterns(list(map(_kind, configs, inputs))):
-        if repeats == 1:
-            x, output = apply(configs[start], inputs[start], x, positions, mask)
-            outputs.append(output)
-        else:
-            pattern, run = configs[start : start + period], inputs[start : start + period * repeats]
-            x, scanned = _scan(apply, pattern, run, x, positions, mask)
-            outputs += scanned
+    # Layers that share keys and values run last, once the others have made them.
+    sources = decoder.config.kv_sources
+    first = min(sources, default=len(layers))
+    x, outputs = _run(apply, layers[:first], inputs[:first], x, positions, mask)
+    borrowing = [
+        each._replace(given=each.given | outputs[sources[index]].lent)
+        for index, each in enumerate(inputs[first:], first)
+    ]
+    x, last = _run(apply, layers[first:], borrowing, x, positions, mask)
+    outputs += last
 
     for layer, output in zip(layers, outputs, strict=True):
         decoder.sow("intermediates", "hidden", output.stream)
         for collection, records in output.records.items():
             decoder.put_variable(collection, f"layer_{layer.index}", records)
     return x, tuple(output.cache for output in outputs)
+
+
+def _run(
+    apply: Any, layers: Sequence[LayerConfig], inputs: Sequence[LayerInputs], x: Hidden, *rest: Any
+) -> tuple[Hidden, list[LayerOutputs]]:
+    configs = [_shared(apply, *each, x, *rest) for each in zip(layers, inputs, strict=True)]
+    outputs: list[LayerOutputs] = []
+    for start, period, repeats in repeating_patterns(list(map(_kind, configs, inputs))):
+        if repeats == 1:
+            x, output = apply(configs[start], inputs[start], x, *rest)
+            outputs.append(output)
+        else:
+            pattern, run = configs[start : start + period], inputs[start : start + period * repeats]
+            x, scanned = _scan(apply, pattern, run, x, *rest)
+            outputs += scanned
+    return x, outputs
 
 
 def repeating_patterns(kinds: Sequence[Any]) -> Iterator[tuple[int, int, int]]:
@@ -175,16 +203,18 @@ def _apply(
     in_scan: bool = False,
 ) -> tuple[Hidden, LayerOutputs]:
     def block(floats: Any, others: Any) -> Any:
-        (params, x), (positions, mask, keys) = floats, others
-        variables, rngs = {"params": params, DROPOUT_KEYS: keys}, {"dropout": keys["stream"]} if keys else {}
+        (params, x, given), (positions, mask, keys) = floats, others
+        variables = {"params": params, DROPOUT_KEYS: keys, GIVEN: given}
+        rngs = {"dropout": keys["stream"]} if keys else {}
+        written = (union_filters if config.lends_kv else subtract_filters)(mutable or (), LENT)
         part = unbound_part(config, "block", Block)
         (x, cache), records = part.apply(
-            variables, x, positions, mask, inputs.cache, rngs=rngs, mutable=mutable or ()
+            variables, x, positions, mask, inputs.cache, rngs=rngs, mutable=written
         )
         return x, cache, {name: each for name, each in records.items() if name not in variables}
 
     x = constrain(x, "batch")
-    arguments = (inputs.params, x), (positions, _mask_of(config, mask), inputs.keys)
+    arguments = (inputs.params, x, inputs.given), (positions, _mask_of(config, mask), inputs.keys)
     # With LoRA, activations would take most of a step's memory, so those that are cheap are not kept.
     trains_adapters = inputs.keys and has_adapters(inputs.params)
     if inputs.cache is None and (config.remat or trains_adapters):
@@ -192,7 +222,8 @@ def _apply(
         after, cache, records = rematerialised(block, policy, *arguments, in_scan=in_scan)
     else:
         after, cache, records = block(*arguments)
-    return after, LayerOutputs(cache, records, x)
+    lent = records.pop(LENT, {})
+    return after, LayerOutputs(cache, records, x, lent)
 
 
 def _mask_of(layer: LayerConfig, mask: Mask) -> Mask:

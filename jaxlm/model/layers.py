@@ -38,14 +38,19 @@ class Norm(Part):
         return layer_norm(self, x) if self.config.norm == "layer" else rms_norm(self, x)
 
 
+def unit_rms(x: Float[Array, "... width"], epsilon: float) -> Float[Array, "... width"]:
+    """RMSNorm without weights, in float32."""
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + epsilon)
+
+
 def rms_norm(part: Part, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
     config = part.config
     offset = 1 if config.norm == "offset_rms" else 0
 
     def normalise(x: Array, scale: Array) -> Array:
-        x, scale = x.astype(jnp.float32), offset + scale.astype(jnp.float32)
-        inverse_rms = jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + config.norm_epsilon)
-        return (x * inverse_rms * scale).astype(config.compute_dtype)
+        scale = offset + scale.astype(jnp.float32)
+        return (unit_rms(x, config.norm_epsilon) * scale).astype(config.compute_dtype)
 
     return lean(normalise, x, part.param("scale", nn.initializers.constant(1 - offset), x.shape[-1:]))
 
@@ -107,6 +112,7 @@ def rotary_frequencies(config: ModelConfig, size: int | None = None) -> Float[np
     """Radians per position, for each pair of channels."""
     size = size or config.rope_dim
     frequencies = config.rope_theta ** -(np.arange(0, size, 2) / size) / config.rope_factor
+    frequencies[int(config.rope_frequency_share * len(frequencies)) :] = 0
     scaling = config.rope_scaling
     if scaling:
         turns = scaling.original_context * frequencies / (2 * np.pi)

@@ -16,6 +16,8 @@ from jaxlm.model.config import LayerConfig, ModelConfig, PartConfig, Parts
 
 LOSSES, METRICS = "losses", "metrics"
 """The Flax collections that carry them out of the model."""
+GIVEN = "given"
+"""The Flax collection that brings a block what the decoder made for it, beside the residual stream."""
 
 Value = Float[Array, ""] | Float[Array, " batch"] | Float[Array, "batch time"] | float
 

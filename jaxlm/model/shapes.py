@@ -4,13 +4,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import PRNGKeyArray
 
 from jaxlm.kernels.masks import Mask
 from jaxlm.model.block import Block
 from jaxlm.model.config import LayerConfig, ModelConfig
-from jaxlm.model.decoder import Params, init_params
+from jaxlm.model.decoder import Decoder, Params, init_params
 from jaxlm.model.parts import unbound_part
 
 
@@ -18,7 +19,13 @@ def parameter_shapes(config: ModelConfig) -> Params:
     """The shapes that `init_params` would give. One built-in layer of each kind is traced."""
     if config.user_code:
         return _traced_shapes(config)
-    outside = _traced_shapes(config.model_copy(update={"layers": 1, "experts": None}))
+    one_layer = {"layers": 1, "experts": None, "experts_beside_mlp": False, "shared_kv_layers": None}
+    outside = _traced_shapes(config.model_copy(update=one_layer))
+    if config.per_layer_width:  # these tables grow with the layers
+        ones = np.ones((1, 1), np.int32)
+        outside |= jax.eval_shape(
+            lambda: Decoder(config, 0).init(jax.random.key(0), ones, ones, ones)["params"]
+        )
     return outside | {
         f"layer_{layer.index}": _layer_shapes(layer.without_index()) for layer in config.layer_configs
     }
