@@ -1,9 +1,10 @@
 """Model families: each `model_type` of transformers as a config of the one decoder, with its tensor names."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jaxlm.hub.layer_settings as layer_settings
+from jaxlm.hub import gemma4
 from jaxlm.hub.layer_settings import LayerSettings
 
 QKV = frozenset({"query", "key", "value"})
@@ -113,7 +114,25 @@ DELTA_MODULES = LLAMA_MODULES | {
         "dt_bias": "decay_offset",
     }.items()
 }
-BARE_PARAMETERS = (".A_log", ".dt_bias")
+GEMMA4_MODULES = SANDWICH_MODULES | {
+    "model.embed_tokens_per_layer": "per_layer_embedding",
+    "model.per_layer_model_projection": "per_layer_projection",
+    "model.per_layer_projection_norm": "per_layer_norm",
+    "model.layers.{n}.per_layer_input_gate": "layer_{n}/per_layer/embedding_gate",
+    "model.layers.{n}.per_layer_projection": "layer_{n}/per_layer/embedding_output",
+    "model.layers.{n}.post_per_layer_input_norm": "layer_{n}/per_layer/embedding_output_norm",
+    "model.layers.{n}.layer_scalar": "layer_{n}/layer_scale",
+    "model.layers.{n}.router.proj": "layer_{n}/experts/router",
+    "model.layers.{n}.router.scale": "layer_{n}/experts/router_norm",
+    "model.layers.{n}.router.per_expert_scale": "layer_{n}/experts/per_expert_scale",
+    "model.layers.{n}.experts.gate_up_proj": "layer_{n}/experts/expert_gate+expert_up",
+    "model.layers.{n}.experts.down_proj": "layer_{n}/experts/expert_down",
+    "model.layers.{n}.pre_feedforward_layernorm_2": "layer_{n}/experts/experts_norm",
+    "model.layers.{n}.post_feedforward_layernorm_1": "layer_{n}/experts/dense_output_norm",
+    "model.layers.{n}.post_feedforward_layernorm_2": "layer_{n}/experts/experts_output_norm",
+}
+STACKED_EXPERTS = (".experts.gate_up_proj", ".experts.down_proj")
+BARE_PARAMETERS = (".A_log", ".dt_bias", ".layer_scalar", ".scale", ".per_expert_scale", *STACKED_EXPERTS)
 """The names that are a tensor's own, and not a module's."""
 EXPERT_MODULES = LLAMA_MODULES | {
     "model.layers.{n}.mlp.gate": "layer_{n}/mlp/router",
@@ -210,6 +229,21 @@ _MINISTRAL_ROPE = {
 GEMMA_BLOCK = {"norm": "offset_rms", "block_layout": "sandwich", "scale_embedding": True}
 COHERE_BLOCK = {"norm": "layer", "block_layout": "parallel", "rope_interleaved": True}
 ATTENTION_BIAS = {"attention_bias": ATTENTION}
+GEMMA4_BLOCK = GEMMA_BLOCK | {"norm": "rms", "qk_norm": True, "value_norm": True, "scale_layers": True}
+_GEMMA4 = Family(
+    "Gemma4ForCausalLM",
+    {field: key for field, key in GEMMA_KEYS.items() if field != "attention_scalar"},
+    GEMMA4_MODULES,
+    GEGLU,
+    _GEMMA
+    | {"sliding_window": 512, "final_logit_softcapping": None, "global_head_dim": 512}
+    | {"hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 262_144}
+    | {"rope_parameters": gemma4.ROPE, "rope_local_base_freq": 1e4},
+    fixed=GEMMA4_BLOCK | {"attention_scalar": 1},
+    layers=gemma4.LAYERS,
+    bias_switches=ATTENTION_BIAS,
+    rope_types=("proportional",),
+)
 
 # An export takes the first that fits.
 FAMILIES = {
@@ -292,6 +326,12 @@ FAMILIES = {
         layers=layer_settings.GEMMA3,
         bias_switches=ATTENTION_BIAS,
         needs_even_heads=True,
+    ),
+    "gemma4_text": _GEMMA4,
+    "gemma4_unified_text": replace(
+        _GEMMA4,
+        architecture="Gemma4UnifiedForCausalLM",
+        defaults=_GEMMA4.defaults | {"sliding_window": 1024, "hidden_size_per_layer_input": 0},
     ),
     "smollm3": Family(
         "SmolLM3ForCausalLM",

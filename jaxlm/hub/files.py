@@ -1,5 +1,6 @@
 """Find, read and write the files of a Hugging Face checkpoint."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
@@ -21,6 +23,7 @@ CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 HEAD = "lm_head.weight"
+FP8 = "F8_E4M3"
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,7 @@ def stored_tensors(name: str | Path, folder: Path) -> dict[str, StoredTensor]:
 def tensors_in(path: Path) -> dict[str, StoredTensor]:
     def read(key: str) -> np.ndarray:
         with _opened(path) as file:
-            return file.get_tensor(key)
+            return _read_fp8(path, key) if file.get_slice(key).get_dtype() == FP8 else file.get_tensor(key)
 
     with _opened(path) as file:
         headers = {key: file.get_slice(key) for key in file.offset_keys()}
@@ -71,6 +74,14 @@ def tensors_in(path: Path) -> dict[str, StoredTensor]:
             key: StoredTensor(tuple(header.get_shape()), header.get_dtype(), partial(read, key))
             for key, header in headers.items()
         }
+
+
+def _read_fp8(path: Path, key: str) -> np.ndarray:
+    """safetensors gives this type to PyTorch alone."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))[key]
+        start, end = header["data_offsets"]
+        return np.fromfile(file, jnp.float8_e4m3fn, end - start, offset=start).reshape(header["shape"])
 
 
 def write_tensors(tensors: dict[str, np.ndarray], path: Path) -> None:

@@ -23,6 +23,8 @@ class LayerSettings(NamedTuple):
     """The per-layer fields of ModelConfig, given config.json and the config that its other keys make."""
     write: Callable[[ModelConfig], Settings]
     """The family's per-layer keys for a config."""
+    checked: tuple[str, ...] = ()
+    """The keys that `read` checks itself, where other families allow only one value."""
 
 
 def unsupported(key: str, value: Any, remedy: str = "Use a model without it") -> UserError:
@@ -41,7 +43,7 @@ def _interval(settings: Settings, key: str, default: int) -> int:
     return interval
 
 
-def _per_layer_list(
+def per_layer_list(
     settings: Settings, key: str, config: ModelConfig, allowed: tuple[Any, ...]
 ) -> list[Any] | None:
     """A list with an entry for each layer, if there is one."""
@@ -57,14 +59,14 @@ def _per_layer_list(
     return entries[: config.layers]
 
 
-def _windows(settings: Settings, config: ModelConfig, slides: Callable[[int], bool]) -> dict[str, Any]:
+def read_windows(settings: Settings, config: ModelConfig, slides: Callable[[int], bool]) -> dict[str, Any]:
     """The layers with a sliding window, from `layer_types` or else from the family's rule."""
-    kinds = _per_layer_list(settings, "layer_types", config, (SLIDING, FULL))
+    kinds = per_layer_list(settings, "layer_types", config, (SLIDING, FULL))
     layers = _flagged_layers(kinds[n] == SLIDING if kinds else slides(n) for n in range(config.layers))
     return {"window_layers": layers} if config.window and layers != () else {"window": None}
 
 
-def _layer_types(config: ModelConfig) -> Settings:
+def layer_types(config: ModelConfig) -> Settings:
     """These families build a sliding mask even if no layer uses it, so they always need a window."""
     kinds = [SLIDING if layer.window else FULL for layer in config.layer_configs]
     return {"sliding_window": config.window or config.context, "layer_types": kinds}
@@ -73,7 +75,7 @@ def _layer_types(config: ModelConfig) -> Settings:
 def _read_uniform(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     """A window that the type would ignore may be what the checkpoint was trained with, so it is refused."""
     if config.window is None:
-        if SLIDING in (_per_layer_list(settings, "layer_types", config, (SLIDING, FULL)) or ()):
+        if SLIDING in (per_layer_list(settings, "layer_types", config, (SLIDING, FULL)) or ()):
             raise unsupported("layer_types", settings["layer_types"], "This model_type has no window")
         window = settings.get("use_sliding_window", True) and settings.get("sliding_window")
         if window and window != config.context and not settings.get("layer_types"):
@@ -92,7 +94,7 @@ def _read_qwen(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     first = settings["max_window_layers"]
     if type(first) is not int:
         raise unsupported("max_window_layers", first, "Give a whole number")
-    return _windows(settings, config, lambda n: n >= first)
+    return read_windows(settings, config, lambda n: n >= first)
 
 
 def _write_qwen(config: ModelConfig) -> Settings:
@@ -100,7 +102,7 @@ def _write_qwen(config: ModelConfig) -> Settings:
         config.select(config.window_layers) if (config.window or config.context) < config.context else ()
     )
     settings: Settings = {"use_sliding_window": bool(sliding), "max_window_layers": min(sliding, default=0)}
-    return settings | _layer_types(config) if 0 < len(sliding) < config.layers else settings
+    return settings | layer_types(config) if 0 < len(sliding) < config.layers else settings
 
 
 def _read_qwen_moe(settings: Settings, config: ModelConfig) -> dict[str, Any]:
@@ -128,7 +130,7 @@ def _read_qwen3_5(settings: Settings, config: ModelConfig) -> dict[str, Any]:
         if settings.get(key, only) != only:
             raise unsupported(key, settings[key])
     interval = _interval(settings, "full_attention_interval", 4)
-    kinds = _per_layer_list(settings, "layer_types", config, (LINEAR, FULL))
+    kinds = per_layer_list(settings, "layer_types", config, (LINEAR, FULL))
     layers = _flagged_layers(
         kinds[n] == LINEAR if kinds else (n + 1) % interval for n in range(config.layers)
     )
@@ -144,20 +146,20 @@ def _write_qwen3_5(config: ModelConfig) -> Settings:
 
 def _read_gemma3(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     pattern = _interval(settings, "sliding_window_pattern", 6)
-    return _windows(settings, config, lambda n: (n + 1) % pattern > 0)
+    return read_windows(settings, config, lambda n: (n + 1) % pattern > 0)
 
 
 def _write_gemma3(config: ModelConfig) -> Settings:
-    return _layer_types(config) | {"rope_local_base_freq": config.local_rope_theta or config.rope_theta}
+    return layer_types(config) | {"rope_local_base_freq": config.local_rope_theta or config.rope_theta}
 
 
 def _read_smollm3(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     interval = _interval(settings, "no_rope_layer_interval", 4)
     # In spite of its name, the list has a 1 where a layer does rotate.
-    rotates = _per_layer_list(settings, "no_rope_layers", config, (0, 1)) or [
+    rotates = per_layer_list(settings, "no_rope_layers", config, (0, 1)) or [
         (n + 1) % interval for n in range(config.layers)
     ]
-    windows = _windows(
+    windows = read_windows(
         settings, config, lambda n: settings.get("use_sliding_window", False) and not rotates[n]
     )
     return windows | {"rope_layers": _flagged_layers(rotates)}
@@ -165,7 +167,7 @@ def _read_smollm3(settings: Settings, config: ModelConfig) -> dict[str, Any]:
 
 def _write_smollm3(config: ModelConfig) -> Settings:
     rotates = [int(layer.positions == "rotary") for layer in config.layer_configs]
-    windows = _layer_types(config) | {
+    windows = layer_types(config) | {
         "sliding_window": config.window,
         "use_sliding_window": bool(config.window),
     }
@@ -179,20 +181,22 @@ def _read_cohere(settings: Settings, config: ModelConfig) -> dict[str, Any]:
 def _read_cohere2(settings: Settings, config: ModelConfig) -> dict[str, Any]:
     """Only the layers with a window rotate."""
     pattern = _interval(settings, "sliding_window_pattern", 4)
-    windows = _windows(settings, config, lambda n: (n + 1) % pattern > 0)
+    windows = read_windows(settings, config, lambda n: (n + 1) % pattern > 0)
     return windows | {"rope_layers": windows.get("window_layers", ())}
 
 
 UNIFORM = LayerSettings(_read_uniform, lambda config: {})
-MISTRAL = LayerSettings(lambda settings, config: _windows(settings, config, lambda n: True), UNIFORM.write)
+MISTRAL = LayerSettings(
+    lambda settings, config: read_windows(settings, config, lambda n: True), UNIFORM.write
+)
 PHI3 = LayerSettings(_read_phi3, UNIFORM.write)
 QWEN = LayerSettings(_read_qwen, _write_qwen)
 QWEN_MOE = LayerSettings(_read_qwen_moe, _write_qwen_moe)
 QWEN3_5 = LayerSettings(_read_qwen3_5, _write_qwen3_5)
 GEMMA2 = LayerSettings(
-    lambda settings, config: _windows(settings, config, lambda n: n % 2 == 0), _layer_types
+    lambda settings, config: read_windows(settings, config, lambda n: n % 2 == 0), layer_types
 )
 GEMMA3 = LayerSettings(_read_gemma3, _write_gemma3)
 SMOLLM3 = LayerSettings(_read_smollm3, _write_smollm3)
 COHERE = LayerSettings(_read_cohere, lambda config: {"use_qk_norm": config.qk_norm == "layer"})
-COHERE2 = LayerSettings(_read_cohere2, _layer_types)
+COHERE2 = LayerSettings(_read_cohere2, layer_types)

@@ -24,6 +24,7 @@ from jaxlm.hub.files import (
     has_weights,
     stored_tensors,
 )
+from jaxlm.hub.fp8 import dequantised
 from jaxlm.hub.framing import read_generation, read_tokenizer
 from jaxlm.hub.gguf.read import is_gguf, read_gguf
 from jaxlm.hub.settings import Settings, to_model_config
@@ -69,10 +70,12 @@ def load_pretrained(
 
     tokenizer, adds_start = read_tokenizer(*source("tokenizer.json", "tokenizer_config.json"))
     end_ids, sampling = read_generation(source(GENERATION_CONFIG)[1], settings, tokenizer)
-    stored = stored_tensors(base, folder)
-    if is_multimodal(whole) or settings["model_type"] == "qwen3_5_text":  # which may keep the longer names
-        stored = text_tensors(stored)
-    if max(config.layers, config.experts or 0) > len(stored):
+    stored = dequantised(stored_tensors(base, folder))
+    # A text model that was saved from a multimodal one may keep its names.
+    if is_multimodal(whole) or settings["model_type"].startswith(("qwen3_5", "gemma4")):
+        stored = text_tensors(stored, config)
+    separate_experts = 0 if config.experts_beside_mlp else config.experts or 0
+    if max(config.layers, separate_experts) > len(stored):
         raise UserError(f"{base} has too few tensors for its layers and experts. {MISMATCH}")
     tensors = checkpoint_tensors(settings, config)
     stored = _match(base, tensors, stored, config.tied_head)
@@ -91,8 +94,8 @@ def load_pretrained(
     card = _read_card(name) if base == name else _read_card(base) | _read_card(name)
     if is_multimodal(whole):
         card["source"] = {"model_type": settings["model_type"], "vision_tower": tower_address(base)}
-    elif settings["model_type"] == "phi3":  # the config alone may fit Mistral, whose tensors have other names
-        card["source"] = {"model_type": "phi3"}
+    elif settings["model_type"] in ("phi3", "gemma4_unified_text"):  # the config alone fits another type too
+        card["source"] = {"model_type": settings["model_type"]}
     return LanguageModel(config, params, tokenizer, end_ids, adds_start, sampling, card)
 
 

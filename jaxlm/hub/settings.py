@@ -8,9 +8,10 @@ from flax.traverse_util import flatten_dict
 from jaxlm.errors import UserError
 from jaxlm.hub import long_context
 from jaxlm.hub.families import FAMILIES, QKV, Family
+from jaxlm.hub.fp8 import without_fp8
 from jaxlm.hub.layer_settings import FULL, SLIDING, unsupported
 from jaxlm.hub.layer_settings import Settings as Settings
-from jaxlm.hub.vision import IMAGE_ROPE_KEYS, TEXT_DEFAULTS, text_settings
+from jaxlm.hub.vision import IMAGE_ROPE_KEYS, MULTIMODAL, text_settings
 from jaxlm.model import ModelConfig, Params, parameter_shapes
 from jaxlm.model.config import HOW_COMPUTED
 
@@ -44,18 +45,21 @@ LLAMA3_KEYS = {
 
 def to_model_config(settings: Settings) -> ModelConfig:
     """Read config.json. A setting that the decoder cannot follow is refused by name."""
-    settings = text_settings(settings)
+    settings = without_fp8(text_settings(settings))
     model_type = str(settings.get("model_type"))
     if model_type not in FAMILIES:
         raise unsupported(
-            "model_type", settings.get("model_type"), f"Use one of {', '.join([*FAMILIES | TEXT_DEFAULTS])}"
+            "model_type", settings.get("model_type"), f"Use one of {', '.join([*FAMILIES | MULTIMODAL])}"
         )
     family = FAMILIES[model_type]
     settings = family.defaults | settings
     if "num_local_experts" in settings:  # transformers 5's name
         settings["num_experts"] = settings["num_local_experts"]
     for key, only in ONLY_VALUES.items():
-        if settings.get(key) not in (only, None) and key not in family.keys.values():
+        if settings.get(key) not in (only, None) and key not in (
+            *family.keys.values(),
+            *family.layers.checked,
+        ):
             raise unsupported(key, settings[key])
     if _needs_own_code(settings.get("auto_map"), family):
         raise unsupported("auto_map", settings["auto_map"], "Use a model that needs no code of its own")
@@ -84,14 +88,14 @@ def _needs_own_code(auto_map: Any, family: Family) -> bool:
 
 
 def _read_local_and_global_rope(settings: Settings, family: Family) -> dict[str, Any]:
-    """Gemma 3's two RoPE bases. Transformers 5 keeps a table for each type of layer."""
-    tables = settings.get("rope_parameters") or {}
+    """Gemma's two RoPE bases. Transformers 5 keeps a table for each type of layer."""
+    tables = settings.get("rope_parameters") or family.defaults.get("rope_parameters", {})
     if not isinstance(tables, dict) or not tables.keys() <= {FULL, SLIDING}:
         raise unsupported("rope_parameters", tables, f"Give a table for {FULL} and one for {SLIDING}")
     local = _read_rope(
         {"rope_theta": settings["rope_local_base_freq"], "rope_parameters": tables.get(SLIDING)}, family
     )
-    if local["rope_scaling"] or local["rope_factor"] != 1:
+    if local["rope_scaling"] or local["rope_factor"] != 1 or local.get("rope_frequency_share", 1) != 1:
         raise unsupported(f"rope_parameters.{SLIDING}", tables[SLIDING])
     return _read_rope(settings | {"rope_parameters": tables.get(FULL)}, family) | {
         "local_rope_theta": local["rope_theta"]
@@ -117,6 +121,9 @@ def _read_rope(settings: Settings, family: Family) -> dict[str, Any]:
         rope = {name: value for name, value in rope.items() if name not in IMAGE_ROPE_KEYS}
     if kind == "linear":
         fields["rope_factor"] = rope.pop("factor", None)
+    elif kind == "proportional":
+        fields["rope_factor"] = rope.pop("factor", 1.0)
+        fields["rope_frequency_share"] = rope.pop("partial_rotary_factor", 1.0)
     elif kind == "yarn":
         fields |= long_context.read_yarn(rope, settings)
     elif kind == "longrope":
@@ -155,7 +162,9 @@ def to_settings(
         and config.mlp in family.activations.values()
         and (config.experts or "experts" not in family.keys)
         and (config.yarn or "yarn" not in family.rope_types)
-        and (config.attention_gate or "attention_gate" not in family.fixed)
+        and all(
+            getattr(config, flag) or flag not in family.fixed for flag in ("attention_gate", "value_norm")
+        )
     ]
     if not candidates:
         raise UserError(

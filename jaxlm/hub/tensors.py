@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from jaxlm.hub.families import BARE_PARAMETERS, FAMILIES
+from jaxlm.hub.families import BARE_PARAMETERS, FAMILIES, STACKED_EXPERTS
 from jaxlm.hub.settings import Settings
 from jaxlm.model import ModelConfig, Params, parameter_shapes
 
@@ -21,6 +21,7 @@ class Tensor:
     paths: tuple[str, ...]
     part_shapes: tuple[tuple[int, ...], ...]
     transposed: bool
+    """Whether its last two axes are swapped."""
     expert: int | None = None
     """Its index in a parameter of stacked experts, whose first axis `part_shapes` leaves out."""
 
@@ -32,14 +33,14 @@ class Tensor:
     @property
     def shape(self) -> tuple[int, ...]:
         joined = (*self.part_shapes[0][:-1], self.bounds[-1])
-        return joined[::-1] if self.transposed else joined
+        return (*joined[:-2], *joined[:-3:-1]) if self.transposed else joined
 
     @property
     def size(self) -> int:
         return int(np.prod(self.shape))
 
     def split(self, stored: np.ndarray) -> dict[str, np.ndarray]:
-        parts = np.split(stored.T if self.transposed else stored, self.bounds[1:-1], axis=-1)
+        parts = np.split(stored.swapaxes(-1, -2) if self.transposed else stored, self.bounds[1:-1], axis=-1)
         return dict(zip(self.paths, parts, strict=True))
 
     def join(self, params: dict[str, jax.Array], dtype: np.dtype) -> np.ndarray:
@@ -50,7 +51,7 @@ class Tensor:
             for path, shape in zip(self.paths, self.part_shapes, strict=True)
         ]
         joined = np.concatenate(parts, axis=-1)
-        return np.ascontiguousarray(joined.T if self.transposed else joined, dtype)
+        return np.ascontiguousarray(joined.swapaxes(-1, -2) if self.transposed else joined, dtype)
 
 
 def abstract_params(config: ModelConfig) -> Params:
@@ -79,7 +80,7 @@ def checkpoint_tensors(settings: Settings, config: ModelConfig) -> dict[str, Ten
                             paths, (shapes[0][1:],), True, e
                         )
                 elif theirs.endswith(BARE_PARAMETERS):
-                    tensors[theirs.format(n=n)] = Tensor(paths, shapes, False)
+                    tensors[theirs.format(n=n)] = Tensor(paths, shapes, theirs.endswith(STACKED_EXPERTS))
                 else:
                     transposed = family.transposed and leaf == "/kernel"
                     tensors[f"{theirs.format(n=n)}.{suffix}"] = Tensor(paths, shapes, transposed)

@@ -1,12 +1,15 @@
+import functools
 import json
 
 import jax
 import numpy as np
 import pytest
 
+from jaxlm.hub import load_pretrained
 from jaxlm.hub.tensors import abstract_params
 from jaxlm.model import LanguageModel, ModelConfig, forward
-from jaxlm.tokenizers import load_tokenizer
+from jaxlm.tokenizers import load_tokenizer, save_for_transformers
+from tests.hub.family_cases import CASES, auto_class
 
 IDS = np.random.default_rng(0).integers(0, 258, (1, 32))
 
@@ -26,6 +29,44 @@ def tiny():
         return LanguageModel(config, params, tokenizer, (tokenizer.eos_id,))
 
     return build
+
+
+@pytest.fixture(scope="session")
+def reopen(transformers):
+    def load(folder, **options):
+        theirs, report = auto_class(
+            transformers, transformers.AutoConfig.from_pretrained(folder)
+        ).from_pretrained(folder, attn_implementation="eager", output_loading_info=True, **options)
+        assert not any(report.values())
+        return theirs
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def saved(transformers, reopen, tmp_path_factory):
+    """Our reading of a model that transformers saved, its own, and the folder."""
+    import torch
+
+    @functools.cache
+    def make(case):
+        config = transformers.AutoConfig.for_model(**json.loads(json.dumps(CASES[case])))
+        theirs, folder = auto_class(transformers, config).from_config(config), tmp_path_factory.mktemp(case)
+        torch.manual_seed(0)
+        for name, parameter in theirs.named_parameters():
+            is_scale = any(word in name for word in ("norm", "ln_", "scale"))
+            torch.nn.init.normal_(parameter, mean=parameter.mean().item() if is_scale else 0, std=0.25)
+            if name.endswith("A_log"):  # so that the state lasts
+                parameter.data -= 3
+        for name, buffer in theirs.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
+        theirs.save_pretrained(folder)
+        save_for_transformers(load_tokenizer("bytes"), folder)
+        (folder / "preprocessor_config.json").write_text('{"size": 8}')
+        return load_pretrained(folder, dtype="float32"), reopen(folder), folder
+
+    return make
 
 
 @pytest.fixture(scope="session")

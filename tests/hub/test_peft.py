@@ -8,8 +8,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from jaxlm.errors import UserError
 from jaxlm.hub import export, load_pretrained
-from jaxlm.hub.families import COHERE_BLOCK, FAMILIES, GEMMA_BLOCK
+from jaxlm.hub.families import COHERE_BLOCK, FAMILIES, GEMMA4_BLOCK, GEMMA_BLOCK
 from jaxlm.hub.peft import export_adapter
+from jaxlm.model.params import VOCABULARY_TABLES
 
 GEMMA = GEMMA_BLOCK | {"mlp": "geglu"}
 CASES = {
@@ -21,6 +22,9 @@ CASES = {
     "qwen3_moe": {"qk_norm": True, "experts": 4, "experts_per_token": 2, "layers": 2, "expert_layers": [1]},
     "gemma2": GEMMA | {"attention_soft_cap": 20.0},
     "gemma3_text": GEMMA | {"qk_norm": True},
+    "gemma4_text": GEMMA4_BLOCK
+    | {"mlp": "geglu", "attention_scalar": 1, "layers": 2, "shared_kv_layers": 1, "per_layer_width": 4}
+    | {"experts": 4, "experts_beside_mlp": True},
     "smollm3": {"layers": 2, "rope_layers": [0]},
     "olmo2": {"block_layout": "post_norm", "qk_norm": "full"},
     "cohere": COHERE_BLOCK | {"logit_scale": 0.5},
@@ -46,7 +50,7 @@ def adapted(base, grows):
                 for shape in [(len(leaf), 2), (2, leaf.shape[1])]
             )
             flat[path] = np.asarray(leaf) + SCALE * factors[path][0] @ factors[path][1]
-    changed = {"final_norm/scale"} | ({"embedding", "head"} & flat.keys() if grows else set())
+    changed = {"final_norm/scale"} | (set(VOCABULARY_TABLES) & flat.keys() if grows else set())
     for path in changed:
         rows = len(flat[path]) + NEW_ROWS * (flat[path].ndim == 2)
         flat[path] = random.normal(0, 0.5, (rows, *flat[path].shape[1:])).astype("float32")
@@ -55,7 +59,7 @@ def adapted(base, grows):
 
 
 def test_every_family_has_a_case():
-    assert CASES.keys() == FAMILIES.keys()
+    assert CASES.keys() == FAMILIES.keys() - {"gemma4_unified_text"}  # which has the same tensors
 
 
 @pytest.mark.slow

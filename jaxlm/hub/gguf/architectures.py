@@ -8,7 +8,7 @@ from gguf import GGUFWriter, RopeScalingType
 
 from jaxlm.errors import UserError
 from jaxlm.hub.families import ATTENTION, COHERE_BLOCK, GEMMA_BLOCK, MLP, NORMS, QKV
-from jaxlm.hub.gguf import delta_net, long_context
+from jaxlm.hub.gguf import delta_net, gemma4, long_context
 from jaxlm.hub.layer_settings import unsupported
 from jaxlm.hub.settings import refuse_own_code
 from jaxlm.model import ModelConfig
@@ -71,6 +71,10 @@ _EVEN = {"head_size": "width / heads"}
 _GPT = _EVEN | {"mlp": "gelu", "norm": "layer"}
 _GEMMA = {"mlp": "geglu", "block_layout": "sandwich", "scale_embedding": True}
 _COHERE = _EVEN | {"norm": "layer", "block_layout": "parallel", "logit_scale": ..., "tied_head": True}
+_GEMMA4 = _GEMMA | {"qk_norm": True, "value_norm": True}
+_GEMMA4 |= dict.fromkeys(("local_rope_theta", "rope_frequency_share", "logit_soft_cap", "scale_layers"), ...)
+_GEMMA4 |= dict.fromkeys(("global_head_size", "global_kv_heads", "keys_as_values"), ...)
+_GEMMA4 |= dict.fromkeys(("shared_kv_layers", "per_layer_width"), ...)
 _PATTERN, _LOCAL_BASE = "attention.sliding_window_pattern", "rope.freq_base_swa"
 _ALL = NORMS | PROJECTIONS - {"gate"}
 
@@ -98,6 +102,8 @@ ARCHITECTURES = (
         loads_as=GEMMA_BLOCK,
         defaults={_PATTERN: 6, _LOCAL_BASE: 10_000.0},
     ),
+    Architecture(gemma4.NAME, _GEMMA4, has_windows=True, defaults={"final_logit_softcapping": 30.0}),
+    Architecture(gemma4.NAME, _GEMMA4 | {"experts": "all", "experts_beside_mlp": True}, has_windows=True),
     Architecture(
         "command-r", _COHERE | {"qk_norm": "from 64 layers on"}, rope_interleaved=True, loads_as=COHERE_BLOCK
     ),
@@ -145,7 +151,9 @@ def _mismatches(config: ModelConfig, biased: frozenset[str], architecture: Archi
         mismatches.append("bias")
     if config.attention_gate and config.rope_interleaved:
         mismatches.append("rope_interleaved")
-    if architecture.has_windows and _window_period(config) is None:
+    if architecture.name == gemma4.NAME:
+        mismatches += gemma4.mismatches(config)
+    elif architecture.has_windows and _window_period(config) is None:
         mismatches.append("window_layers")
     if (
         architecture.name == "gemma3"
@@ -206,24 +214,32 @@ def query_scale(config: ModelConfig, architecture: Architecture) -> float:
 
 
 def _attention_scalar(config: ModelConfig, architecture: Architecture) -> int:
+    if architecture.name == gemma4.NAME:
+        return 1
     is_largest_gemma = (architecture.name, config.layers) in (("gemma2", 46), ("gemma3", 62))
     return config.width // config.heads if is_largest_gemma else config.head_dim
 
 
 def write_settings(writer: GGUFWriter, config: ModelConfig, architecture: Architecture) -> None:
+    def by_layer(sizes: list[int]) -> int | list[int]:
+        return sizes[0] if len(set(sizes)) == 1 else sizes
+
+    layers, has_mlp = config.layer_configs, config.experts_beside_mlp or not config.experts
     writer.add_context_length(exact_context(config, architecture))
     writer.add_block_count(config.layers)
     writer.add_embedding_length(config.width)
-    writer.add_feed_forward_length(config.expert_dim if config.experts else config.mlp_dim)
+    writer.add_feed_forward_length(
+        by_layer([each.mlp_dim for each in layers]) if has_mlp else config.expert_dim
+    )
     writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.num_kv_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
+    writer.add_head_count_kv(by_layer([each.num_kv_heads for each in layers]))
+    writer.add_key_length(layers[-1].head_dim)
+    writer.add_value_length(layers[-1].head_dim)
     (writer.add_layer_norm_eps if config.norm == "layer" else writer.add_layer_norm_rms_eps)(
         config.norm_epsilon
     )
     if config.positions == "rotary":
-        writer.add_rope_dimension_count(config.rope_dim)
+        writer.add_rope_dimension_count(layers[-1].rope_dim)
         writer.add_rope_freq_base(config.rope_theta)
     long_context.write_settings(writer, config)
     delta_net.write_settings(writer, config)
@@ -232,8 +248,11 @@ def write_settings(writer: GGUFWriter, config: ModelConfig, architecture: Archit
         writer.add_rope_scaling_factor(config.rope_factor)
     if architecture.has_windows:
         writer.add_sliding_window(config.window or config.context)
-        writer.add_sliding_window_pattern(_window_period(config) or 1)
         writer.add_rope_freq_base_swa(config.local_rope_theta or config.rope_theta)
+    if architecture.name == gemma4.NAME:
+        gemma4.write_settings(writer, config)
+    elif architecture.has_windows:
+        writer.add_sliding_window_pattern(_window_period(config) or 1)
     if config.experts:
         writer.add_expert_count(config.experts)
         writer.add_expert_used_count(config.experts_per_token)
@@ -279,6 +298,8 @@ def read_settings(
     architecture = known[name]
     stated, traits = architecture.defaults | stated, LLAMA | architecture.traits
     fields = {key: traits[key] for key in ("norm", "block_layout", "positions", "scale_embedding")}
+    if name == gemma4.NAME:
+        fields |= gemma4.read_settings(stated, tensors)
     fields |= {field: value for key, field in _FIELDS.items() if (value := stated.pop(key, None))}
     if missing := [key for key in ("block_count", "embedding_length") if _FIELDS[key] not in fields]:
         raise UserError(f"{name}.{missing[0]} is missing. Fetch the file again.")
@@ -291,7 +312,7 @@ def read_settings(
     is_cohere = traits["qk_norm"] == "from 64 layers on"
     fields["qk_norm"] = (config.layers >= 64 and "layer") if is_cohere else traits["qk_norm"]
     fields["attention_scalar"] = _attention_scalar(config, architecture)
-    if architecture.has_windows:
+    if architecture.has_windows and name != gemma4.NAME:
         fields |= _read_windows(stated, config, traits)
     if traits["rope_layers"] != "all":
         each_fourth = tuple(n for n in range(config.layers) if (n + 1) % 4)
@@ -310,7 +331,10 @@ def read_settings(
     for key, value in stated.items():
         if key not in _IGNORED and value not in only.get(key, ()):
             raise unsupported(f"{name}.{key}", value)
-    return ModelConfig.parse(fields | architecture.loads_as), architecture
+    config = ModelConfig.parse(fields | architecture.loads_as)
+    if name == gemma4.NAME and (odd := gemma4.mismatches(config)):
+        raise UserError(f"its {odd[0]} is not Gemma 4's. Use the model's Hugging Face folder.")
+    return config, architecture
 
 
 def _read_windows(stated: dict[str, Any], config: ModelConfig, traits: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import gguf
 import numpy as np
 
 from jaxlm.errors import UserError
+from jaxlm.hub.gguf import gemma4
 from jaxlm.hub.gguf.architectures import read_settings
 from jaxlm.hub.gguf.keys import END_IDS, OWN_KEY, SAMPLING
 from jaxlm.hub.gguf.tensors import ROPE_FACTORS, Tensor, Weights, read_parameters, rope_factors
@@ -84,7 +85,7 @@ def read_gguf(name: str | Path) -> GGUFFile:
             key.removeprefix(f"{kind}."): each for key, each in metadata.items() if key.startswith(f"{kind}.")
         }
         config, architecture = read_settings(kind, stated, tensors, len(metadata["tokenizer.ggml.tokens"]))
-        if ROPE_FACTORS in tensors:
+        if ROPE_FACTORS in tensors and kind != gemma4.NAME:
             config = _with_rope_scaling(
                 config, tensors[ROPE_FACTORS].read(), _own(metadata).get("rope_scaling")
             )

@@ -9,7 +9,7 @@ from flax.traverse_util import flatten_dict
 from jaxtyping import Float
 
 from jaxlm.errors import UserError
-from jaxlm.hub.gguf import delta_net
+from jaxlm.hub.gguf import delta_net, gemma4
 from jaxlm.hub.gguf.architectures import Architecture, query_scale
 from jaxlm.hub.gguf.long_context import LONG_FACTORS, SHORT_FACTORS, factor_tensors
 from jaxlm.model import ModelConfig, Params, parameter_shapes
@@ -59,6 +59,9 @@ def gguf_tensors(config: ModelConfig, params: Params, architecture: Architecture
     tensors = dict(_renamed(config, params, architecture))
     if config.rope_scaling:
         tensors[ROPE_FACTORS] = Tensor((config.head_dim // 2,), partial(rope_factors, config))
+    if architecture.name == gemma4.NAME:
+        divisors = gemma4.rope_factors(config)
+        tensors[ROPE_FACTORS] = Tensor(divisors.shape, divisors.copy)
     if architecture.name == "stablelm":  # it has no tied form
         tensors.setdefault("output.weight", tensors["token_embd.weight"])
     for name, factors in factor_tensors(config).items():
@@ -82,7 +85,8 @@ def read_parameters(
     config: ModelConfig, architecture: Architecture, tensors: Mapping[str, Tensor]
 ) -> dict[str, Callable[[], Weights]]:
     """The inverse of `gguf_tensors`: a reader for each parameter's path. Every tensor must find a place."""
-    left = _unfused(config, architecture, tensors)
+    unfused = _unfused(config, architecture, tensors)
+    left = {name: tensor for name, tensor in unfused.items() if not gemma4.is_unused(config, name)}
     readers: dict[str, Callable[[], Weights]] = {}
     for name in (SHORT_FACTORS, LONG_FACTORS) if config.long_rope else (ROPE_FACTORS,):
         left.pop(name, None)  # the config holds it
@@ -107,7 +111,7 @@ def _module_and_name(path: tuple[str, ...], architecture: Architecture) -> tuple
     block = f"blk.{path[0].removeprefix('layer_')}." if path[0].startswith("layer_") else ""
     if (architecture.name, module) == ("qwen35", "mlp_norm"):
         return module, f"{block}post_attention_norm.weight"
-    return module, block + (delta_net.NAMES.get(module) or f"{NAMES[module]}.weight")
+    return module, block + ((delta_net.NAMES | gemma4.NAMES).get(module) or f"{NAMES[module]}.weight")
 
 
 def _stored_shape(kind: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -176,10 +180,12 @@ def _rope_order(
 def _unfused(
     config: ModelConfig, architecture: Architecture, tensors: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """The tensors with each fused QKV projection as three, and Phi-3's gate apart from its up."""
+    """The tensors with each fused QKV projection as three, and each fused gate apart from its up."""
 
-    def part(fused: Tensor, start: int, end: int) -> Tensor:
-        return Tensor((min(end, fused.shape[0]) - start, *fused.shape[1:]), lambda: fused.read()[start:end])
+    def part(fused: Tensor, start: int, end: int, axis: int = 0) -> Tensor:
+        rows = range(start, min(end, fused.shape[axis]))
+        shape = (*fused.shape[:axis], len(rows), *fused.shape[axis + 1 :])
+        return Tensor(shape, lambda: fused.read().take(rows, axis))
 
     heads = (0, config.heads, config.num_kv_heads, config.num_kv_heads)
     ends, unfused = (np.cumsum(heads) * config.head_dim).tolist(), dict(tensors)
@@ -191,6 +197,10 @@ def _unfused(
     for name in [name for name in tensors if ".ffn_up." in name and architecture.name == "phi3"]:
         unfused[name.replace("ffn_up", "ffn_gate")] = part(tensors[name], 0, config.mlp_dim)
         unfused[name] = part(tensors[name], config.mlp_dim, 2 * config.mlp_dim)
+    for name in [name for name in tensors if ".ffn_gate_up_exps." in name]:
+        fused, size = unfused.pop(name), config.expert_dim
+        unfused[name.replace("gate_up", "gate")] = part(fused, 0, size, axis=1)
+        unfused[name.replace("gate_up", "up")] = part(fused, size, 2 * size, axis=1)
     return unfused
 
 

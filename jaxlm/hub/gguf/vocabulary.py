@@ -86,16 +86,21 @@ def read_pipeline(stated: dict[str, Any]) -> tokenizers.Tokenizer:
     pieces, kinds = stated["tokens"], stated["token_type"]
     ids = {piece: id for id, piece in enumerate(pieces) if kinds[id] != TokenType.UNUSED}
     name = stated.get("pre")
+    pairs = (merge.partition(" ")[::2] for merge in stated.get("merges", ()))
+    merges = [(left, right) for left, right in pairs if {left, right, left + right} <= ids.keys()]
     if stated["model"] == "gpt2" and name in SPLITS_BY_NAME:
-        pairs = (merge.partition(" ")[::2] for merge in stated["merges"])
-        merges = [(left, right) for left, right in pairs if {left, right, left + right} <= ids.keys()]
         pipeline = byte_level(
             models.BPE(ids, merges, ignore_merges=name in TAKE_WHOLE_WORDS), *SPLITS_BY_NAME[name]
         )
-    elif stated["model"] == "llama":
-        adds_space = stated.get("add_space_prefix", True)
+    elif stated["model"] in ("llama", "gemma4"):
+        has_scores = stated["model"] == "llama"
+        adds_space = has_scores and stated.get("add_space_prefix", True)
         unknown = pieces[kinds.index(TokenType.UNKNOWN)] if TokenType.UNKNOWN in kinds else None
-        pipeline = tokenizers.Tokenizer(scored_bpe(ids, stated["scores"], unknown, byte_fallback=True))
+        pipeline = tokenizers.Tokenizer(
+            scored_bpe(ids, stated["scores"], unknown, byte_fallback=True)
+            if has_scores
+            else models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+        )
         prefix = [normalizers.Prepend("▁")] if adds_space else []
         pipeline.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
         pipeline.decoder = piece_decoder(adds_space)
