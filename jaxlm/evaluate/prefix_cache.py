@@ -49,6 +49,8 @@ class Schedule(NamedTuple):
     stem: Sequence[int]
     lanes: list[list[Chunk]]
     capacity: int
+    rewind: int
+    """No lane goes back into the stem, so layers with a window need not keep it."""
 
     @property
     def tokens_computed(self) -> int:
@@ -73,7 +75,8 @@ def schedule(config: ModelConfig, family: Sequence[Request]) -> Schedule:
     stem = stem if stem >= SHORTEST_STEM else 0
     longest = max(len(each.ids) - 1 for each in family)
     capacity = min(config.context, math.ceil(longest / TOKENS_PER_STEP) * TOKENS_PER_STEP)
-    fitting = CACHE_BYTES // max(1, cache_bytes(config, capacity))
+    rewind = math.ceil((longest - stem) / TOKENS_PER_STEP) * TOKENS_PER_STEP
+    fitting = CACHE_BYTES // max(1, cache_bytes(config, capacity, rewind))
     count = min(MOST_LANES, 2 ** (max(1, fitting).bit_length() - 1))
 
     contexts = [list(group) for _, group in groupby(family, lambda each: each.ids[: each.given])]
@@ -82,7 +85,7 @@ def schedule(config: ModelConfig, family: Sequence[Request]) -> Schedule:
     for requests, done in zip(contexts, work, strict=True):
         runs[(done - 1) * count // work[-1]] += requests
     lanes = [_chunks(run, family[0].ids[:stem], TOKENS_PER_STEP // count) for run in runs]
-    return Schedule(family[0].ids[:stem], lanes, capacity)
+    return Schedule(family[0].ids[:stem], lanes, capacity, rewind)
 
 
 def _chunks(requests: Sequence[Request], stem: Sequence[int], size: int) -> list[Chunk]:
@@ -103,7 +106,7 @@ def _chunks(requests: Sequence[Request], stem: Sequence[int], size: int) -> list
 
 def score_shared(model: LanguageModel, plan: Schedule) -> Iterator[dict[Request, Score]]:
     """Run a schedule, and yield the scores of the requests that each step finishes."""
-    cache = KVCache.empty(model.config, 1, plan.capacity)
+    cache = KVCache.empty(model.config, 1, plan.capacity, plan.rewind)
     for start in range(0, len(plan.stem), TOKENS_PER_STEP):
         _, cache = _feed_step(model, cache, [Chunk(start, plan.stem[start : start + TOKENS_PER_STEP], [])])
     cache = cache.fork(jax.numpy.zeros(len(plan.lanes), int))

@@ -12,10 +12,14 @@ from jaxlm.generate.config import GenerationConfig
 from jaxlm.generate.drafter import Drafter
 from jaxlm.generate.engine import generate
 from jaxlm.generate.prefix import Prefix
+from jaxlm.generate.speculation import MOST_DRAFTS
 from jaxlm.model import LanguageModel
 from jaxlm.tokenizers.chat import chat_prompt, terminator_ids
 
 OnText = Callable[[str], None] | None
+
+LONGEST_REWOUND_REPLY = 1024
+"""Layers with a window keep the last reply too, since the next turn may spell it in other tokens."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class Chat:
             self.config,
             prefix=self.prefix,
             drafter=self.drafter,
+            rewind=MOST_DRAFTS + min(self.config.max_new_tokens, LONGEST_REWOUND_REPLY),
             on_text=(lambda _, text: on_text(text)) if on_text else None,
         )
         (reply,) = generation.completions

@@ -38,8 +38,10 @@ class Compiled:
         jit = functools.partial(jax.jit, compiler_options=compiler_options(deterministic=deterministic))
         jit_loop = functools.partial(jax.jit, compiler_options=self.loop_options, donate_argnums=2)
 
-        self.empty = jit(functools.partial(KVCache.empty, config), static_argnums=(0, 1), out_shardings=cache)
-        self.copy = jit(_copy, static_argnums=3, out_shardings=cache)
+        self.empty = jit(
+            functools.partial(KVCache.empty, config), static_argnums=(0, 1, 2), out_shardings=cache
+        )
+        self.copy = jit(_copy, static_argnums=(3, 4), out_shardings=cache)
         self.fork = jit(_fork, out_shardings=(whole, cache))
         self.resize = jit(KVCache.resize, static_argnums=1, out_shardings=cache)
         self.prefill = jit(functools.partial(prefill, config), donate_argnums=1, out_shardings=(whole, cache))
@@ -101,7 +103,8 @@ def _compile(
     if not isinstance(place, NamedSharding):
         return Compiled(config, place, place, deterministic)
     shapes = jax.eval_shape(functools.partial(KVCache.empty, config, batch_size or 1, 1))
-    return Compiled(config, cache_shardings(place.mesh, shapes), sharding(place.mesh), deterministic)
+    whole = sharding(place.mesh)
+    return Compiled(config, cache_shardings(place.mesh, shapes).replace(ring=whole), whole, deterministic)
 
 
 _compiled = functools.lru_cache(maxsize=8)(_compile)
@@ -118,7 +121,7 @@ def _fork(logits: Array, cache: KVCache, rows: Int[Array, " batch"]) -> tuple[Ar
 
 
 def _copy(
-    cache: KVCache, rows: Int[Array, " batch"], lengths: Int[Array, " batch"], capacity: int
+    cache: KVCache, rows: Int[Array, " batch"], lengths: Int[Array, " batch"], capacity: int, rewind: int
 ) -> KVCache:
     cache = cache.fork(rows)
-    return (cache.rewind(lengths) if cache.rewindable else cache).resize(capacity)
+    return (cache.rewind(lengths) if cache.rewindable else cache).resize(capacity, rewind)

@@ -10,13 +10,13 @@ from jaxlm.generate.compiled import Runner, compiled_with_draft_model
 from jaxlm.generate.loop import DecodeState, Sampled
 from jaxlm.generate.prefix import Prefix, feed
 from jaxlm.generate.sampling import Sampler
-from jaxlm.generate.speculation import NgramState
+from jaxlm.generate.speculation import MOST_DRAFTS, NgramState
 from jaxlm.kernels.decoding import decode_forms
 from jaxlm.model import LanguageModel
 
 Texts = Sequence[Sequence[int]]
 
-MODEL_DRAFTS, MOST_DRAFTS = 4, 64
+MODEL_DRAFTS = 4
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,11 @@ class ModelDrafts(NoDrafts):
         small: Runner,
         count: int,
         prefix: Prefix | None,
+        rewind: int,
     ) -> None:
         super().__init__(runner, sampler)
         self.small, self.count = small, count
-        self.cache = feed(small, prompts, prefix, small.model.config.context)[1]
+        self.cache = feed(small, prompts, prefix, small.model.config.context, rewind)[1]
 
     def decode(self, state: DecodeState, texts: Texts, steps: int) -> tuple[DecodeState, Sampled]:
         capacity = min(state.cache.capacity, self.small.model.config.context)
@@ -103,7 +104,12 @@ class ModelDrafts(NoDrafts):
 
 
 def start_drafts(
-    drafter: Drafter | None, runner: Runner, sampler: Sampler, prompts: Texts, prefix: Prefix | None
+    drafter: Drafter | None,
+    runner: Runner,
+    sampler: Sampler,
+    prompts: Texts,
+    prefix: Prefix | None,
+    rewind: int,
 ) -> NoDrafts:
     """A rejected draft rewinds the cache, so a model with a recurrent state gets none."""
     if (
@@ -120,5 +126,5 @@ def start_drafts(
     if not small.compiled.rewindable or max(map(len, prompts)) >= small.model.config.context:
         return NoDrafts(runner, sampler)
     return ModelDrafts(
-        runner, sampler, prompts, small, drafter.tokens or MODEL_DRAFTS, prefix and prefix.draft
+        runner, sampler, prompts, small, drafter.tokens or MODEL_DRAFTS, prefix and prefix.draft, rewind
     )

@@ -17,6 +17,7 @@ from jaxlm.generate.drafter import Drafter, start_drafts
 from jaxlm.generate.loop import Sampled
 from jaxlm.generate.prefix import Prefix, Prompt, capacity_for, feed, is_chat, prompt_ids
 from jaxlm.generate.sampling import Sampler
+from jaxlm.generate.speculation import MOST_DRAFTS
 from jaxlm.kernels.decoding import decode_forms
 from jaxlm.kernels.memory import out_of_memory_says
 from jaxlm.model import LanguageModel
@@ -45,6 +46,7 @@ def generate(
     drafter: Drafter | None = None,
     chunk: int | None = None,
     deterministic: bool = False,
+    rewind: int = MOST_DRAFTS,
     **settings: Any,
 ) -> Generation:
     """Continue each prompt, given as text, ids or a chat's messages. `settings` override fields of `config`.
@@ -52,6 +54,8 @@ def generate(
     Each prompt gets `n` consecutive completions, which share its prefill.
     `on_text(index, text)` receives text that is final, every `chunk` passes of the model.
     Neither the chunk nor a `drafter` changes a token. `deterministic` makes a GPU repeat bit for bit.
+    Layers with a window keep `rewind` tokens beyond it, and no fewer than drafts may need. A later prompt
+    that leaves the prefix further back than that is computed from its start.
     """
     started = time.perf_counter()
     chunk = decode_forms().steps_at_once if chunk is None else chunk
@@ -73,11 +77,11 @@ def generate(
     unused = [*tokenizer.unassigned_ids, *range(tokenizer.vocab_size, vocab)]
     sampler = Sampler.create(config, vocab, [*unused, *model.sampling.get("suppress_tokens", ())])
 
-    source = start_drafts(drafter, runner, sampler, ids, prefix)
+    source = start_drafts(drafter, runner, sampler, ids, prefix, rewind)
     # Each capacity is a compilation, so the first has room for the reply, unless that may be very long.
     room = min(config.max_new_tokens - 1, decode_forms().reserved_slots)
     logits, cache, reused = feed(
-        Runner.of(model, len(distinct), deterministic), distinct, prefix, context, room
+        Runner.of(model, len(distinct), deterministic), distinct, prefix, context, rewind, room
     )
     if n > 1:
         rows = np.arange(len(ids), dtype=np.int32) // n

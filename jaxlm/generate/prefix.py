@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from jaxlm.data import bucket
 from jaxlm.errors import UserError
 from jaxlm.generate.compiled import Runner
+from jaxlm.generate.speculation import MOST_DRAFTS
 from jaxlm.kernels.decoding import decode_forms
 from jaxlm.model import KVCache, LanguageModel, ModelConfig
 from jaxlm.tokenizers.chat import chat_prompt
@@ -41,10 +42,9 @@ class Prefix:
     @classmethod
     def of(cls, model: LanguageModel, cache: KVCache, ids: Sequence[Sequence[int]]) -> "Prefix":
         """The prefix of these ids. The cache may have read past them, as after a stop string."""
-        if cache.rewindable:  # on the host, since each eager operation would be compiled
-            lengths = np.minimum(jax.device_get(cache.lengths), [len(row) for row in ids], dtype=np.int32)
-            cache = KVCache(cache.layers, jax.device_put(lengths, cache.lengths.sharding))
-        return cls(cache, tuple(map(tuple, ids)), model.config, tuple(jax.tree.leaves(model.params)))
+        return cls(
+            _cut(cache, ids), tuple(map(tuple, ids)), model.config, tuple(jax.tree.leaves(model.params))
+        )
 
     def belongs_to(self, model: LanguageModel) -> bool:
         same_weights = list(map(id, self.weights)) == list(map(id, jax.tree.leaves(model.params)))
@@ -53,17 +53,23 @@ class Prefix:
     def rewind(self, length: int) -> "Prefix":
         """The prefix of each sequence's first `length` tokens. The arrays are shared."""
         ids = tuple(row[: max(0, length)] for row in self.ids)
-        if not self.cache.rewindable:  # with fewer ids than the cache has read, it matches nothing
-            return replace(self, ids=ids)
-        return replace(self, cache=self.cache.rewind(length), ids=ids)
+        return replace(self, cache=_cut(self.cache, ids), ids=ids)
 
     def longest_match(self, prompt: Sequence[int]) -> tuple[int, int]:
         """The sequence that shares most with the prompt, and how much. The last token is left to feed."""
-        shared = [shared_length(row, prompt[:-1]) for row in self.ids]
-        if not self.cache.rewindable:
-            lengths = self.cache.lengths.tolist()
-            shared = [count if count == length else 0 for count, length in zip(shared, lengths, strict=True)]
-        return int(np.argmax(shared)), max(shared)
+        shared = np.array([shared_length(row, prompt[:-1]) for row in self.ids])
+        shared[shared < np.asarray(self.cache.shortest)] = 0
+        return int(shared.argmax()), int(shared.max())
+
+
+def _cut(cache: KVCache, ids: Sequence[Sequence[int]]) -> KVCache:
+    """The cache rewound to these ids, or as near as it can be: a sequence that stays longer matches nothing.
+
+    This is done on the host, since each eager operation would be compiled.
+    """
+    shortest, lengths = jax.device_get((cache.shortest, cache.lengths))
+    lengths = np.clip([len(row) for row in ids], shortest, lengths).astype(np.int32)
+    return replace(cache, lengths=jax.device_put(lengths, cache.lengths.sharding))
 
 
 def shared_length(*sequences: Sequence[int]) -> int:
@@ -72,10 +78,12 @@ def shared_length(*sequences: Sequence[int]) -> int:
     return sum(takewhile(bool, map(operator.eq, first, last)))
 
 
-def remember(model: LanguageModel, prompt: Prompt, prefix: Prefix | None = None) -> Prefix:
-    """Prefill a prompt once, for continuations to share."""
+def remember(
+    model: LanguageModel, prompt: Prompt, prefix: Prefix | None = None, *, rewind: int = MOST_DRAFTS
+) -> Prefix:
+    """Prefill a prompt once, for continuations to share. `rewind` is as for `generate`."""
     ids = [prompt_ids(model, prompt)]
-    return Prefix.of(model, feed(Runner.of(model, 1), ids, prefix, model.config.context)[1], ids)
+    return Prefix.of(model, feed(Runner.of(model, 1), ids, prefix, model.config.context, rewind)[1], ids)
 
 
 def is_chat(prompt: Any) -> bool:
@@ -109,18 +117,24 @@ def _as_ids(prompt: Sequence[int]) -> list[int]:
 
 
 def feed(
-    runner: Runner, prompts: Sequence[Sequence[int]], prefix: Prefix | None, context: int, room: int = 0
+    runner: Runner,
+    prompts: Sequence[Sequence[int]],
+    prefix: Prefix | None,
+    context: int,
+    rewind: int,
+    room: int = 0,
 ) -> tuple[Float[Array, "batch vocab"], KVCache, list[int]]:
     """Prefill: the last logits, a new cache with `room` for more, and how many tokens each prompt reused."""
     model, compiled, params = runner
     capacity = capacity_for(max(map(len, prompts)) + room, context)
+    rewind = max(rewind, MOST_DRAFTS)
     rows = reused = np.zeros(len(prompts), np.int32)
     if prefix is not None and prefix.belongs_to(model):
         rows, reused = np.array([prefix.longest_match(prompt) for prompt in prompts], np.int32).T
     if prefix is not None and (reused.any() if prefix.cache.rewindable else reused.all()):
-        cache = compiled.copy(prefix.cache, rows, reused, capacity)
+        cache = compiled.copy(prefix.cache, rows, reused, capacity, rewind)
     else:
-        cache, reused = compiled.empty(len(prompts), capacity), np.zeros(len(prompts), np.int32)
+        cache, reused = compiled.empty(len(prompts), capacity, rewind), np.zeros(len(prompts), np.int32)
     for chunk in _chunks([prompt[done:] for prompt, done in zip(prompts, reused.tolist(), strict=True)]):
         logits, cache = compiled.prefill(params, cache, chunk, chunk >= 0)
     return logits, cache, reused.tolist()

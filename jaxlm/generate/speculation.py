@@ -19,7 +19,7 @@ Drafts = Int[Array, "batch drafts"]
 Text = Int[Array, "batch slots"]
 """Each sequence's prompt and reply so far, the token that is not fed yet included."""
 
-LONGEST_MATCH = 16
+LONGEST_MATCH, MOST_DRAFTS = 16, 64
 
 
 class NgramState(NamedTuple):

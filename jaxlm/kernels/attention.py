@@ -31,7 +31,8 @@ def attend(kernel: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) 
 
 
 def cached_attention(kernel: str, queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
-    if 2 * queries.shape[2] >= keys.shape[2]:  # the causal triangle is then no more than these queries
+    is_prompt = 2 * queries.shape[2] >= keys.shape[2]  # the causal triangle is no more than these queries
+    if is_prompt and mask.ring is None:  # a ring's keys are out of order
         return prompt_attention(FOR_PROMPTS[kernel], queries, keys, values, mask)
     return FOR_STEPS.get(kernel, plain_attention)(queries, keys, values, mask)
 

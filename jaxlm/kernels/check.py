@@ -159,11 +159,18 @@ def _edge_case_batches(length: int) -> list[SegmentIds]:
 
 
 def _cached_masks(shape: AttentionShape, capacity: int) -> list[Mask]:
-    """A token, some drafts and a prompt, for caches that are empty, part filled, nearly full, and done."""
+    """A token, some drafts and a prompt, for caches that are empty, part filled, nearly full, and done.
+
+    With a window, each also goes into a ring: the third sequence passes its end, for the second time.
+    """
     masks = []
     for time in (1, 8, -(-capacity // 2)):
         real = np.arange(time) >= np.array([0, time // 2, 0, time])[:, None]
         lengths = np.array([0, capacity // 3, capacity - time, 5])[:, None]
         slots = jnp.asarray(np.where(real, lengths + real.cumsum(axis=1) - 1, capacity), jnp.int32)
         masks.append(Mask(jnp.asarray(real, jnp.int32), slots, shape.window, shape.soft_cap))
+        if shape.window and shape.window + time <= capacity:
+            later = np.array([0, 0, capacity + time // 2 + 1, 0])[:, None]
+            ring = Mask(masks[-1].segment_ids, slots + later, ring=capacity)
+            masks.append(ring.for_layer(shape.window, shape.soft_cap))
     return masks

@@ -58,6 +58,7 @@ def cached(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
     assert mask.slots is not None
     (batch, _, time, _), capacity = queries.shape, keys.shape[2]
     reads_all_filled = time == 1 and mask.window is None
+    filled = mask.slots + 1 if mask.filled is None else mask.filled
     return _with_lengths(
         queries,
         keys,
@@ -65,7 +66,7 @@ def cached(queries: Queries, keys: Keys, values: Keys, mask: Mask) -> Queries:
         "PADDING",
         mask=None if reads_all_filled else mask.dense(capacity)[:, None],
         q_seqlen=jnp.full(batch, time, jnp.int32),
-        kv_seqlen=jnp.where(mask.slots < capacity, mask.slots + 1, 1).max(axis=1).astype(jnp.int32),
+        kv_seqlen=jnp.where(mask.slots < capacity, filled, 1).max(axis=1).astype(jnp.int32),
         qkv_layout="BNTH",
     )
 

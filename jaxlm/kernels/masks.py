@@ -38,6 +38,18 @@ class Mask:
     """Scores are squashed to within this of zero."""
     bias: Float[Array, "#batch #heads time keys"] | None = None
     """Added to the scores, as in ALiBi."""
+    ring: int | None = struct.field(pytree_node=False, default=None)
+    """The slots of a layer with a window, if it has too few for all tokens and so reuses them."""
+    filled: Int[Array, "batch time"] | None = None
+    """In such a layer, how many slots have been written once each token is."""
+
+    def for_layer(self, window: int | None, soft_cap: float | None) -> "Mask":
+        """The mask as one layer reads it. In a ring, token i has slot i % ring."""
+        if window is None or self.ring is None or self.slots is None:
+            return Mask(self.segment_ids, self.slots, window, soft_cap)
+        slots = jnp.where(self.segment_ids != 0, self.slots % self.ring, self.ring)
+        filled = jnp.minimum(self.slots + 1, self.ring)
+        return Mask(self.segment_ids, slots, window, soft_cap, ring=self.ring, filled=filled)
 
     def apply(
         self, scores: Float[Array, "batch heads time keys"], queries: Int[Array, " time"] | slice = EVERY
@@ -56,13 +68,18 @@ class Mask:
     def distances(self, keys: int) -> Int[Array, "#batch time keys"]:
         """How many tokens each key stands before each query."""
         queries = jnp.arange(keys)[None] if self.slots is None else self.slots
-        return queries[..., None] - jnp.arange(keys)
+        distances = queries[..., None] - jnp.arange(keys)
+        return distances if self.filled is None else distances % keys
 
     def dense(
         self, keys: int, queries: Int[Array, " time"] | slice = EVERY
     ) -> Bool[Array, "batch time keys"]:
         """The matrix, or the rows of some queries."""
         columns = jnp.arange(keys)
+        if self.filled is not None and self.window:
+            return (self.distances(keys)[:, queries] < self.window) & (
+                columns < self.filled[:, queries, None]
+            )
         if self.slots is not None:  # a cache holds one document a sequence, and no padding
             return causal_mask(self.slots[:, queries], columns, self.window)
         return causal_mask(columns[queries], columns, self.window) & document_mask(self.segment_ids, queries)

@@ -39,8 +39,8 @@ class Decoder(nn.Module):
     ) -> tuple[Hidden, KVCache | None]:
         config, real = self.config, segment_ids != 0
         layers = config.layer_configs[: self.depth]
-        mask = Mask(segment_ids, None if cache is None else cache.slots_for(real))
-        layer_caches = (None,) * len(layers) if cache is None else cache.layers
+        uncached = Mask(segment_ids), (None,) * len(layers)
+        mask, layer_caches = uncached if cache is None else cache.before_pass(segment_ids)
         if config.long_rope:  # it goes by a document's length, which padding must not add to
             positions = jnp.where(real, positions, 0)
         with full_precision(config.compute_dtype):
@@ -53,7 +53,7 @@ class Decoder(nn.Module):
 
         if cache is None:
             return unless_misread(config.kernel, x, segment_ids), None
-        cache = KVCache(layer_caches, cache.lengths + real.sum(axis=1))
+        cache = cache.after_pass(layer_caches, real)
         invalid_rows = cache.overflowed(config.context) | cache.refuse_packed(segment_ids)
         return jnp.where(invalid_rows[:, None, None], jnp.nan, x), cache
 

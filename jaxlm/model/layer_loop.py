@@ -227,4 +227,4 @@ def _apply(
 
 
 def _mask_of(layer: LayerConfig, mask: Mask) -> Mask:
-    return Mask(mask.segment_ids, mask.slots, layer.window, layer.attention_soft_cap)
+    return mask.for_layer(layer.window, layer.attention_soft_cap)

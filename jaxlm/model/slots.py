@@ -1,7 +1,9 @@
 """One layer's cache: arrays with a slot for each token."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 from jaxtyping import Array, Float, Int
 
 from jaxlm.kernels.slots import write_slots
@@ -29,3 +31,10 @@ class LayerCache(NamedTuple):
 
 def has_slots(piece: object) -> bool:
     return isinstance(piece, Slots | LayerCache)
+
+
+def map_slots(function: Callable[[Stored], Stored], cache: Any) -> Any:
+    """Apply a function to a cache's arrays of slots. Recurrent state stays as it is."""
+    return jax.tree.map(
+        lambda piece: jax.tree.map(function, piece) if has_slots(piece) else piece, cache, is_leaf=has_slots
+    )
