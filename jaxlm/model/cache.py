@@ -71,12 +71,11 @@ class KVCache:
     def slots_for(self, real: Bool[Array, "batch time"]) -> Int[Array, "batch time"]:
         return jnp.where(real, self.lengths[:, None] + jnp.cumsum(real, axis=1) - 1, self.capacity)
 
-    def before_pass(self, segment_ids: Int[Array, "batch time"]) -> tuple[Mask, tuple[Any, ...]]:
+    def before_pass(self, mask: Mask) -> tuple[Mask, tuple[Any, ...]]:
         """The mask and the layers' caches for a forward pass. A long one gets larger rings while it lasts."""
-        mask = Mask(segment_ids, self.slots_for(segment_ids != 0))
         if not self.ring:
             return mask, self.layers
-        size = self.ring.size_for(segment_ids.shape[1])
+        size = self.ring.size_for(mask.segment_ids.shape[1])
         layers = self.ring.laid_out(self.layers, self.lengths, size)
         return replace(mask, ring=size if size < self.capacity else None), layers
 

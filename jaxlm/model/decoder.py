@@ -39,8 +39,8 @@ class Decoder(nn.Module):
     ) -> tuple[Hidden, KVCache | None]:
         config, real = self.config, segment_ids != 0
         layers = config.layer_configs[: self.depth]
-        uncached = Mask(segment_ids), (None,) * len(layers)
-        mask, layer_caches = uncached if cache is None else cache.before_pass(segment_ids)
+        mask = Mask(segment_ids, None if cache is None else cache.slots_for(real))
+        mask, layer_caches = (mask, (None,) * len(layers)) if cache is None else cache.before_pass(mask)
         if config.long_rope:  # it goes by a document's length, which padding must not add to
             positions = jnp.where(real, positions, 0)
         with full_precision(config.compute_dtype):

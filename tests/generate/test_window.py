@@ -64,8 +64,7 @@ def test_the_most_drafts_can_be_rejected_whatever_the_rewind(model, source):
     drafter, prompt = Drafter(small if source == "model" else None, 64), [7, 8, 9] * 50
     (expected,) = generate(model, prompt, max_new_tokens=100).completions
     (found,) = checked(model, [prompt], max_new_tokens=100, drafter=drafter, rewind=0).completions
-    assert found.ids == expected.ids
-    assert source == "ngrams" or found.forward_passes < 100
+    assert found.ids == expected.ids and found.forward_passes < 100
 
 
 def test_a_prefix_is_reused_as_far_back_as_it_has_kept_and_else_computed_again(model):

@@ -33,7 +33,7 @@ def weights(config):
 
 
 def slots(cache):
-    return [layer.keys.shape[2] for layer in cache.layers]
+    return [layer.keys.shape[2] for layer in cache.layers if layer]
 
 
 @pytest.fixture(scope="module")
@@ -46,13 +46,16 @@ def twelve():
     "changes",
     [
         {},
-        pytest.param({"layers": 4, "window_layers": "::2", "layer_loop": "scan"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"layers": 6, "window_layers": "::2", "layer_loop": "scan", "shared_kv_layers": 2},
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             {"window_layers": None, "parts": {"positions": {"code": "own_parts:Alibi"}}},
             marks=pytest.mark.slow,
         ),
     ],
-    ids=["mixed", "scanned", "all with a window and a bias"],
+    ids=["mixed", "scanned and shared", "all with a window and a bias"],
 )
 def test_any_run_of_ragged_passes_rewinds_forks_and_resizes_gives_the_logits_of_no_cache(
     changes, monkeypatch
