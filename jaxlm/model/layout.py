@@ -18,6 +18,7 @@ from jaxlm.kernels.memory import device_bytes
 from jaxlm.model.config import ModelConfig
 from jaxlm.model.linear import LAID_OUT
 from jaxlm.model.params import Params
+from jaxlm.model.stowing import is_stowed
 
 GROUPS = {"attention": (("query", "key", "value"), ("output",)), "mlp": (("up", "gate"), ("down",))}
 """Linear layers that read one input, in the order in which `dense_group` is given them."""
@@ -65,6 +66,8 @@ def _joined(kernels: list[list[Array]], dtype: jnp.dtype) -> list[Array]:
 def _kernel_groups(config: ModelConfig, params: Params) -> list[list[Path]]:
     """The kernels to join, if any. A user's part may read its kernels in any way, so its layer stays."""
     flat = flatten_dict(params)
+    if any(map(is_stowed, flat.values())):  # there is no room for a copy
+        return []
     fits = (
         sum(jnp.size(leaf) * jax.typeof(leaf).dtype.itemsize for leaf in flat.values())
         <= LARGEST_SHARE * device_bytes()

@@ -14,6 +14,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from jaxlm.config import Config, Names
 from jaxlm.errors import UserError
 from jaxlm.model.config import ModelConfig
+from jaxlm.model.offload import fetched, is_offloaded, moved
 from jaxlm.model.params import Params, matching
 
 ADAPTERS = ("lora_a", "lora_b")
@@ -56,11 +57,17 @@ def lora_scale(config: LoraConfig) -> float:
     return config.lora_alpha / config.lora_rank if config.lora_alpha and config.lora_rank else 1.0
 
 
-def merge_adapters(params: Params, config: LoraConfig) -> Params:
-    """Plain weights: each adapted kernel becomes W + scale·A·B, in float32."""
+def merge_adapters(params: Params, config: LoraConfig, *, donate: bool = False) -> Params:
+    """Plain weights: each adapted kernel becomes W + scale·A·B, in float32.
+
+    `donate` deletes each W once it is merged, so that the model is never in memory twice.
+    """
     flat = flatten_dict(params, sep="/")
     for layer in adapted_layers(flat):
+        kernel = flat[f"{layer}/kernel"]
         _merge(flat, layer, lora_scale(config))
+        if donate:
+            kernel.delete()
     return unflatten_dict(flat, sep="/")
 
 
@@ -85,4 +92,6 @@ def adapted_layers(names: Iterable[str]) -> list[str]:
 
 def _merge(flat: Params, layer: str, scale: float) -> None:
     a, b = (flat.pop(f"{layer}/{name}") for name in ADAPTERS)
-    flat[f"{layer}/kernel"] = flat[f"{layer}/kernel"] + scale * jnp.dot(a, b, precision="highest")
+    kernel = flat[f"{layer}/kernel"]
+    merged = fetched(kernel) + scale * jnp.dot(a, b, precision="highest")
+    flat[f"{layer}/kernel"] = moved(merged, merged.dtype, kernel.sharding) if is_offloaded(kernel) else merged

@@ -11,10 +11,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Float, Int, UInt32
 
 from jaxlm.errors import UserError
+from jaxlm.model.offload import fetched
 from jaxlm.storage import fingerprint
 
 Params = dict[str, Any]
-VOCABULARY_TABLES = ("embedding", "head")
+VOCABULARY_TABLES = ("embedding", "head", "per_layer_embedding")
 
 
 def without(params: Params, names: frozenset[str]) -> Params:
@@ -56,7 +57,7 @@ def weights_fingerprint(params: Params, mantissa_bits: int = 23) -> str:
 @jax.jit
 def _checksums(params: Params, dropped_bits: Int[Array, ""]) -> Params:
     def checksum(leaf: Float[Array, "..."]) -> UInt32[Array, ""]:
-        bits, dropped = leaf.astype(jnp.float32).view(jnp.uint32), dropped_bits.astype(jnp.uint32)
+        bits, dropped = fetched(leaf).astype(jnp.float32).view(jnp.uint32), dropped_bits.astype(jnp.uint32)
         to_nearest_even = ((1 << dropped) - 1 + (bits >> dropped & 1) * (dropped > 0)) >> 1
         bits = bits + to_nearest_even >> dropped << dropped
         places = sum(

@@ -24,6 +24,7 @@ AUTOMATIC = (AxisType.Auto,) * len(MESH_AXES)
 PARAMETER_AXES: dict[str, tuple[str | None, ...]] = {
     "embedding": ("vocab", "width"),
     "head": ("vocab", "width"),
+    "per_layer_embedding": ("vocab", "width"),
     "position_embedding": (None, "width"),
     "query": ("width", "heads"),
     "key": ("width", "heads"),

@@ -45,7 +45,7 @@ def export_adapter(model: str | Path, folder: str | Path, dtype: str = "float32"
     _require_bases_architecture(record.config.model, first)
 
     loaded, borrowed = load_run(run, checkpoint, "float32")
-    flat, merged = flatten_dict(loaded.params, sep="/"), merge_adapters(loaded.params, adapt)
+    flat, merged = flatten_dict(loaded.params, sep="/"), merge_adapters(loaded.params, adapt, donate=True)
     factors = {
         f"{layer}/kernel": (np.asarray(flat[f"{layer}/lora_a"]), np.asarray(flat[f"{layer}/lora_b"]))
         for layer in adapted_layers(flat)

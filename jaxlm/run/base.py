@@ -1,7 +1,7 @@
 """The base: the model that a run starts from."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxlm.adapt.control_tokens import control_pieces, untrained_controls
 from jaxlm.adapt.extension import fit_extension
@@ -17,12 +17,14 @@ from jaxlm.run.identity import settings_identity
 from jaxlm.run.loading import checkpoint_step, find_run, find_weights, load
 from jaxlm.tokenizers import new_token_pieces
 from jaxlm.train.context import RunContext
+from jaxlm.train.freezing import quantize_frozen
 
 STATE_DEPENDS_ON = (
     "optimizer.name",
     "optimizer.interpolation",
     "adapt.freeze",
     "adapt.unfreeze",
+    "adapt.frozen_bits",
     "adapt.lora_",
     "model.vocab_size",
     "model.attention",
@@ -65,6 +67,14 @@ class LazyBase:
             )
         return self._model
 
+    def for_training(self, frozen: frozenset[str]) -> LanguageModel:
+        """The base that the adapters start from, which `adapt.frozen_bits` quantises."""
+        model, bits = self(), self.config.adapt.frozen_bits
+        if not bits:
+            return model
+        config = model.config.model_copy(update={"dtype": self.config.model.dtype})
+        return replace(model, config=config, params=quantize_frozen(model.params, frozen, bits))
+
     def release(self) -> None:
         self._model = None
 
@@ -78,21 +88,21 @@ def open_base(config: RunConfig, folder: RunFolder, trust_code: Trust) -> LazyBa
         require_trust(record.base.model.user_code, trusted_code(config, trust_code), config.base)
         return LazyBase(config, trust_code, record.base, is_needed=False)
     # Before the base is read, since its own run may go on meanwhile.
-    address = (
-        lasting_address(config.base) if config.adapt.lora_rank and not config.optimizer.from_base else None
-    )
+    borrows = config.adapt.lora_rank and not config.optimizer.from_base
+    address = lasting_address(config.base, required=bool(config.adapt.frozen_bits)) if borrows else None
     with stage("Loading the base"):
         model = load_base(config, trust_code)
         return LazyBase(config, trust_code, describe_base(model, config), True, address, model)
 
 
 def load_base(config: RunConfig, trust_code: Trust) -> LanguageModel:
-    """The base in float32, as training holds it. A branch takes its trunk's last step."""
+    """The base in float32, and offloaded if the run quantises it. A branch takes its trunk's last step."""
     name = str(config.base)
     if config.optimizer.from_base:
         trunk, checkpoint = _trunk(config)
         name = f"{trunk}/checkpoints/{checkpoint_step(trunk, checkpoint)}"
-    return load(name, dtype="float32", mesh=config.mesh, trust_code=trusted_code(config, trust_code))
+    trusted, offload = trusted_code(config, trust_code), bool(config.adapt.frozen_bits)
+    return load(name, dtype="float32", mesh=config.mesh, trust_code=trusted, offload=offload)
 
 
 def trusted_code(config: RunConfig, trust_code: Trust) -> Trust:
@@ -117,7 +127,7 @@ def describe_base(base: LanguageModel, config: RunConfig) -> Base:
 
 def first_weights(run: RunContext, base: LazyBase, frozen: frozenset[str]) -> Params:
     """The base's weights, with embeddings for new tokens, and fitted to those if the config says so."""
-    config, model = run.config, base()
+    config, model = run.config, base.for_training(frozen)
     params, pieces = model.params, new_token_pieces(model.tokenizer, run.tokenizer)
     started = pieces | control_pieces(model.tokenizer, run.tokenizer, base.origin.untrained)
     if started or config.model.vocab_size != model.config.vocab_size:
@@ -162,7 +172,7 @@ def _trunk(config: RunConfig) -> tuple[RunFolder, str | None]:
     return found
 
 
-def lasting_address(base: str) -> str | None:
+def lasting_address(base: str, required: bool = False) -> str | None:
     """A MODEL that will go on naming the base's very weights, unless someone removes them."""
     found = find_run(base)
     if not found:
@@ -177,5 +187,10 @@ def lasting_address(base: str) -> str | None:
         reason = f"is unfinished, and may prune step {step:,}"
     else:
         return f"{run}/checkpoints/{name}"
+    if required:
+        raise UserError(
+            f"With adapt.frozen_bits, only the base keeps the unquantised weights, and {run} {reason}. "
+            "Export it, and name the export as the base."
+        )
     console.print(f"The base {run} {reason}. So this run's checkpoints hold the frozen weights too.")
     return None

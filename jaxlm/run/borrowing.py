@@ -10,6 +10,7 @@ from flax.traverse_util import flatten_dict
 from jaxlm.errors import UserError
 from jaxlm.model import Params
 from jaxlm.model.params import weights_fingerprint
+from jaxlm.model.quantization import Quantized
 from jaxlm.run.folder import RunFolder
 from jaxlm.storage.places import is_url
 from jaxlm.train.checkpoints import Borrowed
@@ -21,7 +22,9 @@ def shared_names(first: Params, base: Params, frozen: frozenset[str]) -> tuple[s
     return tuple(
         name
         for name in sorted(frozen & ours.keys() & theirs.keys())
-        if ours[name] is theirs[name] or jnp.array_equal(ours[name], theirs[name])
+        if isinstance(ours[name], Quantized)
+        or ours[name] is theirs[name]
+        or jnp.array_equal(ours[name], theirs[name])
     )
 
 

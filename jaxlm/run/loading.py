@@ -14,7 +14,10 @@ from jaxlm.hub.card import bind_card
 from jaxlm.kernels.memory import out_of_memory_says
 from jaxlm.model import LanguageModel, ModelConfig, Params, parameter_shapes
 from jaxlm.model.lora import add_adapters, merge_adapters
-from jaxlm.model.sharding import MeshConfig, make_mesh, parameter_shardings
+from jaxlm.model.offload import moved, on_host
+from jaxlm.model.quantization import Quantized, quantize
+from jaxlm.model.sharding import AnyMesh, MeshConfig, make_mesh, parameter_shardings
+from jaxlm.model.stowing import can_stow, is_stowed
 from jaxlm.progress import console
 from jaxlm.run.borrowing import find_base
 from jaxlm.run.code import code_fingerprints, edited_modules
@@ -23,6 +26,7 @@ from jaxlm.run.model_card import run_card
 from jaxlm.storage.places import is_url
 from jaxlm.tokenizers import Tokenizer, load_tokenizer
 from jaxlm.train.checkpoints import Borrowed, Checkpoints
+from jaxlm.train.config import AdaptConfig
 
 
 @out_of_memory_says("Split the model over devices with a mesh, or hold it in bfloat16.")
@@ -32,17 +36,19 @@ def load(
     dtype: str | None = None,
     mesh: MeshConfig | None = None,
     trust_code: Trust = False,
+    offload: bool = False,
 ) -> LanguageModel:
     """Load a run folder, `RUN/checkpoints/STEP` (or `latest` or `best`), a Hugging Face folder or a hub id.
 
     The weights are held in the compute `dtype`, on one device unless a `mesh` is given. A run that names
     code of its own loads only with `trust_code`, which may also list the names that are trusted.
+    `offload` keeps the layers' matrices in the host's memory. Each pass then fetches one layer at a time.
     """
     if found := find_run(model):
-        return _merged(*found, dtype, mesh, trust_code)
+        return _merged(*found, dtype, mesh, trust_code, offload)
     from jaxlm.hub import load_pretrained
 
-    return load_pretrained(str(model), dtype=dtype, place=_placement(mesh))
+    return load_pretrained(str(model), dtype=dtype, place=_placement(mesh, offload=offload))
 
 
 def find_run(model: str | Path) -> tuple[RunFolder, str | None] | None:
@@ -101,11 +107,17 @@ def find_weights(folder: RunFolder, checkpoint: str | None) -> tuple[Checkpoints
 
 
 def _merged(
-    folder: RunFolder, checkpoint: str | None, dtype: str | None, mesh: MeshConfig | None, trust_code: Trust
+    folder: RunFolder,
+    checkpoint: str | None,
+    dtype: str | None,
+    mesh: MeshConfig | None,
+    trust_code: Trust,
+    offload: bool,
 ) -> LanguageModel:
-    model, _ = load_run(folder, checkpoint, dtype, mesh, trust_code)
-    params = merge_adapters(model.params, folder.read_record().config.adapt)
-    params = jax.tree.map(lambda leaf: leaf.astype(model.config.compute_dtype), params)
+    model, _ = load_run(folder, checkpoint, dtype, mesh, trust_code, offload)
+    params = merge_adapters(model.params, folder.read_record().config.adapt, donate=True)
+    places = _placement(mesh, model.config, offload)(params)
+    params = jax.tree.map(lambda leaf, place: moved(leaf, model.config.compute_dtype, place), params, places)
     return bind_card(replace(model, params=params))
 
 
@@ -115,8 +127,12 @@ def load_run(
     dtype: str | None = None,
     mesh: MeshConfig | None = None,
     trust_code: Trust = False,
+    offload: bool = False,
 ) -> tuple[LanguageModel, Borrowed | None]:
-    """A run's model with any adapters unmerged, and what it took from its base."""
+    """A run's model with any adapters unmerged, and what it took from its base.
+
+    With `adapt.frozen_bits` it is always offloaded, since LoRA's weights are read in float32.
+    """
     checkpoints, step = find_weights(folder, checkpoint)
     record = folder.read_record()
     config, adapt = record.config.model, record.config.adapt
@@ -127,13 +143,7 @@ def load_run(
     for module in edited_modules(record.code, code_fingerprints(config.user_code)):
         console.print(f"Warning: the code of {module} has been edited since {folder} was trained.")
 
-    shapes = jax.eval_shape(
-        lambda tree: add_adapters(tree, adapt, jax.random.key(0)), parameter_shapes(config)
-    )
-    read_as = "float32" if adapt.lora_rank else config.compute_dtype  # adapters are merged before rounding
-    like = jax.tree.map(
-        lambda leaf, at: leaf.update(sharding=at, dtype=read_as), shapes, _placement(mesh, config)(shapes)
-    )
+    like = unmerged_shapes(config, adapt, mesh, offload or bool(adapt.frozen_bits))
     params, borrowed = checkpoints.restore_params(step, like), checkpoints.borrowed_by(step)
     params, borrowed = with_borrowed(params, like, folder, borrowed, mesh, trust_code)
     is_shipped = checkpoints.folder == SHIPPED or not folder.shipped().steps
@@ -143,6 +153,18 @@ def load_run(
     )
     model = LanguageModel(config, params, tokenizer, record.end_ids, record.adds_start, record.sampling, card)
     return model, borrowed
+
+
+def unmerged_shapes(
+    config: ModelConfig, adapt: AdaptConfig, mesh: MeshConfig | None, offload: bool
+) -> Params:
+    """The shapes, dtypes and shardings in which a run's weights are read for use."""
+    shapes = jax.eval_shape(
+        lambda tree: add_adapters(tree, adapt, jax.random.key(0)), parameter_shapes(config)
+    )
+    read_as = "float32" if adapt.lora_rank else config.compute_dtype  # adapters are merged before rounding
+    places = _placement(mesh, config, offload)(shapes)
+    return jax.tree.map(lambda leaf, place: leaf.update(sharding=place, dtype=read_as), shapes, places)
 
 
 def with_borrowed(
@@ -156,21 +178,37 @@ def with_borrowed(
     """A checkpoint's parameters with those that it leaves to its base, and where that base is now."""
     if borrowed is None:
         return params, None
+    flat, wanted = flatten_dict(params, sep="/"), flatten_dict(like, sep="/")
+    offload = any(map(is_stowed, wanted.values()))
 
     def read(name: str) -> Params:
         if (found := find_run(name)) and found[0].read_record().config.adapt.lora_rank:
             raise UserError("a LoRA run stands in its place")  # perhaps this very one
-        return load(name, dtype="float32", mesh=mesh, trust_code=trust_code).params
+        return load(name, dtype="float32", mesh=mesh, trust_code=trust_code, offload=offload).params
 
     address, base = find_base(folder, borrowed, read)
-    flat, wanted, held = (flatten_dict(tree, sep="/") for tree in (params, like, base))
+    held = flatten_dict(base, sep="/")
     for name in borrowed.names:
-        flat[name] = jax.device_put(held[name].astype(wanted[name].dtype), wanted[name].sharding)
+        leaf, form = held[name], wanted[name]
+        leaf = quantize(leaf, form.bits) if isinstance(form, Quantized) else leaf
+        flat[name] = jax.tree.map(lambda array, shape: moved(array, shape.dtype, shape.sharding), leaf, form)
     return unflatten_dict(flat, sep="/"), borrowed._replace(addresses=(address,))
 
 
-def _placement(mesh: MeshConfig | None, config: ModelConfig | None = None) -> Callable[[Params], Any]:
-    if mesh is not None:
-        return lambda shapes: parameter_shardings(make_mesh(mesh), shapes, config)
-    here = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-    return lambda shapes: jax.tree.map(lambda _: here, shapes)
+def _placement(
+    mesh: MeshConfig | None, config: ModelConfig | None = None, offload: bool = False
+) -> Callable[[Params], Any]:
+    if mesh is None and not offload:
+        here = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+        return lambda shapes: jax.tree.map(lambda _: here, shapes)
+    devices = make_mesh(mesh) if mesh else make_mesh(MeshConfig(), jax.local_devices()[:1])
+    return lambda shapes: placed_on(devices, shapes, config, offload)
+
+
+def placed_on(
+    mesh: AnyMesh, shapes: Params, config: ModelConfig | None = None, offload: bool = False
+) -> Params:
+    """The parameters' shardings, with the layers' matrices in the hosts' memory if they are to `offload`."""
+    flat = flatten_dict(parameter_shardings(mesh, shapes, config), sep="/")
+    stowed = {name: on_host(place) for name, place in flat.items() if offload and can_stow(name)}
+    return unflatten_dict(flat | stowed, sep="/")

@@ -1,17 +1,23 @@
 """An estimate of a run's peak memory on one device, from shapes alone."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import jax
+from flax.traverse_util import flatten_dict
 
 from jaxlm.adapt import extension, replay
 from jaxlm.evaluate.log_probs import TOKENS_PER_BATCH
 from jaxlm.kernels.loss import LOGITS_AT_ONCE
 from jaxlm.model import ModelConfig, Params, flops_per_token, for_work, parameter_shapes
+from jaxlm.model.cache import cache_bytes
+from jaxlm.model.cache_budget import sequences_at_once
 from jaxlm.model.params import without
 from jaxlm.model.sharding import AnyMesh, devices_along, parameter_shardings
+from jaxlm.model.stowing import can_stow
+from jaxlm.model.work import STACKED_SHARE
 from jaxlm.run.config import RunConfig
 from jaxlm.train import Trainer
 from jaxlm.train.throughput import Device
@@ -35,7 +41,9 @@ def planned_trainer(config: RunConfig, mesh: AnyMesh, device: Device) -> Trainer
     tokens = train.steps * train.batch_size * config.row_length // mesh.size
     if model.layer_loop == "auto" and not device.is_cpu:
         is_short = tokens * flops_per_token(model, config.row_length) < SCANNED_FLOPS * model.layers
-        model = model.model_copy(update={"layer_loop": "scan" if is_short else "unrolled"})
+        stacked = 2 * _size(_layers(parameter_shapes(model))) * model.compute_dtype.itemsize
+        scans = is_short and stacked <= STACKED_SHARE * device.memory
+        model = model.model_copy(update={"layer_loop": "scan" if scans else "unrolled"})
     model = for_work(model, tokens, calls=train.steps, training=True)
     trainer = Trainer(model, config.optimizer, train, mesh, config.adapt)
     if train.micro_batch_size != "auto":
@@ -60,6 +68,8 @@ def peak_memory(config: RunConfig, trainer: Trainer, device: Device) -> dict[str
     unstacked, copy = state * (model.layer_loop == "scan"), saved * device.is_cpu
     goes_on = config.train.steps > min(config.train.validate_every, config.train.checkpoint_every)
     stages = [state + unstacked + copy, step + copy * goes_on, *_base_stages(config, trainer, state, device)]
+    if config.optimizer.learning_rate == "auto":  # each trial trains a copy
+        stages.append(step + state)
     parts["other stages"] = max(stages) - step
     if device.is_cpu:
         parts["process"] = PROCESS_BYTES + model.layers * COMPILER_BYTES_PER_LAYER
@@ -67,27 +77,42 @@ def peak_memory(config: RunConfig, trainer: Trainer, device: Device) -> dict[str
 
 
 def _base_stages(config: RunConfig, trainer: Trainer, state: int, device: Device) -> list[int]:
-    """The peaks while the base is in memory, in float32: sampling replay, scoring it, and fitting."""
+    """The peaks while the base is in memory, in float32: scoring it, sampling replay, and fitting."""
     if not config.base:
         return []
     model, mesh = trainer.model, trainer.mesh
     shapes = parameter_shapes(model)
     places = parameter_shardings(mesh, shapes, model)
     shapes = jax.tree.map(lambda leaf, place: leaf.update(sharding=place), shapes, places)
-    base, layers = _bytes(shapes), _bytes(_layers(shapes))
-    # Such work is short, so it scans over a stacked copy of the layers.
-    stages = [base + layers + state + 2 * 4 * TOKENS_PER_BATCH * model.vocab_dim]
+    base, layers, exact = (
+        _bytes(shapes),
+        _bytes(_layers(shapes)),
+        model.model_copy(update={"dtype": "float32"}),
+    )
+    if config.adapt.frozen_bits:  # offloaded, which saves nothing on a CPU, with a layer fetched at a time
+        stowed = _stowable(shapes)
+        tables, extra = base - _bytes(stowed), _largest_layer(stowed, _bytes)
+        base = base if device.is_cpu else tables
+        quantised, sampler = _bytes(_stowable(trainer.abstract_state.params)), model
+    else:  # such work is short, so it scans over a stacked copy of the layers if that fits
+        tables, extra = base, layers * (layers <= STACKED_SHARE * device.memory)
+        quantised, sampler = 0, exact
+
+    def cache(model: ModelConfig, tokens: int, most: int) -> int:
+        length = min(tokens, model.context)
+        return sequences_at_once(model, length, most, device.memory) * cache_bytes(model, length)
+
+    scoring = 2 * 4 * max(TOKENS_PER_BATCH * model.vocab_dim, model.heads * config.row_length**2)
+    stages = [base + extra + state + scoring, base + quantised + state]
     if config.replay.share and not config.replay.files:
         sampled = config.replay.share * config.train.steps * config.train.batch_size * config.row_length
-        cached = min(sampled / 2, replay.MOST_AT_ONCE * replay.SAMPLE_TOKENS)
-        stages.append(
-            base + layers + round(2 * 4 * cached * model.layers * model.num_kv_heads * model.head_dim)
-        )
+        most = min(replay.MOST_AT_ONCE, math.ceil(sampled / 2 / replay.SAMPLE_TOKENS))
+        stages.append(base + extra + quantised + cache(sampler, replay.SAMPLE_TOKENS, most))
     if config.adapt.fit_tokens:
         learning = 0 if config.adapt.lora_rank else layers
         snippets = extension.MOST_AT_ONCE, extension.SNIPPET_TOKENS
         activations = _activation_bytes(model, *snippets, trainer, device) // 2  # most fits take fewer
-        stages.append(2 * base + 4 * learning + activations)
+        stages.append(base + tables + quantised + 4 * learning + activations)
     return stages
 
 
@@ -101,6 +126,10 @@ def _step_memory(trainer: Trainer, micro_batch_size: int, length: int, device: D
     activations = _activation_bytes(model, sequences, length, trainer, device)
     if mesh.shape["fsdp"] > 1:  # the embedding is gathered whole, and so is its gradient
         activations += 2 * 4 * model.vocab_dim * model.width // devices_along(mesh, "heads")
+    if trainer.adapt.frozen_bits:  # one layer is unpacked at a time
+        activations += (
+            _largest_layer(_stowable(parameter_shapes(model)), _size) * model.compute_dtype.itemsize
+        )
     return {
         "weights": _bytes(state.params),
         "optimizer": _bytes(state.optimizer),
@@ -131,6 +160,18 @@ def _activation_bytes(
 
 def _layers(params: Params) -> Params:
     return {name: layer for name, layer in params.items() if name.startswith("layer_")}
+
+
+def _stowable(params: Params) -> Params:
+    return without(params, frozenset(name for name in flatten_dict(params, sep="/") if not can_stow(name)))
+
+
+def _largest_layer(params: Params, measure: Callable[[Any], int]) -> int:
+    return max(map(measure, _layers(params).values()), default=0)
+
+
+def _size(tree: Any) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(tree))
 
 
 def _bytes(tree: Any) -> int:

@@ -12,7 +12,7 @@ from jaxlm.progress import console, stage
 from jaxlm.run.base import first_weights, trunk_with_state, trusted_code
 from jaxlm.run.borrowing import addresses, shared_names
 from jaxlm.run.folder import SHIPPED, STAGES, RunFolder
-from jaxlm.run.loading import with_borrowed
+from jaxlm.run.loading import unmerged_shapes, with_borrowed
 from jaxlm.run.rate import RATE_SEARCH, run_trials, with_rate
 from jaxlm.run.results import is_trained, selection_losses
 from jaxlm.run.start import Run
@@ -92,6 +92,7 @@ def shipped_weights(run: Run, checkpoints: Checkpoints, last: Params | None) -> 
     """The step that the run stands for, and its plain weights. `last` are the last step's, if at hand.
 
     With early stopping that is the best step, with its interpolation applied, and is stored under `shipped/`.
+    Adapters that were trained beside quantised weights are merged into the base's own.
     """
     folder, config, step = run.job.folder, run.plan.config, checkpoints.steps[-1]
     from_first_host(lambda: folder.place.remove(STAGES))
@@ -100,19 +101,30 @@ def shipped_weights(run: Run, checkpoints: Checkpoints, last: Params | None) -> 
     source = checkpoints if best == step else folder.shipped()
     if best == step:
         from_first_host(lambda: folder.place.remove(SHIPPED))
-        if last is not None:
+        if last is not None and not config.adapt.frozen_bits:
             return step, merge_adapters(last, config.adapt)
     elif best not in source.steps:
         if best not in checkpoints.steps:
             raise UserError(f"The best checkpoint of {folder}, step {best:,}, is gone. Restore it.")
-        state, borrowed = _restore(run, folder, checkpoints, best)
-        params = shippable(run.trainer, state)
-        with source:
-            source.save(best, state._replace(params=params, optimizer=()), borrowed=borrowed)
-        return best, merge_adapters(params, config.adapt)
-    params = source.restore_params(best, run.trainer.abstract_state.params)
-    params, _ = _with_borrowed(run, params, folder, source.borrowed_by(best))
-    return best, merge_adapters(params, config.adapt)
+        _ship(run, checkpoints, best, source)
+    like = unmerged_shapes(
+        config.model.model_copy(update={"dtype": "float32"}),
+        config.adapt,
+        config.mesh,
+        bool(config.adapt.frozen_bits),
+    )
+    params, _ = _with_borrowed(run, source.restore_params(best, like), like, folder, source.borrowed_by(best))
+    return best, merge_adapters(params, config.adapt, donate=True)
+
+
+def _ship(run: Run, checkpoints: Checkpoints, step: int, shipped: Checkpoints) -> None:
+    """Store a step's weights with their interpolation applied. What is borrowed need not be read."""
+    state = checkpoints.restore(step, run.trainer.abstract_state)
+    borrowed = checkpoints.borrowed_by(checkpoints.steps[-1])  # the last knows best where the base is
+    with shipped:
+        shipped.save(
+            step, state._replace(params=shippable(run.trainer, state), optimizer=()), borrowed=borrowed
+        )
 
 
 def _first_state(
@@ -142,17 +154,18 @@ def _first_state(
 def _restore(
     run: Run, folder: RunFolder, source: Checkpoints, step: int
 ) -> tuple[TrainState, Borrowed | None]:
-    state = source.restore(step, run.trainer.abstract_state)
-    params, borrowed = _with_borrowed(run, state.params, folder, source.borrowed_by(step))
+    like = run.trainer.abstract_state
+    state = source.restore(step, like)
+    params, borrowed = _with_borrowed(run, state.params, like.params, folder, source.borrowed_by(step))
     if borrowed:
         borrowed = borrowed._replace(addresses=addresses(borrowed.addresses[0], run.job.folder))
     return state._replace(params=params), borrowed
 
 
 def _with_borrowed(
-    run: Run, params: Params, folder: RunFolder, borrowed: Borrowed | None
+    run: Run, params: Params, like: Params, folder: RunFolder, borrowed: Borrowed | None
 ) -> tuple[Params, Borrowed | None]:
-    config, like = run.job.config, run.trainer.abstract_state.params
+    config = run.job.config
     return with_borrowed(
         params, like, folder, borrowed, config.mesh, trusted_code(config, run.job.trust_code)
     )

@@ -111,7 +111,15 @@ class AdaptConfig(LoraConfig):
     """Patterns of parameters that stay as they are, and cost no optimiser state."""
     unfreeze: Names | None = None
     """Patterns that learn in spite of `freeze` or LoRA. If unset with LoRA, the tables with new tokens."""
+    frozen_bits: Literal[4, 8] | None = None
+    """With LoRA, train beside the layers' frozen matrices quantised to this many bits (QLoRA)."""
     fit_tokens: NonNegativeInt = 0
     """Tokens on which an extended model is distilled from its base first. This unties the head."""
     label_tokens: NonNegativeInt = 10_000_000
     """Of the mixture, whose n-grams then label the fit of the head. No model reads them."""
+
+    @model_validator(mode="after")
+    def _quantises_for_lora(self) -> Self:
+        if self.frozen_bits and not self.lora_rank:
+            raise ValueError("frozen_bits is for LoRA's frozen weights, so give a lora_rank too")
+        return self

@@ -15,7 +15,7 @@ from jaxlm.data import Batch
 from jaxlm.data.mixture import Mixture
 from jaxlm.kernels.compiler import compiler_options
 from jaxlm.model import LanguageModel, ModelConfig, Params, for_work
-from jaxlm.model.lora import merge_adapters
+from jaxlm.model.lora import attach_adapters, merge_adapters
 from jaxlm.model.sharding import devices_along, parameter_shardings, sharding
 from jaxlm.prepare import TokenStore
 from jaxlm.progress import track
@@ -50,7 +50,7 @@ class RunContext:
     cached: RunCache
     """`cached(name, make)` is the dict of arrays and JSON values that `make()` gave when the run began."""
     base: Callable[[], LanguageModel]
-    """Load the base. It may be gone when a run resumes, so cache what you need of it."""
+    """Load the base as training holds it. It may be gone when a run resumes, so cache what you need."""
     initial: Callable[[], LanguageModel]
     """The model before its first step: the base with any new tokens and parts, or random weights."""
     load: Callable[[str], LanguageModel]
@@ -107,10 +107,15 @@ class RunContext:
         """The objective's batches and its frozen inputs, for the loop."""
         frozen = objective.setup(self)
         adapt = self.config.adapt
-        merged = jax.jit(merge_adapters, static_argnums=1) if adapt.lora_rank else lambda params, _: params
+        merged = jax.jit(merge_adapters, static_argnums=1)
+
+        def policy_weights(params: Params) -> Params:
+            if adapt.frozen_bits:  # merged, they would not fit
+                return attach_adapters(params, adapt, self.config.model)
+            return merged(params, adapt) if adapt.lora_rank else params
 
         def read(step: int, shard: Shard, params: Params | None) -> PyTree:
-            policy = None if params is None else replace(self.model, params=merged(params, adapt))
+            policy = None if params is None else replace(self.model, params=policy_weights(params))
             return objective.batch(self, step, shard, policy)
 
         return Feed(read, self._placed(frozen))

@@ -1,12 +1,16 @@
-"""Which parameters are frozen, and the dtype that they are held in."""
+"""Which parameters are frozen, and the precision that they are held in."""
 
+import jax
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 
 from jaxlm.errors import UserError
 from jaxlm.model import Params
 from jaxlm.model.lora import ADAPTERS
+from jaxlm.model.offload import fetched
 from jaxlm.model.params import matching
+from jaxlm.model.quantization import Quantized, quantize
+from jaxlm.model.stowing import can_stow
 from jaxlm.train.config import AdaptConfig
 
 
@@ -30,4 +34,16 @@ def narrow_frozen(params: Params, frozen: frozenset[str], dtype: DTypeLike) -> P
     """Cast frozen matrices to the compute dtype. They take no small updates, so they need no more bits."""
     flat = flatten_dict(params, sep="/")
     narrow = [name for name in frozen if flat[name].ndim > 1 and "/router/" not in name]  # it is float32
-    return unflatten_dict(flat | {name: flat[name].astype(dtype) for name in narrow}, sep="/")
+    cast = {name: flat[name].astype(dtype) for name in narrow if not isinstance(flat[name], Quantized)}
+    return unflatten_dict(flat | cast, sep="/")
+
+
+def quantize_frozen(params: Params, frozen: frozenset[str], bits: int) -> Params:
+    """Quantise the layers' frozen matrices, one at a time. All of the result is on the device."""
+    flat = flatten_dict(params, sep="/")
+    for name, leaf in flat.items():
+        if isinstance(leaf, Quantized):
+            continue
+        is_packed = name in frozen and can_stow(name) and leaf.shape[-2] % 2 == 0
+        flat[name] = jax.block_until_ready(quantize(leaf, bits)) if is_packed else fetched(leaf)
+    return unflatten_dict(flat, sep="/")

@@ -118,6 +118,10 @@ def train_classifier(
     config = TrainConfig.parse({"steps": steps, "batch_size": batch_size, "seed": seed})
     optimizer = OptimizerConfig.parse({"learning_rate": learning_rate, "warmup_steps": steps // 10})
     adapt = adapt or AdaptConfig()
+    if adapt.frozen_bits:
+        raise UserError(
+            "adapt.frozen_bits is for runs. A classifier's model is in memory already: leave it out."
+        )
     if adapt.freeze or adapt.lora_rank:
         adapt = adapt.model_copy(update={"unfreeze": (*(adapt.unfreeze or ()), "classifier")})
     rows, length = _encode(model, texts, length)

@@ -77,11 +77,16 @@ def interpolate(share: float, steps: int) -> optax.GradientTransformation:
     )
 
 
-@functools.partial(jax.jit, static_argnums=2)
 def interpolated(params: Params, state: Any, share: float) -> Params:
     """The weights that `interpolate` would give if the run ended here. `state` is the whole optimiser's."""
     flat, changes = flatten_dict(params), flatten_dict(state[-1].change)
-    return unflatten_dict(flat | {path: flat[path] - (1 - share) * each for path, each in changes.items()})
+    learnt = {path: flat[path] for path in changes}  # a `jit` would copy the frozen ones
+    return unflatten_dict(flat | _drawn_back(learnt, changes, share))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _drawn_back(params: Any, changes: Any, share: float) -> Any:
+    return jax.tree.map(lambda leaf, change: leaf - (1 - share) * change, params, changes)
 
 
 def adamw(config: OptimizerConfig, schedule: optax.Schedule) -> optax.GradientTransformation:

@@ -43,10 +43,15 @@ def init_state(
     params: Params, optimizer: optax.GradientTransformation, frozen: frozenset[str] = frozenset()
 ) -> TrainState:
     """The state before the first step. Master weights are float32, as bfloat16 would lose small updates."""
-    params = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.float32), params)
+    params = jax.tree.map(lambda leaf: leaf if _is_codes(leaf) else jnp.array(leaf, jnp.float32), params)
     return TrainState(
         jnp.zeros((), jnp.int32), params, optimizer.init(without(params, frozen)), jnp.zeros((), bool)
     )
+
+
+def _is_codes(leaf: Any) -> bool:
+    """Whether it is the bytes of a quantised matrix."""
+    return jnp.result_type(leaf) in (jnp.int8, jnp.uint8)
 
 
 def measure(

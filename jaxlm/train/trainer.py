@@ -11,6 +11,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from jaxlm.config import import_object, is_user_code
@@ -25,7 +26,7 @@ from jaxlm.model.lora import add_adapters, attach_adapters, merge_adapters
 from jaxlm.model.params import without
 from jaxlm.model.sharding import AnyMesh, devices_along, parameter_shardings, sharding
 from jaxlm.train.config import AdaptConfig, OptimizerConfig, TrainConfig
-from jaxlm.train.freezing import frozen_names, narrow_frozen
+from jaxlm.train.freezing import frozen_names, narrow_frozen, quantize_frozen
 from jaxlm.train.objective import Objective
 from jaxlm.train.optimizer import SCHEDULE_KEYS, learning_rates, make_optimizer
 from jaxlm.train.stacking import can_stack, stack_layers, stack_shapes, stacked_paths, unstack_layers
@@ -58,6 +59,8 @@ class Trainer:
     def __post_init__(self) -> None:
         micro_batch_size(self.config, self.mesh)
         _ = self.frozen  # a pattern that matches nothing is refused at once
+        if self.adapt.frozen_bits:
+            self._require_no_reader_of_kernels()
 
     def with_settings(self, **train: Any) -> "Trainer":
         """The same trainer with other values in its `TrainConfig`."""
@@ -170,6 +173,18 @@ class Trainer:
         """Whether the whole state is. A finite gradient can still give an update that is not."""
         return bool(_is_finite(state))
 
+    def _require_no_reader_of_kernels(self) -> None:
+        """Such code is given merged kernels, which are the whole model in float32."""
+        if self.model.user_code:
+            raise UserError(
+                "Parts of your own may read their kernels in any way. Leave adapt.frozen_bits out."
+            )
+        if self.objective.reads_kernels:
+            raise UserError(
+                "A loss of your own may read the kernels, which adapt.frozen_bits quantises. If it only "
+                "calls the model, make it an Objective with reads_kernels = False. Or leave the key out."
+            )
+
     @functools.cached_property
     def _shapes(self) -> Params:
         return self.shapes or parameter_shapes(self.model)
@@ -246,6 +261,8 @@ class Trainer:
             params = init_params(self.model, key)
         elif self.model.user_code and self.shapes is None:
             params = inherit_params(self.model, params, key)
+        if self.adapt.frozen_bits:
+            params = quantize_frozen(params, self.frozen, self.adapt.frozen_bits)
         optimizer = make_optimizer(self.optimizer_config, self.config.steps)
         state = init_state(add_adapters(params, self.adapt, key), optimizer, self.frozen)
         if not self.adapt.lora_rank:
@@ -345,7 +362,7 @@ def micro_batch_size(config: TrainConfig, mesh: AnyMesh) -> int:
 
 
 def _size(tree: Params) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(tree))
+    return sum(math.prod(leaf.shape) for leaf in flatten_dict(tree).values())
 
 
 @jax.jit

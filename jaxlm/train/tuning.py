@@ -108,6 +108,8 @@ def _remedy(trainer: Trainer) -> str:
         "raise mesh.fsdp": mesh.shape["data"] > 1,
         "train adapters with adapt.lora_rank": rows == devices_along(mesh, "batch")
         and not trainer.adapt.lora_rank,
+        "quantise the frozen weights with adapt.frozen_bits=4": bool(trainer.adapt.lora_rank)
+        and trainer.adapt.frozen_bits != 4,
         "shorten data.length": True,
     }
     text = ", or ".join([remedy for remedy, helps in remedies.items() if helps][:3])
