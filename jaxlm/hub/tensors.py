@@ -47,7 +47,7 @@ class Tensor:
         """Build the tensor, in the C order that safetensors needs. A bias that the model lacks is zero."""
         place = ... if self.expert is None else self.expert
         parts = [
-            np.asarray(params[path][place]) if path in params else np.zeros(shape)
+            np.asarray(params[path])[place] if path in params else np.zeros(shape)
             for path, shape in zip(self.paths, self.part_shapes, strict=True)
         ]
         joined = np.concatenate(parts, axis=-1)

@@ -22,11 +22,13 @@ from jaxlm.model.block import DROPOUT_KEYS, Block
 from jaxlm.model.config import LayerConfig
 from jaxlm.model.layers import Hidden, Ids
 from jaxlm.model.linear import has_adapters
+from jaxlm.model.offload import is_offloaded
 from jaxlm.model.params import Params
 from jaxlm.model.parts import GIVEN, LayerIndexNeeded, make_part, own_classes, unbound_part
 from jaxlm.model.randomness import keys_for
 from jaxlm.model.sharding import constrain
 from jaxlm.model.shared_kv import LENT
+from jaxlm.model.stowing import split_stowed, with_stowed
 
 
 class LayerInputs(NamedTuple):
@@ -145,9 +147,9 @@ def _dropout_keys(scope: Scope, params: Sequence[Params]) -> list[dict[str, PRNG
 
 def _kind(config: LayerConfig, inputs: LayerInputs) -> Any:
     """Layers of one kind can be stacked. Some may have adapters, say, and others none."""
-    if config.layer_loop != "scan":
-        return object()
     leaves, structure = jax.tree.flatten(inputs)
+    if config.layer_loop != "scan" or any(map(is_offloaded, leaves)):
+        return object()
     return config, structure, tuple((jnp.shape(leaf), jax.typeof(leaf).dtype) for leaf in leaves)
 
 
@@ -203,7 +205,8 @@ def _apply(
     in_scan: bool = False,
 ) -> tuple[Hidden, LayerOutputs]:
     def block(floats: Any, others: Any) -> Any:
-        (params, x, given), (positions, mask, keys) = floats, others
+        (params, x, given), (stowed, positions, mask, keys) = floats, others
+        params, x = with_stowed(params, stowed, x, config.compute_dtype)
         variables = {"params": params, DROPOUT_KEYS: keys, GIVEN: given}
         rngs = {"dropout": keys["stream"]} if keys else {}
         written = (union_filters if config.lends_kv else subtract_filters)(mutable or (), LENT)
@@ -214,10 +217,12 @@ def _apply(
         return x, cache, {name: each for name, each in records.items() if name not in variables}
 
     x = constrain(x, "batch")
-    arguments = (inputs.params, x, inputs.given), (positions, _mask_of(config, mask), inputs.keys)
+    params, stowed = split_stowed(inputs.params)
+    arguments = (params, x, inputs.given), (stowed, positions, _mask_of(config, mask), inputs.keys)
     # With LoRA, activations would take most of a step's memory, so those that are cheap are not kept.
+    # Nor are stowed weights, once unpacked.
     trains_adapters = inputs.keys and has_adapters(inputs.params)
-    if inputs.cache is None and (config.remat or trains_adapters):
+    if inputs.cache is None and (config.remat or trains_adapters or stowed):
         policy = None if config.remat else keep_products
         after, cache, records = rematerialised(block, policy, *arguments, in_scan=in_scan)
     else:
