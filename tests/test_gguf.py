@@ -55,6 +55,9 @@ LLAMA3_ROPE = {"factor": 8, "low_frequency_factor": 1, "high_frequency_factor": 
 GEMMA = {"mlp": "geglu", "norm": "offset_rms", "block_layout": "sandwich", "scale_embedding": True}
 GEMMA |= {"head_size": 16, "attention_scalar": 5, "window": 8}
 COHERE = {"norm": "layer", "block_layout": "parallel", "rope_interleaved": True, "logit_scale": 0.5}
+GEMMA4 = GEMMA | {"norm": "rms", "qk_norm": True, "value_norm": True, "attention_scalar": 1, "head_size": 8}
+GEMMA4 |= {"layers": 4, "window_layers": "::2", "local_rope_theta": 50, "rope_frequency_share": 0.25}
+GEMMA4 |= {"global_layers": "1::2", "global_head_size": 16, "scale_layers": True, "shared_kv_layers": 2}
 GPT = {"norm": "layer", "mlp": "gelu_tanh"}
 MODELS = [
     ("llama", {"rope_scaling": LLAMA3_ROPE, "tied_head": False, "head_size": 16}),
@@ -335,6 +338,7 @@ def test_a_tokenizer_that_llama_cpp_would_cut_otherwise_is_refused_with_the_reme
         ({"qk_norm": True, "experts": 4, "expert_layers": [1]}, "experts"),
         (COHERE | {"tied_head": False}, "tied_head"),
         (GEMMA | {"qk_norm": True, "window_layers": [1]}, "window_layers"),
+        (GEMMA4 | {"layers": 6, "shared_kv_layers": 3}, "shared_kv_layers"),
     ],
 )
 def test_a_model_that_llama_cpp_would_compute_otherwise_is_refused(settings, cause, tmp_path):
@@ -428,6 +432,31 @@ def test_a_file_from_another_converter_is_read_by_its_standard_keys(tmp_path, mo
     assert (read.encode_prompt(PROMPT), read.end_ids) == (model.encode_prompt(PROMPT), model.end_ids)
     assert to_settings(read.config) == to_settings(model.config)
     assert jax.tree.all(jax.tree.map(np.array_equal, read.params, model.params))
+
+
+@pytest.mark.slow
+def test_gemma4_is_read_as_its_own_converter_writes_it(llama_cpp, tmp_path, monkeypatch):
+    """With fused experts, keys in layers that share them, merges in place of scores, and no soft cap."""
+    tokenizer = sentence_piece(add_dummy_prefix=False).to_hugging_face()
+    model = random_model(tokenizer, **GEMMA4, experts=4, expert_width=8, experts_beside_mlp=True)
+    tensors = write.gguf_tensors(
+        model.config, model.params, write.choose_architecture(model.config, frozenset())
+    )
+    for n in range(4):
+        halves = [tensors.pop(f"blk.{n}.ffn_{name}_exps.weight").read() for name in ("gate", "up")]
+        tensors[f"blk.{n}.ffn_gate_up_exps.weight"] = write.Tensor((4, 16, 32), np.hstack(halves).copy)
+    tensors["blk.3.attn_k.weight"] = tensors["blk.1.attn_k.weight"]
+    monkeypatch.setattr(write, "gguf_tensors", lambda *_: tensors)
+    monkeypatch.setattr(
+        gguf.GGUFWriter,
+        "add_tokenizer_model",
+        lambda self, _: self.add_string("tokenizer.ggml.model", "gemma4"),
+    )
+    export_gguf(model, path := tmp_path / "model.gguf")
+    read = load_pretrained(path, dtype="float32")
+    assert jax.tree.all(jax.tree.map(np.array_equal, read.params, model.params))
+    assert read.tokenizer.encode(TEXT) == their_ids(llama_cpp, path, TEXT)
+    assert logit_error(llama_cpp, dataclasses.replace(read, adds_start=True), path) < 1e-2
 
 
 @pytest.mark.parametrize(
@@ -588,3 +617,37 @@ def test_ollama_gives_our_greedy_reply(ollama, hub, tmp_path):
         reply = chat(messages, options={"num_predict": 32, "num_thread": 1})
         assert (reply["prompt_eval_count"], reply["message"]["content"]) == (len(prompt), expected.text)
     path.unlink()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"norm": "offset_rms", "qk_norm": True, "attention_gate": True, "head_size": 32, "rope_share": 0.5}
+        | {"delta_net": {"key_heads": 2, "value_heads": 4, "key_size": 16, "value_size": 16}}
+        | {"layers": 4, "delta_layers": ":3"},
+        GEMMA4 | {"window": 128, "per_layer_width": 8, "shared_kv_mlp_width": 96},
+        GEMMA4
+        | {"window": 128, "shared_kv_layers": None, "keys_as_values": True, "global_kv_heads": 1}
+        | {"experts": 4, "expert_width": 8, "experts_beside_mlp": True},
+    ],
+    ids=["qwen35", "gemma4", "gemma4 with experts"],
+)
+def test_ollamas_own_engine_gives_our_greedy_reply(ollama, settings, tmp_path):
+    """The prompt is within the window, since Ollama's reads one token more."""
+    tokenizer = trained(600) if "delta_net" in settings else sentence_piece(add_dummy_prefix=False)
+    model = random_model(tokenizer.to_hugging_face(), context=512, **settings)
+    pieces = [tokenizer.decode([id]) for id in range(tokenizer.vocab_size)] + [""] * 3
+    model.params["embedding"][[not piece.strip().isalpha() for piece in pieces]] *= (
+        0.1  # so that it writes words
+    )
+    export_gguf(dataclasses.replace(model, adds_start=False), path := tmp_path / "model.gguf")
+    chat, messages = ollama(path), [{"role": "user", "content": "Why is the sky blue in the morning?"}]
+    options = {"num_predict": 12, "num_thread": 1, "num_ctx": 512}
+    rendered = chat(messages, options=options, _debug_render_only=True)["_debug_info"]["rendered_template"]
+    prompt, reply = model.tokenizer.encode(rendered), chat(messages, options=options, keep_alive=0)
+    ours = generate(model, [prompt], max_new_tokens=12).completions[0]
+    assert (reply["prompt_eval_count"], reply["message"]["content"].strip()) == (
+        len(prompt),
+        ours.text.strip(),
+    )

@@ -10,8 +10,6 @@ from jaxlm.model.decoder import Params
 from jaxlm.model.parts import Part, own_classes, unbound_part
 from jaxlm.model.shapes import parameter_shapes
 
-_COUNTED = {"attention", "mlp", "experts", "per_layer"}
-
 
 def flops_per_token(config: ModelConfig, length: int) -> int:
     """PaLM's count, forward and backward: 6 a weight in a product, and 12·H·Q·T a layer for scores."""
@@ -49,7 +47,9 @@ def _of_layer(config: LayerConfig, shapes: Params, length: int) -> int:
         scores = 18 * sizes.value_width * sizes.key_size  # three products with the state
     mlp = config.width * ((3 if config.is_gated else 2) * config.active_mlp_dim + (config.experts or 0))
     # A user's block may hold matrices of its own, and may lack either of the usual parts.
-    rest = _matrix_weights(config, {name: shapes[name] for name in shapes.keys() - _COUNTED})
+    ours = {"experts": config.experts_beside_mlp, "per_layer": config.per_layer_width}
+    counted = {"attention", "mlp", *filter(ours.get, ours)}
+    rest = _matrix_weights(config, {name: shapes[name] for name in shapes.keys() - counted})
     parts = {"attention": count("attention", attention, scores), "mlp": count("mlp", mlp)}
     return 6 * rest + sum(flops for role, flops in parts.items() if not config.parts.block or role in shapes)
 

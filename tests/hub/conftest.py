@@ -56,6 +56,9 @@ def saved(transformers, reopen, tmp_path_factory):
         for name, parameter in theirs.named_parameters():
             is_scale = any(word in name for word in ("norm", "ln_", "scale"))
             torch.nn.init.normal_(parameter, mean=parameter.mean().item() if is_scale else 0, std=0.25)
+            # Gemma 4 does not divide its scores by √size. With keys of norm 1, float32 alone is off by 1e-4.
+            if case.startswith("gemma4") and name.endswith("k_norm.weight"):
+                parameter.data /= len(parameter) ** 0.5
             if name.endswith("A_log"):  # so that the state lasts
                 parameter.data -= 3
         for name, buffer in theirs.named_buffers():

@@ -83,7 +83,7 @@ WITHOUT = {
         {"logit_soft_cap": None},
         {"window": 6},
     ],
-    "gemma4_experts": [{"experts": None, "experts_beside_mlp": False}, {"normalize_router": False}],
+    "gemma4_experts": [{"experts": None, "experts_beside_mlp": False}, {"experts_per_token": 1}],
 }
 PUBLISHED = [
     *("command-r7b", "gemma-2-2b", "gemma-3-1b-it", "gemma-3-multimodal", "gemma-4-26b-a4b"),
@@ -104,7 +104,7 @@ def test_logits_match_whole_packed_through_the_cache_and_after_export(
 ):
     ours, theirs, _ = saved(case)
     expected, scanned = their_logits(theirs), ours.config.model_copy(update={"layer_loop": "scan"})
-    cache, parts = KVCache.empty(ours.config, 1, 24), []
+    cache, parts = KVCache.empty(ours.config, 1, 24, rewind=1), []
     for tokens in np.split(IDS, range(7, 24), axis=1):
         logits, cache = run(ours.config, ours.params, tokens, cache=cache)
         parts.append(logits)
@@ -116,7 +116,7 @@ def test_logits_match_whole_packed_through_the_cache_and_after_export(
     gaps = [gap(logits, expected) for logits in (*found, their_logits(reopen(tmp_path)))]
     print(case, gaps)
     assert max(gaps) < TOLERANCE
-    assert load_pretrained(tmp_path, dtype="float32").config == ours.config or case == "qwen2"
+    assert case == "qwen2" or to_settings(load_pretrained(tmp_path).config) == to_settings(ours.config)
     text = "Café 猫 12345"
     assert transformers.AutoTokenizer.from_pretrained(tmp_path)(text).input_ids == ours.encode_prompt(text)
 

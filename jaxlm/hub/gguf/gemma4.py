@@ -8,9 +8,12 @@ from gguf import GGUFWriter
 from jaxtyping import Float
 
 from jaxlm.errors import UserError
+from jaxlm.hub.gguf.vocabulary import Vocabulary
 from jaxlm.hub.layer_settings import unsupported
 from jaxlm.model import ModelConfig
 from jaxlm.model.layers import rotary_frequencies
+from jaxlm.tokenizers import Tokenizer
+from jaxlm.tokenizers.merges import own_merges
 
 NAME = "gemma4"
 # A module's name here → its tensor's whole name in llama.cpp.
@@ -61,6 +64,19 @@ def write_settings(writer: GGUFWriter, config: ModelConfig) -> None:
         writer.add_final_logit_softcapping(0.0)
 
 
+def write_for_ollama(writer: GGUFWriter, tokenizer: Tokenizer, vocabulary: Vocabulary) -> list[str]:
+    """Ollama assumes Gemma 4's kind of tokenizer and its chat layout. Returns notes on where these differ."""
+    notes = []
+    if vocabulary.pre_tokenizer or vocabulary.adds_space:
+        notes.append("Ollama splits text as Gemma 4's tokenizer does, and so otherwise than this one.")
+    else:  # it goes by merges, where llama.cpp goes by scores
+        merges = own_merges(tokenizer.to_hugging_face().description())
+        writer.add_token_merges([" ".join(merge) for merge in merges])
+    if "<|turn>" not in (tokenizer.chat_template or ""):
+        notes.append("Ollama lays out every chat in Gemma 4's own template. Send it raw prompts.")
+    return notes
+
+
 def rope_factors(config: ModelConfig) -> Float[np.ndarray, " pairs"]:
     """The divisor of each frequency in the layers without a window."""
     return np.where(rotary_frequencies(config.layer(config.layers - 1)) > 0, 1, STILL).astype(np.float32)
@@ -76,8 +92,8 @@ def read_settings(stated: dict[str, Any], tensors: Mapping[str, Any]) -> dict[st
 
     def of_each_kind(key: str, is_second: list[bool]) -> tuple[int, int]:
         """A size that may be listed by layer: its value in the layers of each of two kinds."""
-        sizes = stated.pop(key)
-        sizes = sizes if isinstance(sizes, list) else [sizes] * layers
+        listed = stated.pop(key)
+        sizes: list[int] = listed if isinstance(listed, list) else [listed] * layers
         kinds = dict(zip(is_second, sizes, strict=False))
         if sizes != [kinds.get(kind) for kind in is_second]:
             raise unsupported(key, sizes)

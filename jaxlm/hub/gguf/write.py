@@ -14,6 +14,7 @@ from gguf import GGUFWriter, LlamaFileType
 from jaxlm.errors import UserError
 from jaxlm.hub.destination import exporting, require_new
 from jaxlm.hub.framing import NEUTRAL_VALUES, SAMPLING_KEYS, all_end_ids
+from jaxlm.hub.gguf import gemma4
 from jaxlm.hub.gguf.architectures import choose_architecture, exact_context, write_settings
 from jaxlm.hub.gguf.keys import END_IDS, OWN_KEY, SAMPLING
 from jaxlm.hub.gguf.ollama import modelfile_of, modelfile_text
@@ -67,6 +68,8 @@ def export_gguf(
     _write_own_settings(writer, model)
     start = model.tokenizer.decode([start_id(model.tokenizer) or 0])
     modelfile, notes = modelfile_text(model, path.name, start if adds_start else "")
+    if architecture.name == gemma4.NAME:
+        notes += gemma4.write_for_ollama(writer, model.tokenizer, vocabulary)
     tensors, context = gguf_tensors(config, model.params, architecture), exact_context(config, architecture)
     with exporting(path) as scratch:
         unquantised = scratch.with_name("unquantised.gguf") if dtype in QUANTIZED else scratch
