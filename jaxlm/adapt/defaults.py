@@ -101,6 +101,8 @@ def fill_defaults(
     rows = max(step_tokens / config.row_length, FEWEST_PAIR_ROWS * stats.has_pairs)
     choose("train.batch_size", _rows(config, rows))
     choose("train.micro_batch_size", "auto")
+    if config.adapt.frozen_bits:  # or activations would take what quantising saves
+        choose("model.remat", True)
 
     is_text = not stats.longest_chat
     choose("replay.share", REPLAY_SHARE if is_text or config.replay.files else 0.0)

@@ -73,7 +73,7 @@ def _export_folder(model: str, out: Path, dtype: str) -> tuple[dict[str, Any], s
 
     require_empty(out)
     _refuse_own_code(model, "transformers")
-    loaded = load(model, dtype=dtype)
+    loaded = load(model, dtype=dtype, offload=True)
     architecture, count = export(loaded, out)["architectures"][0], loaded.parameter_count
     summary = f"Wrote a {architecture} of {count:,} parameters in {dtype} to {out}"
     return {"folder": str(out), "architecture": architecture, "parameters": count}, summary
@@ -86,7 +86,7 @@ def _export_gguf(model: str, out: Path, dtype: str, files: list[str] | None) -> 
 
     require_writable(out, dtype)
     _refuse_own_code(model, "llama.cpp")
-    loaded = load(model, dtype="float32")  # norms stay in float32, whatever the matrices are stored in
+    loaded = load(model, dtype="float32", offload=True)  # norms stay in float32, whatever the file's dtype
     run, passages = find_run(model), []
     if files:
         passages = file_passages(files, loaded.tokenizer)

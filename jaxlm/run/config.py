@@ -57,6 +57,8 @@ class RunConfig(Config):
             raise ValueError("a branch with optimizer.from_base needs a number for its learning_rate")
         if self.base is None and (self.replay != ReplayConfig() or self.adapt.fit_tokens):
             raise ValueError("[replay] and adapt.fit_tokens need a base")
+        if self.base is None and self.adapt.frozen_bits:
+            raise ValueError("adapt.frozen_bits quantises a base, so name one")
         if self.replay.divergence and self.replay.files:
             raise ValueError("replay.divergence is taken on the base's own samples, so not with replay.files")
         if self.store and self.tokenizer and self.tokenizer.name is None:

@@ -31,6 +31,10 @@ def run_card(folder: RunFolder, record: RunRecord, step: int, is_shipped: bool =
     training = f"{step:,} steps of {record.method} on batches of {batch}"
     if config.adapt.lora_rank:
         training += f", with LoRA of rank {config.adapt.lora_rank}"
+    if config.adapt.frozen_bits:
+        training += (
+            f", trained beside {config.adapt.frozen_bits}-bit weights and added to the unquantised ones"
+        )
 
     files = config.corpus.files if config.corpus else [str(config.store)]
     names = _short_names([*files, *config.replay.files])

@@ -141,7 +141,7 @@ def _context(job: Job, plan: Plan, base: LazyBase | None, trainer: Trainer) -> R
         mixture=plan.mixture,
         model=plan.with_weights({}),
         cached=RunCache(job.folder.place, trunk.place if trunk else None),
-        base=base or no_base,
+        base=functools.partial(base.for_training, trainer.frozen) if base else no_base,
         initial=initial,
         load=functools.partial(
             load,

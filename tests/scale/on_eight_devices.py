@@ -12,7 +12,7 @@ import jaxlm
 from jaxlm.generate import generate
 from jaxlm.model.sharding import MeshConfig, make_mesh
 from jaxlm.run.forecast import forecast
-from jaxlm.train import OptimizerConfig, TrainConfig, Trainer
+from jaxlm.train import AdaptConfig, OptimizerConfig, TrainConfig, Trainer
 
 MODEL = jaxlm.ModelConfig(vocab_size=64, context=16, layers=1, width=64, heads=8, kv_heads=4)
 MESHES = {
@@ -28,9 +28,10 @@ def remember_gradient(config, schedule):
     return optax.trace(decay=0)
 
 
-def one_step(mesh, micro_batch_size):
+def one_step(mesh, micro_batch_size, **adapt):
     config = TrainConfig(batch_size=24, micro_batch_size=micro_batch_size)
-    trainer = Trainer(MODEL, OptimizerConfig(name="__main__:remember_gradient", clip=0), config, mesh)
+    optimizer = OptimizerConfig(name="__main__:remember_gradient", clip=0)
+    trainer = Trainer(MODEL, optimizer, config, mesh, AdaptConfig(**adapt))
     random = np.random.default_rng(0)
     documents = np.sort(random.integers(0, 4, (24, 17)))[:, ::-1]  # rows hold unequal counts of targets
     whole = jaxlm.shift(random.integers(0, 64, (24, 17)), documents)
@@ -82,6 +83,19 @@ def using(run):
     }
 
 
+def quantised(run):
+    mesh, qlora = MeshConfig(fsdp=2, tensor=2), {"lora_rank": 2, "frozen_bits": 4}
+    _, one, _ = one_step(make_mesh(MeshConfig(), jax.devices()[:1]), None, **qlora)
+    _, many, _ = one_step(make_mesh(mesh), 12, **qlora)
+    pairs = zip(*jax.device_get([jax.tree.leaves(each.optimizer) for each in (one, many)]), strict=True)
+    offloaded = jaxlm.load(run, mesh=mesh, offload=True)
+    return {
+        "gradient_error": max(float(np.abs(a - b).max() / (np.abs(a).max() or 1)) for a, b in pairs),
+        "codes_share": largest_share(many.params["layer_0"]["mlp"]["up"]["kernel"].codes),
+        "offloaded_bits": jaxlm.bits_per_byte(offloaded, {"text": ["The cat naps."]})[0].bits_per_byte,
+    }
+
+
 def planning(run):
     config = jaxlm.read_config(f"{run}/config.toml", ["mesh.fsdp=8", "train.batch_size=8", "model.width=64"])
     state = Trainer(config.model, config.optimizer, config.train, make_mesh(config.mesh)).init()
@@ -94,4 +108,5 @@ def planning(run):
 
 
 if __name__ == "__main__":
-    print(json.dumps({**dict(training()), "using": using(sys.argv[1]), "planning": planning(sys.argv[1])}))
+    of_the_run = {each.__name__: each(sys.argv[1]) for each in (using, quantised, planning)}
+    print(json.dumps(dict(training()) | of_the_run))

@@ -45,6 +45,13 @@ def test_a_dry_run_foretells_the_bytes_that_a_device_holds(measured):
 
 
 @pytest.mark.slow
+def test_quantised_and_offloaded_weights_are_split_and_give_one_devices_results(measured):
+    quantised = measured["quantised"]
+    assert quantised["gradient_error"] < 1e-5 and quantised["codes_share"] == 1 / 4
+    assert quantised["offloaded_bits"] == pytest.approx(measured["using"]["bits"][0], rel=1e-5)
+
+
+@pytest.mark.slow
 def test_a_model_loads_sharded_and_decodes_and_scores_as_on_one_device(measured):
     using = measured["using"]
     assert using["weight_share"] == pytest.approx(1 / 4, rel=0.03)
