@@ -27,7 +27,7 @@ _MEASURED = (
 Row = Mapping[str, Any]
 Interval = list[float]
 """`[low, high]`, as JSON holds it."""
-Verdict = Literal["better", "worse", "unchanged", "not shown", "too few", "not comparable"]
+Verdict = Literal["better", "worse", "unchanged", "not shown", "too few", "not comparable", "trained on"]
 
 
 @dataclass(frozen=True)
@@ -161,12 +161,16 @@ def _paired_interval(items: Items, other: Items) -> Interval:
 def compare_rows(row: Row, other: Row) -> dict[str, Any]:
     """The paired difference of two stored rows of any evaluation, as JSON.
 
-    A row that kept no items, or whose tokenizer lost text, is not comparable.
+    A row that kept no items, or whose tokenizer lost text, is not comparable. A model that trained on more
+    than the margin's share of what was scored can only lose: any other verdict becomes `trained on`.
     """
     value, against = (each.get("value", each.get("bits_per_byte")) for each in (row, other))
     found = Difference(value - against, None, "not comparable")
     if all(each.get("items") and not each.get("lossy_documents") for each in (row, other)):
         found = paired_difference(Items(**row["items"]), Items(**other["items"]))
+    for each, loss in (row, "worse"), (other, "better"):
+        if found.interval and found.verdict != loss and is_contaminated(each, MARGIN):
+            found = replace(found, verdict="trained on")
     return {
         "against": against,
         "difference": found.value,
@@ -192,9 +196,14 @@ def pair_rows(rows: Iterable[Row], others: Iterable[Row]) -> Iterator[tuple[Row,
     return ((row, found[identity(row)]) for row in rows if identity(row) in found)
 
 
-def is_contaminated(row: Row) -> bool:
+def is_contaminated(row: Row, tolerance: float = _ROUNDING) -> bool:
     """Whether a stored row's figure includes text that the model trained on."""
-    return bool((row.get("trained_on") or 0) > left_out_share(row) + _ROUNDING)
+    return bool((row.get("trained_on") or 0) > left_out_share(row) + tolerance)
+
+
+def as_base(row: Row) -> Row:
+    """A row of `before.json`, without its `trained_on`, which is about the run and not about its base."""
+    return {**row, "trained_on": None}
 
 
 def left_out_share(row: Row) -> float:

@@ -13,13 +13,14 @@ from jaxlm.corpus import Document
 from jaxlm.errors import UserError
 from jaxlm.evaluate.log_probs import Marked, Reach, for_scoring, score_tokens, size_of, window_of
 from jaxlm.evaluate.scoring import document_start
-from jaxlm.evaluate.seen import MOST_LEFT_OUT, Seen, seen_bytes, seen_share, trained_on
+from jaxlm.evaluate.seen import MOST_LEFT_OUT, Seen, seen_bytes, seen_share, stretches_of, trained_on
 from jaxlm.intervals import FEWEST_ITEMS, Interval, Items
 from jaxlm.languages import UNKNOWN_LANGUAGE
 from jaxlm.model import LanguageModel
 from jaxlm.prepare import PrepareConfig, document_texts
+from jaxlm.prepare.duplicates import components, signatures, similar_pairs
 from jaxlm.prepare.framing import encode_dialogue
-from jaxlm.prepare.letters import folded
+from jaxlm.prepare.letters import folded, without_spans
 from jaxlm.progress import progress_bar
 from jaxlm.storage import fingerprint
 from jaxlm.tokenizers import Tokenizer, well_formed
@@ -86,11 +87,25 @@ def text_row(
     model: LanguageModel, source: str, documents: Sequence[Document], reach: Reach, own: Seen, by_any: Seen
 ) -> dict[str, Any]:
     """A row of results: the score without what is seen `by_any` model, and how much this one trained on."""
-    examples, language = _examples(model.tokenizer, documents), documents[0].language
+    examples = _with_near_copies_tied(_examples(model.tokenizer, documents), by_any)
+    language = documents[0].language
     return asdict(score_examples(model, source, examples, reach, by_any)) | {
         "language": None if language == UNKNOWN_LANGUAGE else language,
         "trained_on": trained_on(share_seen_of(examples, own), own),
     }
+
+
+def _with_near_copies_tied(examples: Sequence[Example], seen: Seen) -> list[Example]:
+    """Give near copies of prose one `article`. What is left out, such as a menu, makes no two alike."""
+    loose = {number: each.text for number, each in enumerate(examples) if not (each.article or each.prompt)}
+    texts = [without_spans(text, stretches_of(text, seen)).strip() or text for text in loose.values()]
+    rows = np.concatenate([signatures([]), *(signatures([text]) for text in texts)])
+    pairs = similar_pairs(rows, np.arange(len(texts)), PrepareConfig().similarity)
+    firsts = dict(zip(loose, components(len(texts), pairs).tolist(), strict=True))
+    return [
+        each._replace(article=f"copies of {firsts[number]}") if number in firsts else each
+        for number, each in enumerate(examples)
+    ]
 
 
 def share_seen_of(examples: Sequence[Example], seen: Seen | None) -> float:

@@ -125,7 +125,7 @@ def read_suite(config: EvaluationConfig, reading: Mapping[str, Any], has_base: b
     if parallel and config.premium_on != SAMPLE:
         test_texts += [line for lines in parallel.lines.values() for line in lines]
     if has_base:  # so that forgetting shows, whatever other text is named
-        wanted = {ENGLISH, *map(language_label, () if files else config.languages)}
+        wanted = {ENGLISH} | (set(map(language_label, config.languages)) - {d.language for d in documents})
         sample = {name: own for name, own in read_sources([SAMPLE]).items() if name in wanted}
         files[SAMPLE] = files.get(SAMPLE, {}) | sample
     custom = {name: import_object(name) for name in config.custom}

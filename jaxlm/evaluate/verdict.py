@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxlm.generate import generate
-from jaxlm.intervals import compare_rows, is_contaminated, pair_rows
+from jaxlm.intervals import as_base, compare_rows, is_contaminated, pair_rows
 from jaxlm.model import LanguageModel, ModelConfig
 from jaxlm.model.params import VOCABULARY_TABLES
 
@@ -32,13 +32,13 @@ def verdict(
     A gain is only `mixed` if the model's own replies got worse by any measure.
     `seconds` is the time to decode one token, for the base and for the model.
     """
-    tasks = pair_rows(after.get("tasks", ()), before.get("tasks", ()))
+    tasks = pair_rows(after.get("tasks", ()), map(as_base, before.get("tasks", ())))
     replies_are_worse = any(
         new["task"] == "replies" and compare_rows(new, old)["verdict"] == "worse" for new, old in tasks
     )
     rows = []
     for new, old in pair_rows(*([*each["scores"], *each.get("replies", ())] for each in (after, before))):
-        paired = compare_rows(new, old)
+        paired = compare_rows(new, as_base(old))
         if replies_are_worse and paired["verdict"] == "better":
             paired["verdict"] = "mixed"
         is_unknown = new.get("trained_on") is None or after.get("unchecked")

@@ -10,7 +10,7 @@ from jaxlm.errors import UserError
 from jaxlm.storage.code import code_fingerprints
 
 USUAL_FRACTION = 0.05
-RULES = 2
+RULES = 3
 """Raise it whenever the same files and settings give other text, so that no cache or store is reused."""
 
 Step = Literal["mojibake", "markup", "boilerplate", "language", "error_page", "spam", "wrong_script"]

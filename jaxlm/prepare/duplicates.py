@@ -122,6 +122,17 @@ def similar_pairs(
     return np.column_stack([among, originals])[originals >= 0]
 
 
+def components(count: int, pairs: Pairs) -> Int[np.ndarray, "documents"]:
+    """Connected components: for each document, the first of those that the pairs join it to."""
+    roots, ends = np.arange(count), pairs
+    while (ends[:, 0] != ends[:, 1]).any():
+        np.minimum.at(roots, ends.max(axis=1), ends.min(axis=1))
+        while (roots[roots] != roots).any():
+            roots = roots[roots]
+        ends = roots[pairs]
+    return roots
+
+
 def _are_similar(
     rows: UInt8[np.ndarray, "documents permutations"],
     these: Int[np.ndarray, "pairs"],

@@ -32,10 +32,21 @@ BREAK_CHARACTERS = {
 }
 # In each group, what people type for the first. Case is folded already, so Cyrillic в stands for В.
 CONFUSABLE = (
-    *"aаαɑ bвβɓ cс dđðɗ eеεɛəә hнηһħ iіιӏ jј kкκƙ lł mмμ nνŋ oоοøɔ pрρ sѕ tтτ xхχ yуυƴ zζ".split(),  # noqa: SIM905
-    *("يیىےې", "كکڪ", "هةہھە", "اٱ", "台臺", "裡裏", "著着", "為爲", "一ー", "零〇"),
+    *"aаαɑ bвβɓ cс dđðɗɖ eеεɛəәǝє fƒ gɣ hнηһħң iіιӏ jј kкκƙқҡҝ lł mмμ nνŋɲ oоοøɔө pрρ".split(),  # noqa: SIM905
+    *"sѕ tтτŧ vʋ xхχҳ yуυƴүұ zζ гғґ чҷҹ жҗ".split(),  # noqa: SIM905
+    *("يیىےېێ", "كکڪ", "هةہھە", "اٱ", "وۆۇۈ", "نں", "رڕ", "لڵ"),
+    *("台臺", "裡裏", "著着", "為爲", "一ー", "零〇"),
+    # A consonant and its form without a vowel, which is also typed with a virama; and the two nasal signs.
+    *("ണൺ", "നൻ", "രർ", "ലൽ", "ളൾ", "കൿ", "তৎ", "\u0902\u0901"),
+    # Ethiopic's homophones, with each vowel.
+    *(
+        "".join(chr(ord(each) + vowel) for each in group)
+        for group in ("ሀሐኀ", "ሰሠ", "አዐ", "ጸፀ")
+        for vowel in range(7)
+    ),
 )
-_PLAIN = {ord(other): group[0] for group in CONFUSABLE for other in group[1:]} | {ord("แ"): "เเ"}
+_PLAIN = {ord(other): group[0] for group in CONFUSABLE for other in group[1:]}
+_PLAIN |= {ord("แ"): "เเ", ord("æ"): "ae", ord("œ"): "oe", ord("þ"): "th"}
 # Arabic's tatweel and the apostrophes that Unicode counts as letters are ornaments too.
 _IS_LETTER = regex.compile(
     r"(?V1)[[\p{L}\p{M}\p{N}\p{Cn}]--[\p{Default_Ignorable_Code_Point}\u0640\u02b9-\u02bf\ua78c]]"

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int, UInt64
 
 from jaxlm.intervals import FEWEST_ITEMS
 from jaxlm.prepare.config import USUAL_FRACTION, PrepareConfig
-from jaxlm.prepare.duplicates import Pairs, equal_pairs, hash64
+from jaxlm.prepare.duplicates import Pairs, components, equal_pairs, hash64
 from jaxlm.prepare.index import Index, Piece
 from jaxlm.prepare.parts import Indices, Kind, Outcome, Rows
 
@@ -32,7 +32,7 @@ def hold_out(index: Index, copies: Pairs, config: PrepareConfig, folder: Path) -
     rows, kept = index.rows, index.having(Outcome.TRAIN)
     linked = equal_pairs(rows["link"], np.flatnonzero(rows["link"]))
     ties = np.concatenate([copies, linked])
-    families = _components(len(rows), np.concatenate([ties, _same_places(rows, ties)]))
+    families = components(len(rows), np.concatenate([ties, _same_places(rows, ties)]))
     draws = np.full(len(rows), np.iinfo(np.uint64).max)
     np.minimum.at(draws, families[kept], _draws(rows[kept], config))
     shortest = rows["bytes"].copy()
@@ -75,16 +75,6 @@ def _same_places(rows: Rows, ties: Pairs) -> Pairs:
         anchors = table[is_tied[table].argmax(axis=0), np.arange(table.shape[1])]
         pairs.append(np.stack(np.broadcast_arrays(table, anchors), axis=-1)[~is_tied[table]])
     return np.concatenate(pairs)
-
-
-def _components(count: int, pairs: Pairs) -> Families:
-    roots, ends = np.arange(count), pairs
-    while (ends[:, 0] != ends[:, 1]).any():
-        np.minimum.at(roots, ends.max(axis=1), ends.min(axis=1))
-        while (roots[roots] != roots).any():
-            roots = roots[roots]
-        ends = roots[pairs]
-    return roots
 
 
 def _draws(rows: Rows, config: PrepareConfig) -> UInt64[np.ndarray, "documents"]:

@@ -14,7 +14,8 @@ from jaxlm.report.results import Result, Row, Score
 LEANING_TERMS, MOST_NAMED = 8, 20
 AGAINST, BEFORE_AND_AFTER = ("Score", "Against"), ("After", "Before")
 """Headings for the first model's figure and the second's."""
-_ORDER = ("worse", "better", "unchanged", "not shown", "too few", "not comparable")
+_ORDER = ("worse", "better", "unchanged", "not shown", "too few", "not comparable", "trained on")
+_HEADINGS = {"not shown": "Difference not shown", "trained on": "No verdict, since a model trained on it"}
 _BULKY = ("items", "log_probs", "outputs")
 
 
@@ -124,6 +125,9 @@ def verdicts(card: Row, results: Sequence[Result]) -> list[Text]:
     """The paired results by their verdict, with what is worse first. Of a ranking, the best model."""
     if "ranking" in card:
         best, second, *_ = card["ranking"]
+        own = [row for row in card["ranking"] if row["model"] == best["model"]]
+        if seen := next((row["source"] for row in reversed(own) if is_contaminated(row)), None):
+            return [Text(f"No verdict, since {best['model']}, which ranks first, trained on {seen}.", "lead")]
         text = f"{best['model']} has the fewest bits per byte on {best['source']}."
         return [Text(f"{text} The next is {second['model']}: {second['verdict']}.", "lead")]
     if "others" in card:
@@ -136,7 +140,7 @@ def verdicts(card: Row, results: Sequence[Result]) -> list[Text]:
     for verdict in filter(found.__contains__, _ORDER):
         more = len(found[verdict]) - MOST_NAMED
         names = "; ".join(found[verdict][:MOST_NAMED]) + f"; and {more} more" * (more > 0)
-        heading = "Difference not shown" if verdict == "not shown" else verdict.capitalize()
+        heading = _HEADINGS.get(verdict, verdict.capitalize())
         lines.append(Text(f"{heading}: {names}.", "plain" if lines else "lead"))
     return lines
 

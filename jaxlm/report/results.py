@@ -4,7 +4,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from jaxlm.intervals import Difference, Interval, Items, beside, is_contaminated, left_out_share, pair_rows
+from jaxlm.intervals import (
+    Difference,
+    Interval,
+    Items,
+    as_base,
+    beside,
+    is_contaminated,
+    left_out_share,
+    pair_rows,
+)
 from jaxlm.languages import language_name
 
 Row = Mapping[str, Any]
@@ -90,7 +99,7 @@ def task_results(result: Row) -> list[Result]:
     rows = result.get("tasks", ())
     pairs = list(pair_rows(rows, (result.get("before") or {}).get("tasks", ())))
     if len(pairs) == len(rows):
-        rows = [beside(after, {**before, "trained_on": 0}) for after, before in pairs]
+        rows = [beside(after, as_base(before)) for after, before in pairs]
     return list(map(Result.of, rows))
 
 

@@ -140,6 +140,22 @@ def test_stored_rows_get_no_verdict_unless_they_are_many_and_of_the_same_text():
     assert few == {"against": 0, "difference": 1, "difference_interval": None, "verdict": "too few"}
 
 
+@pytest.mark.parametrize(
+    ("marks", "winning"),
+    [
+        ({"trained_on": 1.0}, "trained on"),
+        ({"trained_on": 0.3, "left_out": 0.3}, "better"),
+        ({"trained_on": 0.005}, "better"),
+    ],
+)
+def test_a_model_that_trained_on_the_test_can_only_lose(marks, winning):
+    good, bad = ({"value": each.value, "items": asdict(each)} for each in (answers(20, 20), answers(0, 20)))
+    assert compare_rows(good | marks, bad)["verdict"] == winning
+    assert compare_rows(bad, good | marks)["verdict"] == winning.replace("better", "worse")
+    assert compare_rows(bad | marks, good)["verdict"] == "worse"
+    assert compare_rows(good, bad | marks)["verdict"] == "better"
+
+
 def test_pseudo_values_of_a_mean_are_the_scores_themselves():
     scores = np.random.default_rng(0).normal(size=20)
     assert Items.of_statistic(lambda kept: scores[kept].mean(), range(20), "").totals == pytest.approx(scores)

@@ -110,6 +110,19 @@ def test_a_repeated_question_or_document_counts_once(model, tmp_path):
     assert (often.bits_per_byte, often.interval) == (once.bits_per_byte, once.interval)
 
 
+def test_near_copies_are_one_item_but_pages_that_share_a_trained_on_menu_are_not(model, store_of):
+    articles = [" ".join(SENTENCES[first : first + 4]) for first in (0, 4, 8)]
+    row = row_of(model, [f"{each}\nRead {count} times" for each in articles for count in range(8)], [])
+    assert (row["documents"], len(row["items"]["totals"]), row["interval"]) == (24, 3, None)
+    menu = "\n".join(SENTENCES[20:25])
+    row = row_of(
+        model,
+        [f"{menu}\n{each[:32]}" for each in SENTENCES[:12]],
+        [(store_of([menu], validation_fraction=0), BYTES)],
+    )
+    assert row["left_out"] > 0.8 and len(row["items"]["totals"]) == 12
+
+
 def test_texts_without_letters_differ_by_their_characters():
     kept = documents_to_score(["Go on!", "go  on", "🙂", "🙁", "🙂"], None)
     assert [each.text for each in kept] == ["Go on!", "🙂", "🙁"]
@@ -202,6 +215,12 @@ def test_named_files_keep_the_check_on_forgetting_and_get_their_language(tmp_pat
     assert {name: len(own) for name, own in read_sources([str(tmp_path / "posts")]).items()} == {
         "tur_Latn": 30
     }
+
+
+def test_a_named_file_drops_no_other_language_from_the_check_on_forgetting(tmp_path):
+    (tmp_path / "news.txt").write_text("\n".join(SAMPLE["zho_Hant"]))
+    config = EvaluationConfig(files=str(tmp_path / "news.txt"), languages=("zh-TW", "tr"))
+    assert set(read_suite(config, {}, has_base=True).files["sample"]) == {"eng_Latn", "tur_Latn"}
 
 
 def test_models_are_ranked(model, uniform, cli, tmp_path, monkeypatch):

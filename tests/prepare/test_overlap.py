@@ -337,3 +337,20 @@ def test_sentences_planted_in_wikipedia_go_and_other_documents_stay(corpus_of, s
         f"{200 - len(missed)} of 200 went, and {len(lost)} of {len(records) - 200} others. Missed: {missed}"
     )
     assert len(missed) <= 2 and len(lost) < 0.001 * (len(records) - 200)
+
+
+@pytest.mark.parametrize(
+    ("written", "typed"),
+    [
+        ("Бүгін қаланың көшелері ғажап", "Бугін каланын кошелері гажап"),
+        ("അവൻ അവൾ അവർ", "അവന്\u200d അവള്\u200d അവര്\u200d"),
+        ("ፀሐይ በሠማይ ላይ", "ጸሀይ በሰማይ ላይ"),
+        ("ئەمڕۆ دێم", "ئه\u200cمرو دیم"),
+        ("میں یہاں ہوں", "مین یہان ہون"),
+        ("मैं वहाँ हूँ", "मैं वहां हूं"),
+        ("Ɖeviwo le aƒe me", "Deviwo le afe me"),
+        ("Le cœur de Lætitia", "Le coeur de Laetitia"),
+    ],
+)
+def test_letters_that_a_keyboard_lacks_match_those_typed_for_them(written, typed):
+    assert len(Passages([f"{written}."]).held_by([f"{typed}."]))

@@ -9,10 +9,13 @@ import pytest
 from PIL import Image
 
 from jaxlm.cli.run_tables import show_result
+from jaxlm.evaluate.ranking import rank
 from jaxlm.evaluate.verdict import judge, verdict
-from jaxlm.intervals import Items
+from jaxlm.intervals import Items, beside
 from jaxlm.progress import Terminal
+from jaxlm.report.card_tables import verdicts
 from jaxlm.report.curves import save_loss_plot
+from jaxlm.report.results import Result
 from jaxlm.report.verdict import findings, write_verdict_page
 
 NASTY = "<img src=x onerror=alert(1)>"
@@ -76,6 +79,21 @@ def test_a_gain_counts_only_if_trained_text_was_left_out(trained_on, left_out, f
     result = finished(text("tur_Latn", -0.1, trained_on=trained_on, left_out=left_out))
     assert result["verdict"][0]["trained_on"] is flag and findings(result)[0].startswith(opening)
     assert f"{left_out:.1%}" in printed(result)
+
+
+def test_text_that_was_trained_on_gives_no_gain_in_json_either_but_still_a_loss():
+    before, *runs = ({"scores": [text("tur_Latn", change, trained_on=1.0)]} for change in (0, -0.1, 0.1))
+    assert [verdict(before, after)[0]["verdict"] for after in runs] == ["trained on", "worse"]
+
+
+def test_neither_a_comparison_nor_a_ranking_is_led_by_a_model_that_trained_on_the_text():
+    more = {"bytes": 2000, "left_out": 0.0, "interval": None, "lossy_documents": 0}
+    rows = [text("news", -0.1, trained_on=1.0, **more), text("news", **more)]
+    (line,) = verdicts({}, [Result.of(beside(*rows))])
+    assert line.text == "No verdict, since a model trained on it: news (bits per byte)."
+    models = [{"name": name, "parameters": 1} for name in ("run", "base")]
+    (line,) = verdicts({"ranking": rank(models, [[row] for row in rows], [1, 1])}, [])
+    assert line.text == "No verdict, since run, which ranks first, trained on news."
 
 
 def test_a_model_whose_replies_got_worse_is_not_called_better():
