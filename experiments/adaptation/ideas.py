@@ -16,7 +16,7 @@ from flax.traverse_util import flatten_dict
 import jaxlm
 from jaxlm.adapt.copying import with_copying
 from jaxlm.adapt.extension import distil, draw_fitting_text, mixture_streams, with_fitted_head
-from jaxlm.adapt.replay import with_replay
+from jaxlm.adapt.mixing import with_added_sources
 from jaxlm.adapt.vocabulary import grow_vocabulary
 from jaxlm.intervals import compare_rows
 from jaxlm.run.folder import RunFolder
@@ -60,7 +60,7 @@ def main() -> None:
 
     reuse_step_memory()
     run = start_run(open_job(Job(jaxlm.read_config(folder.path / "config.toml"), folder)))
-    plan, context = run.plan, with_replay(run.context, run.plan.replay, list)
+    plan, context = run.plan, with_added_sources(run.context, run.plan.replay, list)
     before = folder.read_result("before")["scores"][0]
     texts = plan.store.validation_texts(before["source"])
 

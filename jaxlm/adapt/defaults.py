@@ -27,6 +27,8 @@ PAIRS_RATE_SHARE, FEWEST_PAIR_ROWS = 0.1, 8
 """A pair gives one number to learn from, where a reply gives one for each token."""
 REPLAY_SHARE, FIT_SHARE, MOST_FIT_TOKENS = 0.1, 0.35, 1_000_000
 DIVERGENCE = 4.0
+SYNTHETIC_SHARE, MOST_SYNTHETIC_TOKENS = 0.4, 300_000
+"""Of a chat model's run on raw text: see experiments/chat_replies."""
 MOMENTUM_SHARE = 0.02
 """Of a run's steps. A trained model's loss is sharp, and a longer memory overshoots."""
 INTERPOLATION, MOST_INTERPOLATED_TOKENS = 0.7, 10_000_000
@@ -41,6 +43,7 @@ DROPOUT, MOST_PLAIN_EPOCHS = 0.1, 5
 SHOWN_SETTINGS = (
     *("base", "train.steps", "train.batch_size", "data.length", "optimizer.learning_rate"),
     *("optimizer.warmup_steps", "optimizer.interpolation", "replay.share", "replay.divergence"),
+    *("replay.chats", "synthetic.share"),
     *("adapt.fit_tokens", "model.dropout", "train.early_stopping"),
 )
 
@@ -58,6 +61,8 @@ class DatasetStats:
     may_untie: bool = True
     """False for families whose untied head other programs would ignore."""
     has_pairs: bool = False
+    is_chat_model: bool = False
+    """Whether the base is one, and keeps its template."""
     starts_as_base: bool = False
     """Whether the first weights compute what the base does."""
 
@@ -77,14 +82,14 @@ def fill_defaults(
 
     def choose_early_stopping() -> float:
         """Returns the steps of an epoch, or infinity if the run is not stopped early."""
-        epoch = stats.epoch_steps(config) / (1 - config.replay.share) if stats.tokens else math.inf
+        epoch = stats.epoch_steps(config) / config.corpus_share if stats.tokens else math.inf
         choose("train.early_stopping", config.train.steps > MOST_SAFE_EPOCHS * epoch)
         return epoch if config.train.early_stopping else math.inf
 
     train = config.train
     if config.base is None or config.optimizer.from_base:
         for key, value in kept.items():  # a branch goes on as its trunk did
-            if key != "replay.divergence" or not config.replay.files:
+            if key not in ("replay.divergence", "replay.chats") or not config.replay.files:
                 choose(key, value)
         config = with_steps(config, stats)
         every = max(choose_early_stopping(), config.train.steps / MOST_VALIDATIONS, FEWEST_STEPS_BETWEEN)
@@ -105,16 +110,22 @@ def fill_defaults(
         choose("model.remat", True)
 
     is_text = not stats.longest_chat
-    choose("replay.share", REPLAY_SHARE if is_text or config.replay.files else 0.0)
-    if is_text and config.replay.share and not config.replay.files:
-        choose("replay.divergence", DIVERGENCE)
     budget = budget or train.steps * config.train.batch_size * config.row_length
+    takes_chats = stats.is_chat_model and not stats.has_pairs and _can_add_chats(config)
+    choose("replay.share", REPLAY_SHARE if is_text or takes_chats or config.replay.files else 0.0)
+    if config.replay.share and not config.replay.files:
+        choose("replay.chats", takes_chats)
+        if is_text or takes_chats:
+            choose("replay.divergence", DIVERGENCE)
+    if is_text and (takes_chats or config.synthetic.writer):
+        share = min(SYNTHETIC_SHARE, MOST_SYNTHETIC_TOKENS / budget, (1 - config.replay.share) / 2)
+        choose("synthetic.share", float(f"{share:.2g}"))
     if stats.has_new_tokens and stats.may_untie and is_text:
         choose("adapt.fit_tokens", min(MOST_FIT_TOKENS, round(FIT_SHARE * budget)))
     config = with_steps(_untied(config), stats)
 
     steps = config.train.steps
-    rate = usual_rate(config, stats.has_new_tokens and is_text)
+    rate = usual_rate(config, stats.has_new_tokens, is_text)
     choose("optimizer.learning_rate", float(f"{rate * PAIRS_RATE_SHARE:.1g}") if stats.has_pairs else rate)
     choose("optimizer.warmup_steps", min(200, steps // 10))
     choose("optimizer.schedule", "wsd")
@@ -137,13 +148,13 @@ def fill_defaults(
     return config, tuple(chosen)
 
 
-def usual_rate(config: RunConfig, has_new_tokens: bool = False) -> float:
+def usual_rate(config: RunConfig, has_new_tokens: bool = False, is_text: bool = True) -> float:
     """The learning rate for a trained model. It falls with the width, and rises with the batch."""
     batch = min(4, max(0.5, math.sqrt(config.train.batch_size * config.row_length / STEP_TOKENS)))
     lora = LORA_BOOST if config.adapt.lora_rank else 1
     rate = float(f"{min(3e-3, RATE_TIMES_WIDTH / config.model.width * batch * lora):.1g}")
     is_held = config.replay.share and config.replay.divergence >= DIVERGENCE
-    return float(f"{rate * BOOST:.2g}") if (is_held or has_new_tokens) and lora == 1 else rate
+    return float(f"{rate * BOOST:.2g}") if is_text and (is_held or has_new_tokens) and lora == 1 else rate
 
 
 def with_steps(config: RunConfig, stats: DatasetStats) -> RunConfig:
@@ -154,7 +165,7 @@ def with_steps(config: RunConfig, stats: DatasetStats) -> RunConfig:
             raise UserError("train.tokens includes adapt.fit_tokens, which leaves none to train on.")
         steps = (train.tokens - config.adapt.fit_tokens) // (train.batch_size * config.row_length)
     elif train.epochs:
-        steps = math.ceil(train.epochs * stats.epoch_steps(config) / (1 - config.replay.share))
+        steps = math.ceil(train.epochs * stats.epoch_steps(config) / config.corpus_share)
     update = {"steps": max(1, steps), "tokens": None, "epochs": None}
     return config.model_copy(update={"train": train.model_copy(update=update)})
 
@@ -167,6 +178,12 @@ def values_of(config: RunConfig, keys: tuple[str, ...]) -> dict[str, Any]:
 def with_setting(config: RunConfig, key: str, value: Any) -> RunConfig:
     section, name = key.split(".")
     return config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
+
+
+def _can_add_chats(config: RunConfig) -> bool:
+    """Windows would cut chats up, and another objective would take them for its own records."""
+    is_next_token = config.objective.name in ("auto", "next_token") and not config.objective.options
+    return is_next_token and not config.train.loss and config.data.layout != "windows"
 
 
 def _rows(config: RunConfig, wanted: float) -> int:

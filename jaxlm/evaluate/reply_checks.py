@@ -109,14 +109,7 @@ def belonging(replies: Sequence[str], prompts: Sequence[str]) -> list[float]:
     Resemblance is the cosine of TF-IDF vectors. Any reply that ignores its prompt averages 0.5. An echo
     or a loop gets 0.5 too, since repeating the prompt's words would otherwise win.
     """
-    texts = [" ".join(regex.findall(r"[\p{L}\p{M}\p{N}]+", _folded(text))) for text in (*prompts, *replies)]
-    columns: dict[bytes, int] = {}
-    features = [
-        sorted({columns.setdefault(piece, len(columns)) for piece in _whole_pieces(text)}) for text in texts
-    ]
-    starts = np.cumsum([0, *map(len, features)])
-    indices = np.array([column for own in features for column in own], np.int64)
-    has = csr_array((np.ones(len(indices)), indices, starts), (len(texts), len(columns)))
+    has = stem_matrix([*prompts, *replies])
     asked, said = has[: len(prompts)], has[len(prompts) :]
     weights = np.log((1 + len(prompts)) / (1 + asked.sum(axis=0))) ** 2
     norms = np.sqrt(np.maximum(asked @ weights, 1e-9))
@@ -129,6 +122,18 @@ def belonging(replies: Sequence[str], prompts: Sequence[str]) -> list[float]:
         return float((np.sign(margins).mean() + 1) / 2)
 
     return [rank(index) for index in range(len(replies))]
+
+
+def stem_matrix(texts: Sequence[str]) -> csr_array:
+    """Texts × stems, with 1 where a text has the stem. A stem is `STEM_BYTES` of its words, in any case."""
+    words = (" ".join(regex.findall(r"[\p{L}\p{M}\p{N}]+", _folded(text))) for text in texts)
+    columns: dict[bytes, int] = {}
+    features = [
+        sorted({columns.setdefault(piece, len(columns)) for piece in _whole_pieces(text)}) for text in words
+    ]
+    starts = np.cumsum([0, *map(len, features)])
+    indices = np.array([column for own in features for column in own], np.int64)
+    return csr_array((np.ones(len(indices)), indices, starts), (len(texts), len(columns)))
 
 
 def mainland_terms(reply: str, prompt: str) -> list[str]:

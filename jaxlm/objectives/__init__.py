@@ -9,6 +9,7 @@ from jaxlm.objectives.distill import Distill
 from jaxlm.objectives.dpo import Dpo
 from jaxlm.objectives.next_token import NextToken
 from jaxlm.objectives.replay_kl import ReplayKL
+from jaxlm.objectives.unlikelihood import Unlikelihood
 from jaxlm.train.objective import Objective, Shard
 
 if TYPE_CHECKING:
@@ -37,6 +38,12 @@ def make_objective(config: "RunConfig", has_pairs: bool) -> Objective:
             )
         options = config.dpo.non_defaults() | options
     objective = objective_class(name).parse(options, section="objective")
+    if config.synthetic.share:
+        if objective != NextToken():
+            raise UserError(
+                f"[synthetic] is for next-token prediction, not {objective.method}. Leave it out."
+            )
+        objective = Unlikelihood()
     if config.replay.share and config.replay.divergence:
         return ReplayKL(objective=objective, weight=config.replay.divergence)
     return objective

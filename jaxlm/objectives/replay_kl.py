@@ -18,6 +18,7 @@ from jaxlm.data import Batch
 from jaxlm.data.layouts import in_batches, places_of
 from jaxlm.model import LanguageModel, ModelConfig, Params, cross_entropy, hidden_states, logits
 from jaxlm.objectives.next_token import NextToken
+from jaxlm.objectives.unlikelihood import Unlikelihood
 from jaxlm.progress import stage
 from jaxlm.storage import fingerprint
 from jaxlm.train.context import RunContext
@@ -76,7 +77,7 @@ class ReplayKL(Objective):
             labels[row, scored] = drawn[places_of(sequences[row][1])[scored]]
             if (labels[row, scored] != text.labels[row, scored, None]).any():  # or it has no drawn labels
                 weights[row] *= self.weight
-        if self.objective == NextToken():
+        if self.objective in (NextToken(), Unlikelihood()):
             return text._replace(labels=labels, weights=weights), None
         own = self.objective.batch(replace(run, unscored=REPLAY), step, shard, policy)
         own_tokens = (text.weights * ~is_replay[:, None]).sum(axis=1)

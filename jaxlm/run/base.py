@@ -4,6 +4,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from jaxlm.adapt.control_tokens import control_pieces, untrained_controls
+from jaxlm.adapt.exchanges import is_chat_model
 from jaxlm.adapt.extension import fit_extension
 from jaxlm.adapt.vocabulary import grow_vocabulary
 from jaxlm.config import Trust, require_trust
@@ -120,6 +121,7 @@ def describe_base(base: LanguageModel, config: RunConfig) -> Base:
         tokenizer_size=base.tokenizer.vocab_size,
         step=step,
         untrained=untrained_controls(base),
+        is_chat_model=is_chat_model(base),
         run=str(found[0]) if found else None,
         store=found[0].read_record().store if found else None,
     )

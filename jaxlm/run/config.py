@@ -15,7 +15,7 @@ from jaxlm.objectives.config import DpoConfig, ObjectiveConfig
 from jaxlm.prepare import PrepareConfig
 from jaxlm.tokenizers import ChatConfig, TokenizerConfig
 from jaxlm.train import AdaptConfig, OptimizerConfig, TrainConfig
-from jaxlm.train.config import ReplayConfig
+from jaxlm.train.config import ReplayConfig, SyntheticConfig
 
 
 class RunConfig(Config):
@@ -36,6 +36,7 @@ class RunConfig(Config):
     objective: ObjectiveConfig = ObjectiveConfig()
     adapt: AdaptConfig = AdaptConfig()
     replay: ReplayConfig = ReplayConfig()
+    synthetic: SyntheticConfig = SyntheticConfig()
     dpo: DpoConfig = DpoConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
@@ -55,12 +56,15 @@ class RunConfig(Config):
             raise ValueError("optimizer.from_base needs a base, such as RUN/checkpoints/STEP")
         if self.optimizer.from_base and self.optimizer.learning_rate == "auto":
             raise ValueError("a branch with optimizer.from_base needs a number for its learning_rate")
-        if self.base is None and (self.replay != ReplayConfig() or self.adapt.fit_tokens):
-            raise ValueError("[replay] and adapt.fit_tokens need a base")
         if self.base is None and self.adapt.frozen_bits:
             raise ValueError("adapt.frozen_bits quantises a base, so name one")
-        if self.replay.divergence and self.replay.files:
-            raise ValueError("replay.divergence is taken on the base's own samples, so not with replay.files")
+        is_added_to = self.replay != ReplayConfig() or self.synthetic != SyntheticConfig()
+        if self.base is None and (is_added_to or self.adapt.fit_tokens):
+            raise ValueError("[replay], [synthetic] and adapt.fit_tokens need a base")
+        if (self.replay.divergence or self.replay.chats) and self.replay.files:
+            raise ValueError("replay.divergence and replay.chats are for the base's own samples, not files")
+        if self.corpus_share <= 0:
+            raise ValueError("replay.share and synthetic.share leave nothing for the corpus")
         if self.store and self.tokenizer and self.tokenizer.name is None:
             raise ValueError("a store is tokenized already, so give the tokenizer.name that made it")
         return self
@@ -69,6 +73,11 @@ class RunConfig(Config):
     def reading(self) -> dict[str, Any]:
         """How other files are read: as the corpus is, but without what it says of its own content."""
         return self.corpus.model_dump(exclude={"files", "language", "group_by"}) if self.corpus else {}
+
+    @property
+    def corpus_share(self) -> float:
+        """Of the tokens that a step draws."""
+        return 1 - self.replay.share - self.synthetic.share
 
     @property
     def row_length(self) -> int:

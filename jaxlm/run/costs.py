@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxlm.adapt import replay
+from jaxlm.adapt import chat_writer, replay
 from jaxlm.model import flops_per_token, for_work
 from jaxlm.run import rate
 from jaxlm.run.config import RunConfig
@@ -80,9 +80,12 @@ def stage_seconds(
     scoring = seconds(SCORING_PASSES * scored, scored / step_tokens, in_float32=True)
     loop = for_work(model, train.steps * step_tokens // devices, calls=train.steps, training=True).layer_loop
     compiling = model.layers * efficiency.layer_compile_seconds * (loop == "unrolled")
+    trial = chat_writer.TRIAL_PROMPTS  # a fluent base goes on to write them all, which cannot be foreseen
     fitted, searches = config.adapt.fit_tokens, config.optimizer.learning_rate == "auto"
     stages = {
         "Sampling the replay": sampled and seconds(sampled, decoding_steps),
+        "Writing chats": config.synthetic.share
+        and seconds(trial * chat_writer.REPLY_TOKENS, chat_writer.REPLY_TOKENS),
         "Labelling the replay": config.replay.divergence and sampled and seconds(sampled, sampled / 1024),
         "Fitting the new embeddings": fitted and seconds(fitted, fitted / 1024, FITTING_PASSES),
         "Scoring the base": scoring if config.base else 0,

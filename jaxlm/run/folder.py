@@ -46,6 +46,7 @@ class Base(Config):
     """With `optimizer.from_base`, the step that the run counts on from."""
     untrained: tuple[int, ...] = ()
     """Its control tokens that seem never to have been trained."""
+    is_chat_model: bool = False
     run: str | None = None
     store: str | None = None
     """If the base is a run: its folder, and the fingerprint of the tokens that it trained on."""

@@ -1,15 +1,18 @@
 """A dry run: a config's tokens, memory and time, from shapes and a sample of its text."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from jaxlm.adapt.defaults import DatasetStats, fill_defaults, with_setting
+from jaxlm.adapt.exchanges import is_chat_model
 from jaxlm.config import require_trust
 from jaxlm.errors import UserError
 from jaxlm.evaluate import EvaluationConfig
 from jaxlm.hub import read_model_config
+from jaxlm.hub.framing import all_end_ids
 from jaxlm.model import LanguageModel, flops_per_token
 from jaxlm.model.sharding import devices_along, imagined_mesh
 from jaxlm.prepare import TokenStore
@@ -77,7 +80,7 @@ def forecast(config: RunConfig, trust_code: bool = False, accelerator: str | Non
         "tokens": tokens,
         "flops": tokens * flops_per_token(config.model, config.row_length),
         "data_tokens": data.train,
-        "epochs": (1 - config.replay.share) * tokens / data.train if data.train else None,
+        "epochs": config.corpus_share * tokens / data.train if data.train else None,
         "why_no_epochs": data.why_unknown,
         "estimated": ["activations"]
         + ["epochs"] * bool(config.corpus and data.train)
@@ -134,7 +137,8 @@ def _prepare_sample(config: RunConfig, base: Base | None, scratch: Path) -> _Sam
         found = find_run(str(config.base))
         own = found[0].read_tokenizer() if found else load_tokenizer(str(config.base))
         weightless = LanguageModel(base.model, {}, own)
-        base = base.model_copy(update={"tokenizer_size": own.vocab_size})
+        has_template = is_chat_model(replace(weightless, end_ids=all_end_ids(weightless)))
+        base = base.model_copy(update={"tokenizer_size": own.vocab_size, "is_chat_model": has_template})
     text = Text(config, str(scratch / "prepared"))
     tokenizer = text.make_tokenizer(weightless)
     return _Sample(tokenizer, text.make_store(tokenizer), scale, base)

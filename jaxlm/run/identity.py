@@ -21,6 +21,7 @@ SECTIONS = (
     "objective",
     "adapt",
     "replay",
+    "synthetic",
     "dpo",
     "optimizer",
 )

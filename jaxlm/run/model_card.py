@@ -44,6 +44,13 @@ def run_card(folder: RunFolder, record: RunRecord, step: int, is_shipped: bool =
         data += f" ({kept:,} records)"
     if config.replay.files and config.replay.share:
         data += ", with replay of " + ", ".join(names[file] for file in config.replay.files)
+    if config.synthetic.share:
+        writer = config.synthetic.writer
+        data += (
+            f", and synthetic chats by {_short_names([writer])[writer]}"
+            if writer
+            else ", and synthetic chats made from it"
+        )
     drawn = [source["source"] for source in result.get("sources", ()) if source["share"]]
     languages = {code: language_name(code) for code in drawn if code != "und" and find_language(code) == code}
 

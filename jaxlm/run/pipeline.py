@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from jaxlm.adapt.replay import with_replay
+from jaxlm.adapt.mixing import with_added_sources
 from jaxlm.evaluate.verdict import judge
 from jaxlm.progress import Timeline, stage, timeline
 from jaxlm.run.config import RunConfig
@@ -70,7 +70,7 @@ def _complete(run: Run, text: Text, stages: Timeline, on_plan: Callable[[Result]
         return stored
     stages.expected = expected_seconds(plan, run.trainer, latest)
 
-    context = with_replay(run.context, plan.replay, lambda: text.test_texts)
+    context = with_added_sources(run.context, plan.replay, lambda: text.test_texts)
     summary = summarise_plan(plan, run.trainer, context.mixture)
     on_plan(summary | {"premiums": run.measurer.premiums(plan.tokenizer)})
     warn_if_not_exportable(plan)

@@ -96,7 +96,7 @@ def new_plan(text: "Text", base: LanguageModel | None = None, origin: Base | Non
         end_ids=tuple(sorted(id for id in end_ids if id is not None)),
         has_chats=store.has_chats,
         method=objective.method,
-        teachers=_teachers(objective),
+        teachers=_teachers(config, objective),
         records=records,
         sampling=dict(base.sampling) if base else {},
         card={key: base.card[key] for key in INHERITED if key in base.card} if base else {},
@@ -138,7 +138,11 @@ def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
     stored = folder.read_record() if folder.is_run else None
     config, chosen = fill_plan_defaults(config, plan.tokenizer, plan.store, record.base, stored)
     objective = make_objective(config, record.records == "pairs")
-    own = {"code": code_identity(config), "method": objective.method, "teachers": _teachers(objective)}
+    own = {
+        "code": code_identity(config),
+        "method": objective.method,
+        "teachers": _teachers(config, objective),
+    }
     record = record.model_copy(update={"config": config, "chosen": chosen, **own})
     if stored:
         theirs, ours = (
@@ -150,9 +154,10 @@ def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
     return replace(plan, record=record, mixture=_mixture(config, plan.store))
 
 
-def _teachers(objective: Objective) -> tuple[str, ...]:
+def _teachers(config: RunConfig, objective: Objective) -> tuple[str, ...]:
     """So that a teacher's run is found from any working folder."""
-    return tuple(str(found[0]) if (found := find_run(name)) else name for name in objective.teachers)
+    names = [*objective.teachers, *filter(None, [config.synthetic.writer])]
+    return tuple(str(found[0]) if (found := find_run(name)) else name for name in names)
 
 
 def trunk_choices(config: RunConfig) -> dict[str, Any]:
@@ -200,6 +205,7 @@ def fill_plan_defaults(
         has_pairs=any(each.paired for each in sources),
         has_new_tokens=has_new_tokens,
         may_untie=not (base and head_must_stay_tied(base.model)),
+        is_chat_model=bool(base and base.is_chat_model and not config.chat.template),
         starts_as_base=not has_new_tokens and computes_as_base(config.model, base),
     )
     kept = values_of(stored.config, stored.chosen) if stored else trunk_choices(config)
@@ -208,6 +214,12 @@ def fill_plan_defaults(
         raise UserError("adapt.fit_tokens is for the embeddings of an extended tokenizer. Leave it out.")
     if config.replay.share and stats.has_pairs:
         raise UserError("Replayed text cannot share a batch with preference pairs. Leave [replay] out.")
+    if config.synthetic.share and (stats.has_pairs or all(each.scored is not None for each in sources)):
+        raise UserError(
+            "Synthetic chats are made from raw text, which this corpus lacks. Leave [synthetic] out."
+        )
+    if (config.synthetic.share or config.replay.chats) and not tokenizer.chat_template:
+        raise UserError("[synthetic] and replay.chats need a base with a chat template. Leave them out.")
     return config, chosen
 
 

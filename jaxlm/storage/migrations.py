@@ -43,11 +43,14 @@ def _run_1(record: Record) -> Record:
 
 
 def _run_2(record: Record) -> Record:
-    """It read and cleaned fewer kinds of text, ships its last step, and gave a user's loss no KL penalty."""
+    """It read and cleaned fewer kinds of text, ships its last step, and made no chats of its own.
+
+    It gave no KL penalty to a user's loss, or to chats.
+    """
     config, card = record["config"], dict(record.get("card", {}))
     unchanged = [
-        "train.early_stopping",
-        *["replay.divergence"] * bool(config["train"]["loss"]),
+        *("train.early_stopping", "replay.chats", "synthetic.share"),
+        *["replay.divergence"] * (bool(config["train"]["loss"]) or record.get("records", "text") != "text"),
     ]
     unchanged += ["model.dropout"] * (not config["model"]["dropout"])
     if config["base"]:

@@ -17,7 +17,17 @@ from jaxlm.train.hosts import from_first_host
 VERSION = 1
 FILE = "file"
 """The key of the fingerprint of `NAME.safetensors`."""
-RESERVED = ("run", "result", "parallel", "before", "seen", "rate_search", "replay", "replay_labels")
+RESERVED = (
+    "run",
+    "result",
+    "parallel",
+    "before",
+    "seen",
+    "rate_search",
+    "replay",
+    "replay_labels",
+    "synthetic",
+)
 
 Entries = dict[str, Any]
 

@@ -97,11 +97,22 @@ class ReplayConfig(Config):
     """Other text in each batch, so that the model keeps what its base knew."""
 
     share: float = Field(default=0.0, ge=0, lt=1)
-    """Of the tokens. If unset with a base, 0.1 for raw text or with `files`."""
+    """Of the tokens. If unset with a base, 0.1 for raw text, for a chat model or with `files`."""
     files: Names = ()
     """Text to replay, read like the corpus. If empty, the base writes it."""
     divergence: NonNegativeFloat = 0.0
-    """Weight of a KL penalty to the base on its samples; 0 is the plain loss. 4 if unset for raw text."""
+    """Weight of a KL penalty to the base on its samples; 0 is the plain loss. 4 if unset, as for `share`."""
+    chats: bool = False
+    """Whether the base writes chats under its template, and not raw text. If unset, a chat model does."""
+
+
+class SyntheticConfig(Config):
+    """Chats that a run makes from its raw text, so that a chat model learns to reply in that language."""
+
+    share: float = Field(default=0.0, ge=0, lt=1)
+    """Of the tokens. If unset for a chat model and raw text, 0.4, up to 300,000 tokens."""
+    writer: str | None = None
+    """A chat MODEL to write them. If unset, the base if it is fluent; or else sentences are paired."""
 
 
 class AdaptConfig(LoraConfig):

@@ -13,7 +13,8 @@ from jax.flatten_util import ravel_pytree
 
 import jaxlm
 from jaxlm.adapt.defaults import DatasetStats, fill_defaults
-from jaxlm.adapt.replay import sample_base, with_replay
+from jaxlm.adapt.mixing import with_added_sources
+from jaxlm.adapt.replay import sample_base
 from jaxlm.data.config import DataConfig
 from jaxlm.data.mixture import Mixture
 from jaxlm.errors import UserError
@@ -312,7 +313,7 @@ def test_where_windows_overlap_the_base_labels_from_the_most_context(base):
 def test_the_loss_on_the_bases_labels_is_the_divergence_from_it(base):
     def reader(*settings, **changes):
         run = planned("base=sharp", "replay.share=0.5", *settings)
-        context = dataclasses.replace(with_replay(run.context, None, list), **changes)
+        context = dataclasses.replace(with_added_sources(run.context, None, list), **changes)
         return context, lambda *shard: run.plan.objective.batch(context, 0, Shard(*shard), None)[0]
 
     sharp = jax.tree.map(lambda leaf: 8 * leaf, base.params)  # or every token would be about as likely

@@ -146,8 +146,9 @@ def plan_arms(size: Size, out: str, test_texts: Sequence[str] = (), trust_code: 
 
 def _plan_arm(name: str, size: Size, out: str, test_texts: Sequence[str], trust_code: Trust) -> Arm:
     """An arm that has started keeps its tokenizer and tokens, so that later seeds are like the first."""
-    # Arms are compared at their budgets, so none stops before its own.
-    settings, study = merge(size.arms[name], {"train": {"early_stopping": False}}), size.study
+    # Arms are compared at their budgets of text, so none stops before its own or reads any as chats.
+    fixed: Settings = {"train": {"early_stopping": False}, "synthetic": {"share": 0}}
+    settings, study = merge(size.arms[name], fixed), size.study
     config = RunConfig.parse(settings)
     base = load_base(config, trust_code) if config.base else None
     origin = describe_base(base, config) if base else None

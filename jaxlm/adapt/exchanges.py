@@ -1,0 +1,71 @@
+"""Chats of one prompt and one reply, which a run makes for itself, and their tokens."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from typing import NamedTuple
+
+from jaxlm.errors import UserError
+from jaxlm.evaluate.chat_form import ChatForm, reply_end_ids
+from jaxlm.generate import GenerationConfig, generate
+from jaxlm.generate.completion import Completion
+from jaxlm.model import LanguageModel
+from jaxlm.tokenizers import Tokenizer
+from jaxlm.tokenizers.chat import terminator_ids
+from jaxlm.tokenizers.chat_bare import has_bare_template
+
+FORM = ChatForm()
+
+
+class Exchange(NamedTuple):
+    prompt: str
+    reply: str
+    ends: bool = True
+    """False if a limit on its length cut the reply off."""
+
+
+def is_chat_model(model: LanguageModel) -> bool:
+    """Whether it stops at the end of a turn. Many base models come with a template, but never learnt it."""
+    if not model.tokenizer.chat_template or has_bare_template(model.tokenizer):
+        return False
+    with suppress(UserError):
+        return terminator_ids(model.tokenizer)[0] in model.end_ids
+    return False
+
+
+def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    return FORM.prompt(tokenizer, [{"role": "user", "content": prompt}])
+
+
+def around_prompt(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids that the template writes before the user's words, and between those and the reply."""
+
+    def shared(one: Iterable[int], other: Iterable[int]) -> list[int]:
+        return [id for id, _ in takewhile(lambda ids: ids[0] == ids[1], zip(one, other, strict=False))]
+
+    one, other = prompt_ids(tokenizer, "a"), prompt_ids(tokenizer, "b")
+    return shared(one, other), shared(reversed(one), reversed(other))[::-1]
+
+
+def reply_to(
+    model: LanguageModel, prompts: Sequence[str], settings: GenerationConfig, deterministic: bool
+) -> list[Exchange]:
+    ids = [prompt_ids(model.tokenizer, prompt) for prompt in prompts]
+    done = generate(model, ids, settings, end_ids=reply_end_ids(model), deterministic=deterministic)
+    return [
+        Exchange(prompt, *whole_text(each)) for prompt, each in zip(prompts, done.completions, strict=True)
+    ]
+
+
+def whole_text(completion: Completion) -> tuple[str, bool]:
+    """A sample up to any broken bytes, which would be learnt as U+FFFD, and whether the model ended it."""
+    text = completion.text.partition("\ufffd")[0]
+    return text, completion.finish_reason == "end" and text == completion.text
+
+
+def encoded(tokenizer: Tokenizer, exchanges: Iterable[Exchange]) -> Iterator[tuple[list[int], list[int]]]:
+    """The ids before each reply, and the reply's own. An exchange that the template refuses is left out."""
+    for prompt, reply, ends in exchanges:
+        with suppress(UserError):
+            read, written = FORM.solved(tokenizer, prompt, reply)
+            yield read, written + terminator_ids(tokenizer)[:ends]

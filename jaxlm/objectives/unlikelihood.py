@@ -1,0 +1,33 @@
+"""Unlikelihood training (Welleck et al. 2020): next-token prediction that also learns what not to say."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import PRNGKeyArray
+
+from jaxlm.data import Batch
+from jaxlm.model import ModelConfig, Params
+from jaxlm.model.loss import loss_terms, token_losses_and_records
+from jaxlm.objectives.next_token import NextToken
+from jaxlm.train.step import LossResult
+
+LEAST_DOUBT = 1e-5
+"""Added to 1 − p, so that the loss of a sure token is finite."""
+
+
+class Unlikelihood(NextToken):
+    """−log p for a label of positive weight, and −log(1 − p) for one of negative weight."""
+
+    @property
+    def method(self) -> str:
+        return "next-token prediction with unlikelihood training"
+
+    def loss(
+        self, config: ModelConfig, params: Params, frozen: Any, batch: Batch, key: PRNGKeyArray | None
+    ) -> LossResult:
+        weights, is_scored = jnp.abs(batch.weights), batch.weights != 0
+        losses, recorded = token_losses_and_records(config, params, batch._replace(weights=is_scored), key)
+        unlikely = -jnp.log(LEAST_DOUBT - jnp.expm1(-jnp.maximum(losses, 0)))
+        total = jnp.sum(weights * jnp.where(batch.weights < 0, unlikely, losses))
+        terms = loss_terms(recorded, weights)
+        return total + sum(terms.values()) * (key is not None), weights.sum(), terms
