@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxlm.errors import UserError
 from jaxlm.generate import prefill
 from jaxlm.generate.prefix import capacity_for, prompt_ids
+from jaxlm.generate.speculation import MOST_DRAFTS
 from jaxlm.inspect.batch_view import pieces_of
 from jaxlm.model import Decoder, KVCache, LanguageModel, ModelConfig, Params, logits
 from jaxlm.model.layers import norm
@@ -139,7 +140,7 @@ def _look_inside(config: ModelConfig, params: Params, ids: Int[Array, " time"], 
 def _decode(model: LanguageModel, prompt: list[int], new_tokens: int, top: int) -> list[Step]:
     config, tokenizer = model.config, model.tokenizer
     count = min(new_tokens, config.context - len(prompt) + 1)
-    cache = KVCache.empty(config, 1, capacity_for(len(prompt), config.context))
+    cache = KVCache.empty(config, 1, capacity_for(len(prompt), config.context), MOST_DRAFTS)
     fed, text, steps = prompt, [*prompt], []
     for _ in track(range(count), "Decoding", count):
         if len(text) > cache.capacity:
