@@ -19,7 +19,7 @@ LOOP_LENGTH = 6
 """In words. The model is sure of a repetition, and so learns from its penalty, only after a few."""
 FREE_BYTES = 8
 """So much of a prompt may be copied, since a reply should name its subject."""
-PENALTY = -3.0
+PENALTY = -2.0
 """The weight of a copied word's first token. The rest are unscored, or the model would learn to misspell."""
 
 Words = list[list[int]]

@@ -15,7 +15,9 @@ from jaxlm.tokenizers import Tokenizer
 BLOCKS, BLOCK_TOKENS = 512, 4096
 """How much of a source is read."""
 MOST_SENTENCES, SENTENCE_BYTES = 20_000, range(24, 400)
-PROMPT_TOKENS, REPLY_TOKENS = 64, 48
+PROMPT_TOKENS, REPLY_TOKENS = 64, 32
+PROMPT_QUANTILE, REPLY_QUANTILE = 0.5, 0.15
+"""Of the sentences' lengths. These are the limits where a language takes many tokens."""
 MOST_SIMILARITY = 0.6
 """A closer sentence would teach the model to echo."""
 
@@ -50,8 +52,8 @@ def related_sentences(sentences: Sequence[str], tokenizer: Tokenizer) -> Iterato
     vectors = stems * np.log((1 + len(sentences)) / stems.sum(axis=0))
     vectors = (vectors / np.sqrt((vectors * vectors).sum(axis=1) + 1e-9)[:, None]).tocsr()
     by_stem, sizes = vectors.T.tocsr(), np.array([len(tokenizer.encode(each)) for each in sentences])
-    is_free = sizes <= REPLY_TOKENS
-    for index in np.flatnonzero(sizes <= PROMPT_TOKENS):
+    is_free = sizes <= max(REPLY_TOKENS, np.quantile(sizes, REPLY_QUANTILE))
+    for index in np.flatnonzero(sizes <= max(PROMPT_TOKENS, np.quantile(sizes, PROMPT_QUANTILE))):
         similarity = (vectors[[index]] @ by_stem).toarray()[0]
         similarity *= is_free & (similarity < MOST_SIMILARITY)
         nearest = similarity.argmax()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
@@ -11,12 +12,14 @@ from jaxlm.model.loss import loss_terms, token_losses_and_records
 from jaxlm.objectives.next_token import NextToken
 from jaxlm.train.step import LossResult
 
+MARGIN = 5.0
+"""In nats. The paper's loss has none, and lets go at a probability that greedy decoding would still choose."""
 LEAST_DOUBT = 1e-5
 """Added to 1 − p, so that the loss of a sure token is finite."""
 
 
 class Unlikelihood(NextToken):
-    """−log p for a label of positive weight, and −log(1 − p) for one of negative weight."""
+    """−log p for a label of positive weight, and log(1 + exp(MARGIN)·p ÷ (1 − p)) for one of negative weight."""
 
     @property
     def method(self) -> str:
@@ -27,7 +30,8 @@ class Unlikelihood(NextToken):
     ) -> LossResult:
         weights, is_scored = jnp.abs(batch.weights), batch.weights != 0
         losses, recorded = token_losses_and_records(config, params, batch._replace(weights=is_scored), key)
-        unlikely = -jnp.log(LEAST_DOUBT - jnp.expm1(-jnp.maximum(losses, 0)))
+        log_odds = -losses - jnp.log(LEAST_DOUBT - jnp.expm1(-jnp.maximum(losses, 0)))
+        unlikely = jax.nn.softplus(log_odds + MARGIN)
         total = jnp.sum(weights * jnp.where(batch.weights < 0, unlikely, losses))
         terms = loss_terms(recorded, weights)
         return total + sum(terms.values()) * (key is not None), weights.sum(), terms

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.adapt import chat_writer, faults
+from jaxlm.adapt import chat_writer, faults, sentence_pairs
 from jaxlm.adapt.exchanges import Exchange, is_chat_model, prompt_ids
 from jaxlm.adapt.sentence_pairs import related_sentences, sample_sentences
 from jaxlm.adapt.synthetic import corpus_sequences
@@ -49,7 +49,8 @@ def test_a_base_model_that_only_carries_a_template_is_no_chat_model(chat_model):
 
 
 @pytest.mark.parametrize("language", RELATED)
-def test_a_sentence_is_paired_with_another_on_its_subject(language):
+def test_a_sentence_is_paired_with_another_on_its_subject(language, monkeypatch):
+    monkeypatch.setattr(sentence_pairs, "REPLY_TOKENS", 48)
     sentences = [each for pair in RELATED[language] for each in pair]
     texts = [" ".join(sentences[:4]), *sentences[4:], sentences[0], "A heading that has no full stop"]
     documents = TokenizedDocuments.from_lists([[END, *TOKENIZER.encode(text), END] for text in texts])
@@ -96,7 +97,7 @@ def test_a_reply_may_name_its_subject(monkeypatch):
     assert np.flatnonzero(np.array(weights) < 0).tolist() == [len("An otter"), len("An otter swims")]
 
 
-def test_unlikelihood_is_the_papers_loss(chat_model):
+def test_unlikelihood_equals_a_plain_reference(chat_model):
     config, params = chat_model.config, chat_model.params
     ids, weights = [5, 9, 9, 7, 3], np.array([0, 1, -3, 0, 2.0])
     batch = pad([ids], 8, [weights.tolist()])
@@ -106,7 +107,11 @@ def test_unlikelihood_is_the_papers_loss(chat_model):
             config, params, batch.inputs, batch.positions, batch.segment_ids
         )
         p = jax.nn.softmax(jaxlm.model.logits(config, params, hidden))[0, np.arange(4), ids[1:]]
-        return -jax.numpy.log(p[0]) - 3 * jax.numpy.log(1 - p[1]) - 2 * jax.numpy.log(p[3])
+        return (
+            -jax.numpy.log(p[0])
+            + 3 * jax.numpy.log1p(np.exp(5) * p[1] / (1 - p[1]))
+            - 2 * jax.numpy.log(p[3])
+        )
 
     def ours(params):
         return Unlikelihood().loss(config, params, None, batch, None)[:2]
