@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from jaxlm.adapt.replay import replay_sources
 from jaxlm.adapt.synthetic import synthetic_sources
+from jaxlm.data import TokenizedDocuments
 from jaxlm.data.mixture import Mixture
 from jaxlm.prepare import TokenStore
 from jaxlm.train.context import RunContext
@@ -14,7 +15,9 @@ def with_added_sources(
     run: RunContext, replay_files: TokenStore | None, test_texts: Callable[[], list[str]]
 ) -> RunContext:
     """The run with each at its share. The corpus's sources keep their proportions among themselves."""
-    config, sources, weights = run.config, {}, {}
+    config = run.config
+    sources: dict[str, TokenizedDocuments] = {}
+    weights: dict[str, float] = {}
     for share, added in (
         (config.replay.share, replay_sources(run, replay_files, test_texts)),
         (config.synthetic.share, synthetic_sources(run, test_texts)),

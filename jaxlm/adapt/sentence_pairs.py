@@ -56,7 +56,7 @@ def related_sentences(sentences: Sequence[str], tokenizer: Tokenizer) -> Iterato
     for index in np.flatnonzero(sizes <= max(PROMPT_TOKENS, np.quantile(sizes, PROMPT_QUANTILE))):
         similarity = (vectors[[index]] @ by_stem).toarray()[0]
         similarity *= is_free & (similarity < MOST_SIMILARITY)
-        nearest = similarity.argmax()
+        nearest = int(similarity.argmax())
         prompt, reply = sentences[index], sentences[nearest]
         if similarity[nearest] and not echoes(reply, prompt):
             is_free[[index, nearest]] = False

@@ -13,13 +13,13 @@ from jaxlm.objectives.next_token import NextToken
 from jaxlm.train.step import LossResult
 
 MARGIN = 5.0
-"""In nats. The paper's loss has none, and lets go at a probability that greedy decoding would still choose."""
+"""In nats. The paper's loss has none, and lets go of a token that greedy decoding would still choose."""
 LEAST_DOUBT = 1e-5
 """Added to 1 − p, so that the loss of a sure token is finite."""
 
 
 class Unlikelihood(NextToken):
-    """−log p for a label of positive weight, and log(1 + exp(MARGIN)·p ÷ (1 − p)) for one of negative weight."""
+    """−log p for a label of positive weight, and log(1 + exp(MARGIN)·p ÷ (1 − p)) for a negative one."""
 
     @property
     def method(self) -> str:
