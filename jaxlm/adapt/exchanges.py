@@ -13,6 +13,7 @@ from jaxlm.model import LanguageModel
 from jaxlm.tokenizers import Tokenizer
 from jaxlm.tokenizers.chat import terminator_ids
 from jaxlm.tokenizers.chat_bare import has_bare_template
+from jaxlm.tokenizers.chat_replies import OPEN
 
 FORM = ChatForm()
 
@@ -25,12 +26,17 @@ class Exchange(NamedTuple):
 
 
 def is_chat_model(model: LanguageModel) -> bool:
-    """Whether it stops at the end of a turn. Many base models come with a template, but never learnt it."""
+    """Whether it answers at once and stops. Many base models come with a template, but never learnt it."""
     if not model.tokenizer.chat_template or has_bare_template(model.tokenizer):
         return False
     with suppress(UserError):
-        return terminator_ids(model.tokenizer)[0] in model.end_ids
+        return terminator_ids(model.tokenizer)[0] in model.end_ids and not always_reasons(model.tokenizer)
     return False
+
+
+def always_reasons(tokenizer: Tokenizer) -> bool:
+    """Whether the template opens a thought before every reply. A short sample then holds no answer."""
+    return tokenizer.decode(prompt_ids(tokenizer, "?")).rstrip().endswith(OPEN)
 
 
 def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
@@ -39,21 +45,34 @@ def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
 
 def around_prompt(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """The ids that the template writes before the user's words, and between those and the reply."""
+    return _shared_edges(prompt_ids(tokenizer, "a"), prompt_ids(tokenizer, "b"))
 
+
+def around_reply(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    """The ids that the model must write before its words, and after them, up to and with the terminator."""
+    opening, closing = _shared_edges(*(FORM.solved(tokenizer, "?", reply)[1] for reply in "ab"))
+    return opening, closing + terminator_ids(tokenizer)[:1]
+
+
+def _shared_edges(one: Sequence[int], other: Sequence[int]) -> tuple[list[int], list[int]]:
     def shared(one: Iterable[int], other: Iterable[int]) -> list[int]:
         return [id for id, _ in takewhile(lambda ids: ids[0] == ids[1], zip(one, other, strict=False))]
 
-    one, other = prompt_ids(tokenizer, "a"), prompt_ids(tokenizer, "b")
     return shared(one, other), shared(reversed(one), reversed(other))[::-1]
 
 
 def reply_to(
     model: LanguageModel, prompts: Sequence[str], settings: GenerationConfig, deterministic: bool
 ) -> list[Exchange]:
-    ids = [prompt_ids(model.tokenizer, prompt) for prompt in prompts]
+    """The model's words, without the layout round them. A prompt that fills the context gets one token."""
+    tokenizer = model.tokenizer
+    ids = [prompt_ids(tokenizer, prompt)[-model.config.context :] for prompt in prompts]
     done = generate(model, ids, settings, end_ids=reply_end_ids(model), deterministic=deterministic)
+    before, after = around_reply(tokenizer)
+    opening, closing = tokenizer.decode(before), tokenizer.decode(after[:-1])
     return [
-        Exchange(prompt, *whole_text(each)) for prompt, each in zip(prompts, done.completions, strict=True)
+        Exchange(prompt, text.removeprefix(opening).removesuffix(closing), ends)
+        for prompt, (text, ends) in zip(prompts, map(whole_text, done.completions), strict=True)
     ]
 
 
@@ -65,7 +84,9 @@ def whole_text(completion: Completion) -> tuple[str, bool]:
 
 def encoded(tokenizer: Tokenizer, exchanges: Iterable[Exchange]) -> Iterator[tuple[list[int], list[int]]]:
     """The ids before each reply, and the reply's own. An exchange that the template refuses is left out."""
+    _, closing = around_reply(tokenizer)
     for prompt, reply, ends in exchanges:
         with suppress(UserError):
             read, written = FORM.solved(tokenizer, prompt, reply)
-            yield read, written + terminator_ids(tokenizer)[:ends]
+            whole = written + closing[-1:]
+            yield read, whole if ends else whole[: -len(closing)]

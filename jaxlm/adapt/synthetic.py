@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxlm.adapt.chat_writer import ChatWriter
-from jaxlm.adapt.exchanges import Exchange, around_prompt, encoded
+from jaxlm.adapt.exchanges import Exchange, always_reasons, around_prompt, around_reply, encoded
 from jaxlm.adapt.faults import with_faults
 from jaxlm.adapt.sentence_pairs import related_sentences, sample_sentences
 from jaxlm.data import TokenizedDocuments
@@ -60,6 +60,11 @@ def write_chats(run: RunContext, test_texts: list[str]) -> dict[str, Any]:
     config, train, is_test_text = run.config, run.config.train, holds_test_text(test_texts)
     budget = config.synthetic.share * train.steps * train.batch_size * config.row_length
     model = run.load(config.synthetic.writer) if config.synthetic.writer else run.base()
+    if always_reasons(model.tokenizer):
+        raise UserError(
+            f"{config.synthetic.writer or config.base} reasons before every reply, so it cannot write short "
+            "chats. Name another synthetic.writer, with another --out."
+        )
     texts = [each for each in run.mixture.shares(1) if run.store.train[each.source].scored is None]
     largest, languages = max(each.share for each in texts), []
     for text in (each for each in texts if each.share == largest or each.share * budget >= FEWEST_TOKENS):
@@ -76,11 +81,12 @@ def corpus_sequences(
 ) -> Iterator[Weighted]:
     """Chats of the corpus's sentences. The prompt is scored too, as the text that it is."""
     opening, closing = map(len, around_prompt(tokenizer))
+    before, after = around_reply(tokenizer)
     for read, written in encoded(tokenizer, chats):
         prompt = read[opening : len(read) - closing]
-        reply, weights = with_faults(tokenizer, prompt, written[:-1], random)
+        reply, weights = with_faults(tokenizer, prompt, written[len(before) : -len(after)], random)
         asked = [float(opening < place < opening + len(prompt)) for place in range(len(read))]
-        yield [*read, *reply, written[-1]], [*asked, *weights, 1.0]
+        yield read + before + reply + after, asked + [1.0] * len(before) + weights + [1.0] * len(after)
 
 
 def _written_sequences(tokenizer: Tokenizer, chats: Iterable[Exchange]) -> Iterator[Weighted]:

@@ -3,14 +3,15 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
 import jaxlm
-from jaxlm.adapt import chat_writer, faults, sentence_pairs
-from jaxlm.adapt.exchanges import Exchange, is_chat_model, prompt_ids
+from jaxlm.adapt import chat_writer, exchanges, faults, sentence_pairs
+from jaxlm.adapt.exchanges import Exchange, encoded, is_chat_model, prompt_ids
 from jaxlm.adapt.sentence_pairs import related_sentences, sample_sentences
 from jaxlm.adapt.synthetic import corpus_sequences
 from jaxlm.data import TokenizedDocuments, pad
@@ -21,6 +22,13 @@ from jaxlm.tokenizers.chat_template import PLAIN_TEMPLATE
 
 TOKENIZER = with_template(jaxlm.load_tokenizer("bytes"), PLAIN_TEMPLATE)
 END = TOKENIZER.eos_id
+WRAPPING = with_template(
+    TOKENIZER,
+    "{% for message in messages %}{{ message.role }}:{% if message.role == 'assistant' %}"
+    "(final answer) {{ message.content }}{{ bos_token }}{% else %}{{ message.content }}{% endif %}"
+    "{{ eos_token }}{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}",
+)
+"""It has the model write layout round its words, as gpt-oss's and Aya's templates do."""
 # Model-written. Each pair shares a subject.
 RELATED = {
     "tur_Latn": [
@@ -46,6 +54,37 @@ def test_a_base_model_that_only_carries_a_template_is_no_chat_model(chat_model):
     assert is_chat_model(chat_model)
     assert not is_chat_model(replace(chat_model, end_ids=(0,)))
     assert not is_chat_model(replace(chat_model, tokenizer=jaxlm.load_tokenizer("bytes")))
+
+
+def test_a_model_that_always_reasons_gets_no_chats(chat_model):
+    template = PLAIN_TEMPLATE.replace("'assistant:\n'", "'assistant:\n<think>\n'")
+    assert not is_chat_model(replace(chat_model, tokenizer=with_template(TOKENIZER, template)))
+
+
+def test_faults_are_planted_inside_a_replys_layout():
+    chats = [Exchange(*pair) for pair in RELATED["tur_Latn"]] * 10
+    opening, closing = WRAPPING.encode("(final answer) "), [WRAPPING.bos_id, END]
+    sequences = corpus_sequences(WRAPPING, chats, np.random.default_rng(0))
+    for chat, (ids, weights) in zip(chats, sequences, strict=True):
+        start = len(prompt_ids(WRAPPING, chat.prompt))
+        layout = [*range(start, start + len(opening)), -2, -1]
+        assert [(ids[place], weights[place]) for place in layout] == [(id, 1) for id in opening + closing]
+
+
+def test_a_written_reply_loses_its_layout_and_a_long_prompt_fits(chat_model, monkeypatch):
+    def generate(model, prompts, *_, **__):
+        assert len(prompts[0]) == model.config.context
+        text = "(final answer) Yes." + WRAPPING.decode([WRAPPING.bos_id])
+        return SimpleNamespace(completions=[SimpleNamespace(text=text, finish_reason="end")])
+
+    monkeypatch.setattr(exchanges, "generate", generate)
+    model, prompt = replace(chat_model, tokenizer=WRAPPING), "Why? " * 80
+    assert exchanges.reply_to(model, [prompt], jaxlm.GenerationConfig(), False) == [(prompt, "Yes.", True)]
+
+
+def test_a_reply_that_was_cut_off_is_not_closed():
+    ((_, written),) = encoded(WRAPPING, [Exchange("Why?", "Because", ends=False)])
+    assert WRAPPING.decode(written) == "(final answer) Because"
 
 
 @pytest.mark.parametrize("language", RELATED)
