@@ -74,8 +74,15 @@ def fit_extension(
 
 
 def mixture_streams(mixture: Mixture) -> Streams:
-    shares = zip(mixture.sources, mixture.shares(1), strict=True)
-    return [(source.documents.tokens, share.share) for source, share in shares if share.share]
+    """Without sources that weigh their tokens. A fit would learn the loops that synthetic chats penalise."""
+    streams, rest = [], 1.0
+    for source, share in zip(mixture.sources, mixture.shares(1), strict=True):
+        scored = source.documents.scored
+        if scored is not None and scored.dtype.kind == "f":
+            rest -= share.share
+        elif share.share:
+            streams.append((source.documents.tokens, share.share))
+    return [(tokens, share / rest) for tokens, share in streams]
 
 
 def base_tokens_per_token(mixture: Mixture, pieces: Pieces, vocab_size: int) -> float:
