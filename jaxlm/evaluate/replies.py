@@ -52,13 +52,14 @@ class ReplyTest:
     prompts: Mapping[str, Sequence[Prompt]]
     """By language."""
     max_tokens: int = REPLY_TOKENS
-    form: ChatForm = field(default_factory=ChatForm)
+    form: ChatForm | None = field(default_factory=ChatForm)
+    """None to continue the prompts, even with a template."""
     identifier: Identifier = field(default_factory=Identifier)
     deterministic: bool = False
 
     @cached_property
     def fingerprint(self) -> str:
-        return fingerprint([list(self.prompts.items()), self.max_tokens, astuple(self.form)])
+        return fingerprint([list(self.prompts.items()), self.max_tokens, self.form and astuple(self.form)])
 
     def texts(self) -> Iterator[str]:
         return (prompt.text for prompts in self.prompts.values() for prompt in prompts)
@@ -66,7 +67,7 @@ class ReplyTest:
     def run(self, model: LanguageModel, window: int, journal: Journal) -> list[Row]:
         ids = [self._ids(model, prompt) for prompts in self.prompts.values() for prompt in prompts]
         replies = _generate(model, ids, self.max_tokens, journal, self.deterministic)
-        details = {"form": "chat" if model.tokenizer.chat_template else "continuation"}
+        details = {"form": "chat" if self.form and model.tokenizer.chat_template else "continuation"}
         rows = []
         for language, prompts in self.prompts.items():
             own, replies = replies[: len(prompts)], replies[len(prompts) :]
@@ -75,7 +76,7 @@ class ReplyTest:
         return [row | details | {"max_tokens": self.max_tokens} for row in rows]
 
     def _ids(self, model: LanguageModel, prompt: Prompt) -> list[int]:
-        if model.tokenizer.chat_template:
+        if self.form and model.tokenizer.chat_template:
             ids = self.form.prompt(model.tokenizer, prompt.messages)
         else:
             ids = model.encode_prompt("\n".join(turn["content"] for turn in prompt.messages))
@@ -142,9 +143,7 @@ def read_reply_test(config: EvaluationConfig, encoding: str = "utf-8") -> ReplyT
     kept = {language: spread(by_language[language], config.limit) for language in chosen}
     if sum(map(len, kept.values())) > MOST_PROMPTS:
         raise UserError(f"There are over {MOST_PROMPTS:,} prompts to reply to. Take fewer, with --limit.")
-    return ReplyTest(
-        kept, config.reply_tokens or REPLY_TOKENS, ChatForm(config.system, bool(config.thinking))
-    )
+    return ReplyTest(kept, config.reply_tokens or REPLY_TOKENS, _form(config))
 
 
 def run_reply_test(
@@ -160,7 +159,7 @@ def run_reply_test(
     `tokenizers` are the run's and then the base's. Prompts that the user did not give never fail a run:
     one that a template refuses, or that would take over half of the `context`, is left out.
     """
-    form = ChatForm(config.system, bool(config.thinking))
+    form = _form(config) or ChatForm()
 
     def fits(prompt: Prompt) -> bool:
         try:
@@ -171,7 +170,11 @@ def run_reply_test(
     asked = [prompt for own in given.prompts.values() for prompt in own] if given else []
     made = english_prompts() if given else [*held_out_prompts(store, tokenizers[0]), *english_prompts()]
     prompts = _by_language([*asked, *filter(fits, made)], identifier)
-    return ReplyTest(prompts, config.reply_tokens or RUN_REPLY_TOKENS, form, identifier)
+    return ReplyTest(prompts, config.reply_tokens or RUN_REPLY_TOKENS, _form(config), identifier)
+
+
+def _form(config: EvaluationConfig) -> ChatForm | None:
+    return None if config.chat_template is False else ChatForm(config.system, bool(config.thinking))
 
 
 def _by_language(prompts: Iterable[Prompt], identifier: Identifier) -> dict[str, list[Prompt]]:

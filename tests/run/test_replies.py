@@ -95,14 +95,17 @@ def test_a_run_makes_its_prompts_from_held_out_text_and_questions(chat_model, tm
 
 def test_replies_are_those_of_a_chat_and_a_base_model_continues(chat_model, tmp_path):
     (tmp_path / "prompts.en.txt").write_text("Why?\nWho is that?\nWhy?\n")
-    (test,) = read_tasks(EvaluationConfig(replies=str(tmp_path / "prompts.en.txt"), reply_tokens=6))
     base = replace(chat_model, tokenizer=jaxlm.load_tokenizer("bytes"))
     chat = jaxlm.Chat(chat_model, jaxlm.GenerationConfig(max_new_tokens=6))
     prompts = ["Why?", "Who is that?"]
-    for model, form, expected in [
-        (chat_model, "chat", [chat.send(prompt).turns[0] for prompt in prompts]),
-        (base, "continuation", generate(base, prompts, max_new_tokens=6).completions),
+    continued = generate(base, prompts, max_new_tokens=6).completions
+    for model, as_chat, form, expected in [
+        (chat_model, None, "chat", [chat.send(prompt).turns[0] for prompt in prompts]),
+        (base, None, "continuation", continued),
+        (chat_model, False, "continuation", continued),
     ]:
+        path = str(tmp_path / "prompts.en.txt")
+        (test,) = read_tasks(EvaluationConfig(replies=path, reply_tokens=6, chat_template=as_chat))
         row = run_task(model, test)[0]
         assert row["form"] == form
         assert [each["reply"] for each in row["outputs"]] == [each.text.strip() for each in expected]
