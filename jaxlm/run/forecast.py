@@ -1,7 +1,7 @@
 """A dry run: a config's tokens, memory and time, from shapes and a sample of its text."""
 
 import math
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -12,7 +12,9 @@ from jaxlm.config import require_trust
 from jaxlm.errors import UserError
 from jaxlm.evaluate import EvaluationConfig
 from jaxlm.hub import read_model_config
-from jaxlm.hub.framing import all_end_ids
+from jaxlm.hub.files import CONFIG, GENERATION_CONFIG, fetch
+from jaxlm.hub.framing import read_generation
+from jaxlm.hub.gguf.read import is_gguf, read_gguf
 from jaxlm.model import LanguageModel, flops_per_token
 from jaxlm.model.sharding import devices_along, imagined_mesh
 from jaxlm.prepare import TokenStore
@@ -31,6 +33,7 @@ from jaxlm.run.text_sample import write_sample
 from jaxlm.storage import as_damage, read_record
 from jaxlm.storage.places import place_at
 from jaxlm.tokenizers import Tokenizer, load_tokenizer
+from jaxlm.tokenizers.settings import read_json
 from jaxlm.train.throughput import named_device, this_device
 
 CHARACTERS = 256
@@ -41,6 +44,7 @@ class _Tokens(NamedTuple):
     train: int | None
     held_out: int = 0
     why_unknown: str | None = None
+    has_prompts: bool = False
 
 
 class _Sample(NamedTuple):
@@ -134,24 +138,37 @@ def _prepare_sample(config: RunConfig, base: Base | None, scratch: Path) -> _Sam
 
     weightless = None
     if base:
-        found = find_run(str(config.base))
-        own = found[0].read_tokenizer() if found else load_tokenizer(str(config.base))
-        weightless = LanguageModel(base.model, {}, own)
-        has_template = is_chat_model(replace(weightless, end_ids=all_end_ids(weightless)))
-        base = base.model_copy(update={"tokenizer_size": own.vocab_size, "is_chat_model": has_template})
+        weightless = _without_weights(str(config.base), base)
+        size = weightless.tokenizer.vocab_size
+        base = base.model_copy(update={"tokenizer_size": size, "is_chat_model": is_chat_model(weightless)})
     text = Text(config, str(scratch / "prepared"))
     tokenizer = text.make_tokenizer(weightless)
     return _Sample(tokenizer, text.make_store(tokenizer), scale, base)
+
+
+def _without_weights(name: str, base: Base) -> LanguageModel:
+    """The base's tokenizer and end tokens, which decide whether it is a chat model."""
+    if found := find_run(name):
+        record = found[0].read_record()
+        tokenizer = record.trained_tokenizer(found[0].read_tokenizer())
+        return LanguageModel(base.model, {}, tokenizer, record.end_ids)
+    if is_gguf(name):
+        return read_gguf(name).model(base.model, {})
+    tokenizer, folder = load_tokenizer(name), fetch(name, [CONFIG, GENERATION_CONFIG])
+    settings = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}  # an adapter has none
+    return LanguageModel(base.model, {}, tokenizer, read_generation(folder, settings, tokenizer)[0])
 
 
 def _stored_tokens(store: str) -> _Tokens:
     """Count a store's tokens from its manifest, since opening it would read it through."""
     path, counts = place_at(store).fetch(MANIFEST), {"train": 0, "validation": 0}
     with as_damage(path):
-        for group in read_record(path, "store", VERSION)["groups"]:
+        groups = read_record(path, "store", VERSION)["groups"]
+        for group in groups:
             start, end = group["tokens"]
             counts["train" if group["split"] == "train" else "validation"] += end - start
-    return _Tokens(counts["train"], counts["validation"])
+        has_prompts = any(group["has_prompts"] for group in groups)
+    return _Tokens(counts["train"], counts["validation"], has_prompts=has_prompts)
 
 
 def _filled_from_counts(config: RunConfig, base: Base | None, data: _Tokens) -> RunConfig:
@@ -169,7 +186,17 @@ def _filled_from_counts(config: RunConfig, base: Base | None, data: _Tokens) -> 
     is_extended = bool(base and vocab_size > base.model.vocab_dim)
     config = resolve(config, vocab_size, base)
     as_base = not is_extended and computes_as_base(config.model, base)
-    stats = DatasetStats(data.train or 0, epoch_steps, has_new_tokens=is_extended, starts_as_base=as_base)
+    gets_chats = False
+    if base and not (data.has_prompts or config.chat.template):
+        with suppress(UserError):  # a config.json is enough to size a run
+            gets_chats = is_chat_model(_without_weights(str(config.base), base))
+    stats = DatasetStats(
+        data.train or 0,
+        epoch_steps,
+        has_new_tokens=is_extended,
+        is_chat_model=gets_chats,
+        starts_as_base=as_base,
+    )
     return fill_defaults(config, stats, trunk_choices(config))[0]
 
 
