@@ -7,7 +7,7 @@ from jaxlm.adapt.exchanges import Exchange, reply_to
 from jaxlm.corpus import Identifier
 from jaxlm.evaluate.reply_checks import echoes, in_language, loops
 from jaxlm.generate import GenerationConfig
-from jaxlm.languages import UNKNOWN_LANGUAGE, find_language, language_name
+from jaxlm.languages import UNKNOWN_LANGUAGE, language_name
 from jaxlm.model import LanguageModel
 
 TRIAL_PROMPTS, MOST_AT_ONCE, KNOWN_SENTENCES = 16, 128, 200
@@ -34,8 +34,7 @@ class ChatWriter:
         `tokens` is about how many will be taken, so that the last batch wastes few.
         """
         at_once = min(MOST_AT_ONCE, max(TRIAL_PROMPTS, tokens // REPLY_TOKENS // 4))
-        is_named = self.language != UNKNOWN_LANGUAGE and find_language(self.language)
-        name = language_name(self.language) if is_named else "the same language"
+        name = "the same language" if self.language == UNKNOWN_LANGUAGE else language_name(self.language)
         for start in range(0, len(self.sentences), at_once):
             texts = self.sentences[start : start + at_once]
             requests = [QUESTION.format(language=name, text=text) for text in texts]

@@ -14,12 +14,14 @@ from jaxlm.adapt.chat_writer import ChatWriter
 from jaxlm.adapt.exchanges import Exchange, always_reasons, around_prompt, around_reply, encoded
 from jaxlm.adapt.faults import with_faults
 from jaxlm.adapt.sentence_pairs import related_sentences, sample_sentences
+from jaxlm.corpus import Identifier
 from jaxlm.data import TokenizedDocuments
 from jaxlm.errors import UserError
+from jaxlm.evaluate.sources import in_language
 from jaxlm.languages import language_name
 from jaxlm.model import LanguageModel
 from jaxlm.prepare import holds_test_text
-from jaxlm.progress import progress_bar, stage
+from jaxlm.progress import console, progress_bar, stage
 from jaxlm.tokenizers import Tokenizer
 from jaxlm.train.context import RunContext
 
@@ -30,6 +32,8 @@ FLUENT_SHARE = 0.5
 """A model may write a language's chats if this share of its replies in it are sound."""
 FEWEST_TOKENS = 500
 """A language that would draw fewer gets no chats, unless it is the largest."""
+MOST_EPOCHS = 4
+"""Read more often, chats are learnt by heart."""
 
 Weighted = tuple[list[int], list[float]]
 """Ids, and the weight of each as a label."""
@@ -39,7 +43,10 @@ def synthetic_sources(run: RunContext, test_texts: Callable[[], list[str]]) -> d
     """The chats' tokens. Their text stays in the run, for the user to read."""
     if not run.config.synthetic.share:
         return {}
-    stored = run.cached.get(SYNTHETIC, lambda: write_chats(run, test_texts()), inherit=True)
+    made_from = {"store": run.store.fingerprint, "writer": run.config.synthetic.writer}
+    stored = run.cached.get(
+        SYNTHETIC, lambda: write_chats(run, test_texts()), lambda: made_from, inherit=True
+    )
     random, sequences, size = np.random.default_rng(run.config.train.seed), list[Weighted](), 0
     for language in stored["languages"]:
         chats = [Exchange(**each) for each in language["chats"]]
@@ -48,17 +55,18 @@ def synthetic_sources(run: RunContext, test_texts: Callable[[], list[str]]) -> d
             sequences += corpus_sequences(run.tokenizer, chats, random)
         else:
             sequences += _written_sequences(run.tokenizer, chats)
-    sequences = [each for each in sequences if len(each[0]) <= run.config.row_length + 1]
-    if not sequences:
+    fitting = [each for each in sequences if len(each[0]) <= run.config.row_length + 1]
+    for note in _notes(run, stored["languages"], len(sequences), fitting):
+        console.print(note)
+    if not fitting:
         return {}
-    return {SYNTHETIC: replace(TokenizedDocuments.from_lists(*zip(*sequences, strict=True)), text_bytes=size)}
+    return {SYNTHETIC: replace(TokenizedDocuments.from_lists(*zip(*fitting, strict=True)), text_bytes=size)}
 
 
 @stage("Writing chats")
 def write_chats(run: RunContext, test_texts: list[str]) -> dict[str, Any]:
     """Chats for each source of raw text, as many as its share of the run will draw."""
-    config, train, is_test_text = run.config, run.config.train, holds_test_text(test_texts)
-    budget = config.synthetic.share * train.steps * train.batch_size * config.row_length
+    config, budget, is_test_text = run.config, _budget(run), holds_test_text(test_texts)
     model = run.load(config.synthetic.writer) if config.synthetic.writer else run.base()
     if always_reasons(model.tokenizer):
         raise UserError(
@@ -89,6 +97,37 @@ def corpus_sequences(
         yield read + before + reply + after, asked + [1.0] * len(before) + weights + [1.0] * len(after)
 
 
+def _budget(run: RunContext) -> float:
+    """The tokens of chats that the run will draw."""
+    config = run.config
+    return config.synthetic.share * config.train.steps * config.train.batch_size * config.row_length
+
+
+def _notes(
+    run: RunContext, languages: list[dict[str, Any]], made: int, fitting: list[Weighted]
+) -> Iterator[str]:
+    paired = [each["language"] for each in languages if each["written_by"] == CORPUS and each["chats"]]
+    if paired and fitting:
+        yield (
+            f"Note: the base is not fluent in {', '.join(map(language_name, paired))}, so its chats are "
+            "paired sentences. They teach no answers, and train against the faults that the measures of "
+            "replies count."
+        )
+    tokens = sum(len(ids) for ids, _ in fitting)
+    if 2 * len(fitting) < made:
+        yield (
+            f"Warning: {made - len(fitting):,} of {made:,} synthetic chats are longer than data.length, and "
+            "are left out. Raise it."
+        )
+    elif not fitting:
+        yield "Warning: the text gave no synthetic chats, so replies may not improve. Give more sentences."
+    elif _budget(run) > MOST_EPOCHS * tokens:
+        yield (
+            f"Warning: the text gave only {len(fitting):,} synthetic chat(s), each to be read "
+            f"{_budget(run) / tokens:,.0f} times. Give more text, or lower synthetic.share."
+        )
+
+
 def _written_sequences(tokenizer: Tokenizer, chats: Iterable[Exchange]) -> Iterator[Weighted]:
     for read, written in encoded(tokenizer, chats):
         yield read + written, [0.0] * len(read) + [1.0] * len(written)
@@ -102,14 +141,15 @@ def _chats_of(
     sentences = sample_sentences(run.store.train[source], run.tokenizer, train.seed)
     if not sentences:
         return CORPUS, iter(())
-    writer = ChatWriter(model, source, sentences, train.deterministic)
+    language = in_language(sentences, source, Identifier())[0].language  # a source may be named after a file
+    writer = ChatWriter(model, language, sentences, train.deterministic)
     fluency = writer.fluency()
     if fluency >= FLUENT_SHARE:
         return named or "the base", writer.chats(tokens)
     if named:
         raise UserError(
-            f"{named} cannot write chats in {language_name(source)}: {1 - fluency:.0%} of its replies are in "
-            "another language, loop or echo. Name another synthetic.writer, or none, with another --out."
+            f"{named} cannot write chats in {language_name(language)}: {1 - fluency:.0%} of its replies are "
+            "in another language, loop or echo. Name another synthetic.writer, or none, with another --out."
         )
     return CORPUS, related_sentences(sentences, run.tokenizer)
 

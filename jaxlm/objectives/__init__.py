@@ -41,7 +41,7 @@ def make_objective(config: "RunConfig", has_pairs: bool) -> Objective:
     if config.synthetic.share:
         if objective != NextToken():
             raise UserError(
-                f"[synthetic] is for next-token prediction, not {objective.method}. Leave it out."
+                f"[synthetic] is for next-token prediction, not {objective.method}. Set synthetic.share=0."
             )
         objective = Unlikelihood()
     if config.replay.share and config.replay.divergence:

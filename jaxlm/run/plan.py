@@ -7,12 +7,14 @@ import numpy as np
 
 from jaxlm.adapt.control_tokens import controls_must_learn
 from jaxlm.adapt.defaults import DatasetStats, fill_defaults, values_of
+from jaxlm.adapt.synthetic import SYNTHETIC
 from jaxlm.data.mixture import Mixture
 from jaxlm.errors import UserError
 from jaxlm.hub import head_must_stay_tied
 from jaxlm.hub.card import INHERITED
 from jaxlm.model import LanguageModel, Params
 from jaxlm.objectives import Objective, make_objective
+from jaxlm.objectives.replay_kl import REPLAY
 from jaxlm.prepare import TokenStore
 from jaxlm.run.config import RunConfig
 from jaxlm.run.folder import Base, Contents, RunFolder, RunRecord
@@ -156,7 +158,8 @@ def sibling_plan(plan: Plan, config: RunConfig, folder: RunFolder) -> Plan:
 
 def _teachers(config: RunConfig, objective: Objective) -> tuple[str, ...]:
     """So that a teacher's run is found from any working folder."""
-    names = [*objective.teachers, *filter(None, [config.synthetic.writer])]
+    writer = config.synthetic.writer
+    names = [*objective.teachers, *([writer] if writer and config.synthetic.share else [])]
     return tuple(str(found[0]) if (found := find_run(name)) else name for name in names)
 
 
@@ -213,11 +216,16 @@ def fill_plan_defaults(
     if config.adapt.fit_tokens and not stats.has_new_tokens:
         raise UserError("adapt.fit_tokens is for the embeddings of an extended tokenizer. Leave it out.")
     if config.replay.share and stats.has_pairs:
-        raise UserError("Replayed text cannot share a batch with preference pairs. Leave [replay] out.")
+        raise UserError("Replayed text cannot share a batch with preference pairs. Set replay.share=0.")
     if config.synthetic.share and (stats.has_pairs or all(each.scored is not None for each in sources)):
         raise UserError(
-            "Synthetic chats are made from raw text, which this corpus lacks. Leave [synthetic] out."
+            "Synthetic chats are made from raw text, which this corpus lacks. Set synthetic.share=0."
         )
+    if config.synthetic.writer and "share" not in config.synthetic.model_fields_set:
+        raise UserError("synthetic.writer would write nothing here. Give a synthetic.share, or leave it out.")
+    for name, share in (REPLAY, config.replay.share), (SYNTHETIC, config.synthetic.share):
+        if share and name in store.train:
+            raise UserError(f"The corpus has a source called {name}, and the run adds one. Rename yours.")
     if (config.synthetic.share or config.replay.chats) and not tokenizer.chat_template:
         raise UserError("[synthetic] and replay.chats need a base with a chat template. Leave them out.")
     return config, chosen

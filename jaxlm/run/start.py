@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 from jaxlm.adapt.defaults import ROW_TOKENS
 from jaxlm.errors import UserError
 from jaxlm.evaluate.log_probs import compile_scoring
+from jaxlm.hub import read_model_config
 from jaxlm.model import LanguageModel
 from jaxlm.model.lora import merge_adapters
 from jaxlm.model.sharding import make_mesh
@@ -21,7 +22,7 @@ from jaxlm.run.base import LazyBase, first_weights, open_base, trunk_with_state,
 from jaxlm.run.code import code_fingerprints
 from jaxlm.run.folder import Contents
 from jaxlm.run.job import Job
-from jaxlm.run.loading import load, load_model_tokenizer
+from jaxlm.run.loading import find_run, load, load_model_tokenizer
 from jaxlm.run.measure import Measurer
 from jaxlm.run.plan import Plan, find_trunk, new_plan, resumed_plan, sibling_plan
 from jaxlm.run.rate import with_rate
@@ -105,6 +106,9 @@ def start_run(opened: OpenJob) -> Run:
     measurer = Measurer(plan, context.cached)
     measured_with = fingerprint([measurer.fingerprint, code_fingerprints(config.evaluate.custom)])
     plan.objective.check(context)
+    writer = config.synthetic.writer
+    if writer and config.synthetic.share and not (folder.is_run or find_run(writer)):
+        read_model_config(writer)  # a mistyped name must not become the folder's
     if config.optimizer.from_base and base and base.is_needed:
         trunk_with_state(config, plan.record.first_step)
     if is_first_host():

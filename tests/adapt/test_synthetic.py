@@ -1,6 +1,7 @@
 """The chats that a run makes for a chat model: replayed, paired from sentences, or written by a model."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,13 +13,21 @@ import pytest
 import jaxlm
 from jaxlm.adapt import chat_writer, exchanges, faults, sentence_pairs
 from jaxlm.adapt.exchanges import Exchange, encoded, is_chat_model, prompt_ids
+from jaxlm.adapt.extension import mixture_streams
+from jaxlm.adapt.replay import replay_sources
 from jaxlm.adapt.sentence_pairs import related_sentences, sample_sentences
-from jaxlm.adapt.synthetic import corpus_sequences
-from jaxlm.data import TokenizedDocuments, pad
+from jaxlm.adapt.synthetic import corpus_sequences, synthetic_sources
+from jaxlm.data import DataConfig, TokenizedDocuments, pad
+from jaxlm.data.mixture import Mixture
 from jaxlm.errors import UserError
 from jaxlm.objectives.unlikelihood import Unlikelihood
+from jaxlm.prepare import PrepareConfig, clean_corpus, make_store
+from jaxlm.run.config import RunConfig
+from jaxlm.run.forecast import forecast
+from jaxlm.storage.places import place_at
 from jaxlm.tokenizers.chat_setup import with_template
 from jaxlm.tokenizers.chat_template import PLAIN_TEMPLATE
+from jaxlm.train.cache import RunCache
 
 TOKENIZER = with_template(jaxlm.load_tokenizer("bytes"), PLAIN_TEMPLATE)
 END = TOKENIZER.eos_id
@@ -161,6 +170,13 @@ def test_unlikelihood_equals_a_plain_reference(chat_model):
     jax.tree.map(lambda one, other: np.testing.assert_allclose(one, other, atol=1e-4), found, wanted)
 
 
+def test_new_embeddings_are_not_fitted_to_planted_loops():
+    text = TokenizedDocuments.from_lists([[1] * 30])
+    chats = TokenizedDocuments.from_lists([[2, 2, 2]], [[0.0, 1.0, -2.0]])
+    ((tokens, share),) = mixture_streams(Mixture({"text": text, "synthetic": chats}, DataConfig(), 8, 2))
+    assert (set(tokens), share) == ({1}, pytest.approx(1))
+
+
 def fake_replies(monkeypatch, answer):
     def reply_to(model, prompts, settings, deterministic):
         return [Exchange(prompt, answer(prompt)) for prompt in prompts]
@@ -188,6 +204,21 @@ def test_a_writers_unsound_questions_and_replies_are_left_out(monkeypatch, chat_
     assert [each.prompt for each in writer.chats(100)] == ["烏龜在哪裡？", "烏龜在哪裡？", sentences[5]]
 
 
+def test_stored_chats_are_trained_on_without_their_base(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "fixtures/version-3/chats", tmp_path / "run")
+    added = {"replay": {"share": 0.1, "chats": True}, "synthetic": {"share": 0.4}, "data": {"length": 256}}
+    run = SimpleNamespace(
+        config=RunConfig.parse({"base": "gone", "store": "gone", **added}),
+        store=SimpleNamespace(fingerprint="36ae1934623d8e19"),
+        cached=RunCache(place_at(folder)),
+        tokenizer=TOKENIZER,
+    )
+    replay, synthetic = replay_sources(run, None, list)["replay"], synthetic_sources(run, list)["synthetic"]
+    assert len(replay.tokens) == 514 and "user:\nWJ" in TOKENIZER.decode(replay.tokens.tolist())
+    assert len(synthetic.lengths) == 21 and (synthetic.scored < 0).any()
+    assert "user:\n學校旁邊今天有公園。" in TOKENIZER.decode(synthetic.tokens.tolist())
+
+
 @pytest.fixture
 def adapt(chat_model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -204,13 +235,18 @@ def adapt(chat_model, tmp_path, monkeypatch):
     return lambda *settings, out="run": jaxlm.run_config("adapt", out, [*common, *settings])
 
 
+def said(capsys):
+    return " ".join(capsys.readouterr().err.split())
+
+
 def shares(result):
     return {each["source"]: round(each["share"], 2) for each in result["sources"]}
 
 
 @pytest.mark.slow
-def test_raw_text_reaches_a_chat_model_inside_its_template_too(adapt):
+def test_raw_text_reaches_a_chat_model_inside_its_template_too(adapt, capsys):
     result = adapt()
+    assert "train against the faults" in said(capsys)
     assert shares(result) == {"zho_Hant": 0.5, "replay": 0.1, "synthetic": 0.4}
     (language,) = json.loads(Path("run/synthetic.json").read_text())["languages"]
     assert language["written_by"] == "the corpus" and len(language["chats"]) > 10
@@ -225,9 +261,55 @@ def test_raw_text_reaches_a_chat_model_inside_its_template_too(adapt):
 
 
 @pytest.mark.slow
-def test_a_fluent_base_writes_its_own_chats(adapt, monkeypatch):
-    fake_replies(monkeypatch, lambda prompt: "那裡有什麼？" if "Write" in prompt else "這是個好問題。")
+def test_a_branch_takes_its_trunks_chats_only_if_it_has_the_same_text(adapt, capsys):
     adapt()
+    branch = ["base=run", "optimizer.from_base=true", "train.steps=6"]
+    adapt(*branch, out="same")
+    assert Path("same/synthetic.json").read_text() == Path("run/synthetic.json").read_text()
+
+    Path("words.jsonl").write_text("".join(json.dumps({"text": f"word {n}"}) + "\n" for n in range(40)))
+    assert "synthetic" not in shares(adapt(*branch, "corpus.files=words.jsonl", out="other"))
+    assert "the text gave no synthetic chats" in said(capsys)
+
+
+@pytest.mark.slow
+def test_chats_that_fit_no_sequence_are_not_dropped_in_silence(adapt, capsys):
+    adapt("data.length=32")
+    assert "synthetic chats are longer than data.length" in said(capsys)
+
+
+def test_settings_that_would_be_lost_are_refused_before_the_folder_is_a_run(adapt):
+    Path("replay.jsonl").write_text(Path("text.zh-TW.jsonl").read_text())
+    refusals = {
+        "no model folder": ["synthetic.writer=./mistyped"],
+        "would write nothing": ["synthetic.writer=base", "corpus.files=chats.jsonl"],
+        "a source called replay": ["corpus.files=replay.jsonl", "corpus.group_by=file"],
+    }
+    for words, settings in refusals.items():
+        with pytest.raises(UserError, match=words):
+            adapt(*settings)
+    assert not Path("run/run.json").exists()
+
+
+def test_a_dry_run_adds_chats_where_the_run_would(adapt):
+    def epochs(text):
+        return forecast(jaxlm.read_config("adapt", ["base=base", "train.steps=4", *text]))["epochs"]
+
+    corpus = ["corpus.files=text.zh-TW.jsonl", "prepare.filter=false"]
+    cleaned = clean_corpus(jaxlm.CorpusConfig(files="text.zh-TW.jsonl"), PrepareConfig(), Path("cleaned"))
+    make_store(cleaned, TOKENIZER, Path("store"))
+    texts = corpus, ["store=store", "corpus="]
+    with_chats = list(map(epochs, texts))
+    Path("base/generation_config.json").write_text('{"eos_token_id": 0}')  # it only carries the template
+    assert with_chats == pytest.approx([epochs(text) * 0.5 / 0.9 for text in texts])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group_by", ["language", "file"])
+def test_a_fluent_base_writes_its_own_chats(adapt, monkeypatch, group_by):
+    fake_replies(monkeypatch, lambda prompt: "那裡有什麼？" if "Write" in prompt else "這是個好問題。")
+    Path("news.jsonl").write_text(Path("text.zh-TW.jsonl").read_text())
+    adapt("corpus.files=news.jsonl", f"corpus.group_by={group_by}")
     (language,) = json.loads(Path("run/synthetic.json").read_text())["languages"]
     assert language["written_by"] == "the base"
     assert {(each["prompt"], each["reply"]) for each in language["chats"]} == {
