@@ -79,7 +79,7 @@ def _read_folder(folder: Path, name: str) -> Tokenizer:
         with as_damage(folder / RECORD_FILE):
             back_end = read_record(folder / RECORD_FILE, "tokenizer", FORMAT_VERSION)["back_end"]
             file = None if back_end == "bytes" else _BACK_END_FILES[back_end]
-        return _read_file(folder / file) if file else ByteTokenizer()
+        return _completed(_read_file(folder / file) if file else ByteTokenizer(), folder)
     for pattern in ("tokenizer.json", "*.model", "*.tiktoken"):
         if paths := sorted(folder.glob(pattern)):
             return _completed(_read_file(paths[0]), folder)
@@ -94,6 +94,8 @@ def _completed(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
         folder, tokenizer.vocab_size
     ):
         return tokenizer
+    if (folder / "tokenizer.json").exists():  # as in an export, whose own back end cannot hold them
+        return _read_file(folder / "tokenizer.json")
     stated = read_json(folder / CONFIG)
     spaces = [key for key in ("legacy", "add_prefix_space") if stated.get(key) is False]
     if not isinstance(tokenizer, SentencePieceTokenizer) or (spaces and tokenizer.adds_space):

@@ -86,6 +86,20 @@ def test_a_sentencepiece_model_gets_the_tokens_and_template_beside_it(tmp_path):
     assert [id for id in ids if id >= 270] == [270, 271] and load_tokenizer(tmp_path).encode("a cab") == plain
 
 
+@pytest.mark.parametrize("file", ["chat_template.jinja", "tokenizer_config.json"])
+def test_a_template_added_to_an_export_is_obeyed(file, tiny, edit_json, tmp_path):
+    export(tiny(), folder := tmp_path / "model")
+    template = "{{ messages[0].content }}:"
+    if file.endswith(".jinja"):
+        (folder / file).write_text(template)
+    else:
+        edit_json(folder / file, chat_template=template)
+    assert encode_chat(load_tokenizer(exported(folder)), MESSAGES).ids == list(b"a b:")
+    (folder / "tokenizer.json").unlink()
+    with pytest.raises(UserError, match="chat template"):
+        load_tokenizer(folder)
+
+
 def test_a_control_token_past_the_embeddings_is_left_out_as_in_gemma_3(published, edit_json, tmp_path):
     plain = load_tokenizer("bytes").to_hugging_face()
     plain.pipeline.add_special_tokens(["<image>"])
