@@ -141,6 +141,23 @@ def test_leaving_out_any_one_feature_shows(case, change, saved):
 
 
 @slow
+@pytest.mark.parametrize("feature", ["output_gate", "convolution", "decay"])
+def test_leaving_out_a_part_of_qwen3_5_shows(feature, saved):
+    """No setting turns these off alone, so weights do."""
+    ours, theirs, _ = saved("qwen3_5")
+    params = jax.tree.map(np.array, ours.params)
+    delta_net, attention = params["layer_0"]["attention"], params["layer_1"]["attention"]
+    if feature == "output_gate":  # 2 × sigmoid(0) is 1
+        attention["query"]["kernel"].reshape(ours.config.width, ours.config.heads, 2, -1)[:, :, 1] = 0
+        attention["output"]["kernel"] *= 2
+    elif feature == "convolution":
+        delta_net["convolution"][..., :-1] = 0
+    else:
+        delta_net["log_rate"][:] = -np.inf
+    assert gap(run(ours.config, params, IDS)[0], their_logits(theirs)) > 10 * TOLERANCE
+
+
+@slow
 def test_the_comparison_catches_the_wrong_gelu(saved):
     ours, theirs, _ = saved("gpt2")
     exact_gelu = ours.config.model_copy(update={"mlp": "gelu"})
