@@ -23,7 +23,7 @@ CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 HEAD = "lm_head.weight"
-FP8 = "F8_E4M3"
+FLOATS, FP8 = ("F64", "F32", "F16", "BF16"), "F8_E4M3"
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from jaxlm.hub.card import CARD, read_card
 from jaxlm.hub.files import (
     ADAPTER_CONFIG,
     CONFIG,
+    FLOATS,
     GENERATION_CONFIG,
     HEAD,
     INDEX,
@@ -37,7 +38,6 @@ from jaxlm.tokenizers.load import HUB_FILES
 from jaxlm.tokenizers.settings import read_json, without_unembedded
 
 Place = Callable[[Params], Any]
-FLOATS = ("F64", "F32", "F16", "BF16")
 MISMATCH = f"Check that {CONFIG} and the weights belong together."
 BUFFER = re.compile(r"\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)$")  # saved by older transformers
 
@@ -70,7 +70,7 @@ def load_pretrained(
 
     tokenizer, adds_start = read_tokenizer(*source("tokenizer.json", "tokenizer_config.json"))
     end_ids, sampling = read_generation(source(GENERATION_CONFIG)[1], settings, tokenizer)
-    stored = dequantised(stored_tensors(base, folder))
+    stored = dequantised(stored_tensors(base, folder), settings)
     # A text model that was saved from a multimodal one may keep its names.
     if is_multimodal(whole) or settings["model_type"].startswith(("qwen3_5", "gemma4")):
         stored = text_tensors(stored, config)

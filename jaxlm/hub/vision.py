@@ -168,6 +168,6 @@ def _read_tower(address: str, text: Settings, config: ModelConfig) -> Tower:
         theirs.get(key) != text[key] for key in ("model_type", "hidden_size")
     ):
         raise UserError(f"{address} no longer holds a tower that fits this model.")
-    stored = dequantised(stored_tensors(address, folder))
+    stored = dequantised(stored_tensors(address, folder), theirs)
     tensors = {key: each for key, each in stored.items() if _is_carried(key, config)}
     return Tower(folder, without_fp8(settings), tensors)

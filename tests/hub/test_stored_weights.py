@@ -5,6 +5,7 @@ import shutil
 import jax
 import pytest
 
+from jaxlm.errors import UserError
 from jaxlm.hub import export, load_pretrained
 from tests.hub.family_cases import (
     IDS,
@@ -34,8 +35,8 @@ def test_sharded_half_precision_files_load(dtype, saved, reopen, tmp_path):
     assert {leaf.dtype.name for leaf in jax.tree.leaves(held.params)} == {held.config.dtype} == {"bfloat16"}
 
 
-@pytest.mark.parametrize("blocks", [(), (2, 4)])
-def test_fp8_weights_load_as_transformers_dequantises_them(blocks, saved, edit_json, tmp_path):
+@pytest.mark.parametrize("block", [None, [16, 8], [20, 28]], ids=["whole", "even", "last_is_short"])
+def test_fp8_weights_are_multiplied_by_their_blocks_scales(block, saved, edit_json, tmp_path):
     import safetensors.torch
     import torch
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
@@ -45,16 +46,25 @@ def test_fp8_weights_load_as_transformers_dequantises_them(blocks, saved, edit_j
     expected = dict(tensors)
     torch.manual_seed(0)
     for key in [key for key in tensors if key.endswith("_proj.weight")]:
-        weights, scales = (100 * tensors[key]).to(torch.float8_e4m3fn), (1 + torch.rand(blocks)) / 150
-        expected[key] = Fp8Dequantize(None).convert({"weight": weights, "weight_scale_inv": scales})["weight"]
-        tensors |= {key: weights, f"{key}_scale_inv": scales}
+        height, width = tensors[key].shape
+        rows, columns = block or (height, width)
+        # Transformers takes whole blocks only.
+        padded = torch.nn.functional.pad(100 * tensors[key], (0, -width % columns, 0, -height % rows))
+        grid = (padded.shape[0] // rows, padded.shape[1] // columns) if block else ()
+        weights, scales = padded.to(torch.float8_e4m3fn), (1 + torch.rand(grid)) / 150
+        plain = Fp8Dequantize(None).convert({"weight": weights, "weight_scale_inv": scales})["weight"]
+        expected[key] = plain[:height, :width]
+        tensors |= {key: weights[:height, :width].contiguous(), f"{key}_scale_inv": scales}
         tensors[key.replace("weight", "activation_scale")] = torch.ones(())
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
-    edit_json(
-        folder / "config.json", quantization_config={"quant_method": "fp8", "activation_scheme": "static"}
-    )
+    method = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": block}
+    edit_json(folder / "config.json", quantization_config=method)
 
     assert "quantization_config" not in export(load_pretrained(folder, dtype="float32"), tmp_path / "out")
     found = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
     assert found.keys() == expected.keys()
     assert all(torch.equal(found[key], expected[key]) for key in found)
+    if block:
+        edit_json(folder / "config.json", quantization_config=method | {"weight_block_size": [4, 4]})
+        with pytest.raises(UserError, match="F8_E4M3"):
+            load_pretrained(folder)
