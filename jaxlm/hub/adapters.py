@@ -54,9 +54,14 @@ class Adapter:
         """The base's tensors with the adapter applied. A tied head that it unties is among them."""
         factors, whole = self._tensors()
         tensors, is_tied = base | whole, HEAD not in base
+        # PEFT adapts a vision tower's layers too, but text gives them no gradient, so B stays zero.
+        for key in factors.keys() - {*base, HEAD}:
+            if "B" in factors[key] and not factors[key]["B"].read().any():
+                del factors[key]
         if spare := sorted({*whole, *factors} - {*base, HEAD}):
             raise UserError(
-                f"{self.name} adapts {spare[0]}, which its base lacks. Check that it names the right base."
+                f"{self.name} adapts {spare[0]}, which its base lacks in its text model. "
+                "Check that it names the right base, or merge it in PEFT and save the whole model."
             )
         if is_tied and {HEAD, embedding} & {*whole, *factors}:
             # PEFT swaps a module in `modules_to_save` for a copy, so a tied head keeps the base's table.

@@ -26,6 +26,7 @@ from jaxlm.tokenizers import save_for_transformers, start_id
 from jaxlm.tokenizers.byte_level import start_each_text
 from jaxlm.tokenizers.hugging_face import HuggingFaceTokenizer
 from jaxlm.tokenizers.patterns import PATTERNS
+from jaxlm.tokenizers.settings import write_templates
 
 DTYPES = {"float32": "F32", "bfloat16": "BF16"}
 SHARD_BYTES = 4 * 10**9
@@ -54,6 +55,7 @@ def export(
         _write_weights(_tensors(model.params, settings, jnp.dtype(dtype), tower), scratch, shard_bytes)
         if tower:
             tower.copy_processor(scratch)
+            write_templates(model.tokenizer.to_hugging_face(), scratch)
         write_text(
             scratch / CARD,
             card_text(model, folder.name, whole["architectures"][0], usage=USAGE if tower else None),

@@ -9,6 +9,7 @@ import tokenizers
 from tokenizers import AddedToken, pre_tokenizers
 
 from jaxlm.errors import UserError
+from jaxlm.storage import write_text
 from jaxlm.tokenizers.hugging_face import (
     DOCUMENT_START,
     NAMED_TEMPLATES,
@@ -18,11 +19,8 @@ from jaxlm.tokenizers.hugging_face import (
 )
 from jaxlm.tokenizers.record import RECORD_FILE
 
-CONFIG, ADDED_TOKENS, TEMPLATE_FOLDER = (
-    "tokenizer_config.json",
-    "added_tokens.json",
-    "additional_chat_templates",
-)
+CONFIG, ADDED_TOKENS = "tokenizer_config.json", "added_tokens.json"
+TEMPLATE_FILE, TEMPLATE_FOLDER = "chat_template.jinja", "additional_chat_templates"
 _KEPT = (DOCUMENT_START, UNEMBEDDED, "model_max_length", "padding_side", "truncation_side")
 _EXTRA = "additional_special_tokens"
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -147,8 +145,8 @@ def _content(token: Any) -> Any:
 def _read_templates(folder: Path, stated: Settings) -> dict[str, str]:
     """Every chat template by name. Files take the place of all that tokenizer_config.json holds."""
     files = {path.stem: path for path in sorted((folder / TEMPLATE_FOLDER).glob("*.jinja"))}
-    if (folder / "chat_template.jinja").exists():
-        files["default"] = folder / "chat_template.jinja"
+    if (folder / TEMPLATE_FILE).exists():
+        files["default"] = folder / TEMPLATE_FILE
     try:
         if files:
             return {name: path.read_text(encoding="utf-8-sig") for name, path in files.items()}
@@ -158,6 +156,14 @@ def _read_templates(folder: Path, stated: Settings) -> dict[str, str]:
         return {"default": listed} if isinstance(listed, str) else dict(listed)
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(f"Cannot read the chat templates of {folder} ({error!r}). Mend them.") from error
+
+
+def write_templates(tokenizer: HuggingFaceTokenizer, folder: Path) -> None:
+    """Write each chat template as a file, which is where a multimodal model's processor looks for it."""
+    if tokenizer.chat_template:
+        write_text(folder / TEMPLATE_FILE, tokenizer.chat_template)
+    for name, template in tokenizer.settings.get(NAMED_TEMPLATES, {}).items():
+        write_text(folder / TEMPLATE_FOLDER / Path(f"{name}.jinja").name, template)
 
 
 def _listed_tokens(folder: Path, stated: Settings) -> dict[int, Settings]:

@@ -9,6 +9,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from safetensors.numpy import load_file, save_file
 
 import jaxlm
+from jaxlm.errors import UserError
 from jaxlm.hub import export, load_pretrained
 from jaxlm.hub.peft import export_adapter
 from tests.hub.family_cases import (
@@ -89,6 +90,33 @@ def test_without_its_base_a_model_exports_as_text_only(saved, reopen, tmp_path, 
     assert export(ours, tmp_path / "out")["model_type"] == "gemma3_text"
     assert "text only" in "".join(capsys.readouterr())
     assert gap(their_logits(reopen(tmp_path / "out")), their_logits(theirs)) < TOLERANCE
+
+
+def test_the_processor_of_an_export_has_the_chat_templates(saved, transformers, tmp_path):
+    folder = shutil.copytree(saved("gemma3")[2], tmp_path / "base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = templates = {"default": "{{ messages[0].content }}:", "tool_use": "T"}
+    tokenizer.save_pretrained(folder)
+    export(load_pretrained(folder), tmp_path / "out")
+    assert transformers.ProcessorMixin.get_processor_dict(tmp_path / "out")[0]["chat_template"] == templates
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == templates
+
+
+def test_an_adapter_that_peft_put_on_the_tower_too_loads_unless_the_tower_learnt(saved, reopen, tmp_path):
+    peft, torch = pytest.importorskip("peft", reason="needs PEFT"), pytest.importorskip("torch")
+    theirs = peft.get_peft_model(reopen(saved("gemma3")[2]), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    theirs(input_ids=torch.tensor(IDS), labels=torch.tensor(IDS)).loss.backward()
+    torch.optim.AdamW(theirs.parameters(), 0.1).step()
+    theirs.save_pretrained(tmp_path)
+    ours, expected = load_pretrained(tmp_path), their_logits(theirs)
+    assert gap(run(ours.config, ours.params, IDS)[0], expected) < TOLERANCE
+    assert gap(their_logits(saved("gemma3")[1]), expected) > 10 * TOLERANCE
+
+    for name, parameter in theirs.named_parameters():
+        parameter.data += "vision_tower" in name and "lora_B" in name
+    theirs.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="vision_tower"):
+        load_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize("case", ["phi3", "gemma3"])
