@@ -22,7 +22,7 @@ from jaxlm.tokenizers import Tokenizer
 
 
 def find_seen(suite: Suite, trained: Trained) -> Seen:
-    """What a run and its ancestors trained on, of all that it scores. It reads their tokens once."""
+    """What a run and its ancestors trained on, of all that it scores."""
     return seen_in_training(suite.scored_texts(), [trained])[0]
 
 

@@ -1,6 +1,7 @@
 """Contamination: which stretches of the scored text a model trained on, so that scores can leave them out."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import zip_longest
 from typing import TypedDict
 
@@ -10,7 +11,7 @@ from jaxtyping import Bool
 from jaxlm.prepare import TokenStore
 from jaxlm.prepare.contamination import held_passages
 from jaxlm.prepare.letters import Span, byte_spans
-from jaxlm.prepare.overlap import Chosen, Passages
+from jaxlm.prepare.overlap import Chosen, Forms, Passages, united
 from jaxlm.storage import fingerprint
 from jaxlm.tokenizers import Tokenizer, well_formed
 
@@ -36,17 +37,24 @@ class Seen(TypedDict):
 
 
 def seen_in_training(texts: Iterable[str], models: Sequence[Trained]) -> list[Seen]:
-    """What each model has seen of these texts, and last what any of them has. Each store is read once."""
+    """What each model has seen of these texts, and last what any of them has."""
     stores = {each[0].fingerprint: each for trained in models for each in trained if each}
-    passages = Passages(list(dict.fromkeys(texts)) if stores else [])
-    held = {name: held_passages(*each, passages) for name, each in stores.items()}
-    names = list(map(_name, passages.texts))
+    distinct = list(dict.fromkeys(texts)) if stores else []
+    passages, forms = Passages(distinct), Forms(distinct)
+    names = list(map(_name, distinct))
+
+    @cache
+    def held_in(store: str, index: Passages) -> Chosen:
+        return held_passages(*stores[store], index)
+
+    def held(trained: Trained, index: Passages) -> Chosen:
+        found = (held_in(store.fingerprint, index) for store, _ in filter(None, trained))
+        return np.any([np.zeros(len(index), bool), *found], axis=0)
 
     def seen(trained: Trained) -> Seen:
-        chosen: Chosen = np.zeros(len(passages), bool)
-        for store, _ in filter(None, trained):
-            chosen |= held[store.fingerprint]
-        stretches, leaked = passages.stretches(chosen), passages.are_leaked(chosen)
+        both = (index.stretches(held(trained, index)) for index in (passages, forms))
+        stretches = [united(own + more) if more else own for own, more in zip(*both, strict=True)]
+        leaked = passages.are_leaked(held(trained, passages))
         return Seen(
             stretches={name: spans for name, spans in zip(names, stretches, strict=True) if spans},
             leaked={name: True for name, is_leaked in zip(names, leaked, strict=True) if is_leaked},

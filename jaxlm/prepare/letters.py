@@ -35,7 +35,7 @@ CONFUSABLE = (
     *"aаαɑ bвβɓ cс dđðɗɖ eеεɛəәǝє fƒ gɣ hнηһħң iіιӏ jј kкκƙқҡҝ lł mмμ nνŋɲ oоοøɔө pрρ".split(),  # noqa: SIM905
     *"sѕ tтτŧ vʋ xхχҳ yуυƴүұ zζ гғґ чҷҹ жҗ".split(),  # noqa: SIM905
     *("يیىےېێ", "كکڪ", "هةہھە", "اٱ", "وۆۇۈ", "نں", "رڕ", "لڵ"),
-    *("台臺", "裡裏", "著着", "為爲", "一ー", "零〇"),
+    *("台臺", "裡裏", "著着", "為爲", "一ー", "零〇", "តដ", "0ဝ", "ဥဉ"),
     # A consonant and its form without a vowel, which is also typed with a virama; and the two nasal signs.
     *("ണൺ", "നൻ", "രർ", "ലൽ", "ളൾ", "കൿ", "তৎ", "\u0902\u0901"),
     # Ethiopic's homophones, with each vowel.

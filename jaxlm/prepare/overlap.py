@@ -4,7 +4,8 @@ A passage is a sentence or a line, or a window of a long one, or a part of a lin
 Lengths are in the letters of `letters.py`.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise, takewhile
 
 import numpy as np
@@ -12,16 +13,23 @@ from jaxtyping import Bool, Float, Int
 
 from jaxlm.corpus import CorpusConfig, Document, read_documents
 from jaxlm.prepare.duplicates import hash64
-from jaxlm.prepare.letters import BREAKS, LINE_END, MARK, SENTENCE_END, Letters, Places, Span, character_spans
-from jaxlm.prepare.search import LONGEST, SHORT, Numbers, Patterns, counting, span_hashes
+from jaxlm.prepare.letters import LINE_END, SENTENCE_END, Letters, Places, Span, character_spans
+from jaxlm.prepare.search import LONGEST, SHORT, Numbers, Patterns, counting
+from jaxlm.prepare.templates import (
+    FEWEST_PAGES,
+    NOTHING,
+    NUMBER,
+    SHORTEST,
+    Spans,
+    outline,
+    recurring_fields,
+    recurring_runs,
+)
 from jaxlm.storage import fingerprint
 from jaxlm.unicode import well_formed
 
-SHORTEST = 3
-"""Less is an initial or the number of a list's item."""
 COPIED_SHARE = 0.1
-FEWEST_PAGES, PAGE = 4, 1000
-"""A part of a line is boilerplate if so many scored texts have it. A long text counts once for each page."""
+_NO_NUMBER = re.compile(f"[^{NUMBER}{NOTHING}]+")
 
 Hits = Int[np.ndarray, "hits 2"]
 """Pairs of a document's number and that of a passage which it holds."""
@@ -80,8 +88,8 @@ class Passages:
         letters = Letters.of(self.texts)
         self._offsets = letters.offsets
         # These have an entry for each place where a passage stands.
-        spans = np.stack(_passage_spans(letters))
-        every = np.hstack([spans, *_template_spans(letters)])
+        spans, *templates = self._spans(letters)
+        every = np.hstack([spans, *templates])
         self._starts: Places = every[0]
         self._ends: Places = every[1]
         self._is_template = np.arange(len(self._starts)) >= spans.shape[1]
@@ -148,6 +156,10 @@ class Passages:
         goes = np.isin(stretch, stretch[chosen[numbers]])
         return _stretches(documents, letters.offsets, starts[goes], ends[goes], SHORT)
 
+    def _spans(self, letters: Letters) -> list[Spans]:
+        """The sentences and lines, and then the templates."""
+        return [np.stack(_passage_spans(letters)), recurring_fields(letters), recurring_runs(letters)]
+
     def _shares(self, held: Chosen, owners: Numbers, count: int) -> Float[np.ndarray, "owners"]:
         lengths = (self._ends - self._starts) * self._is_own
         whole = np.bincount(owners, lengths, count)
@@ -181,6 +193,32 @@ class Passages:
         return is_telling & ~np.where(is_wrapped, is_touched, is_covered)
 
 
+class Forms(Passages):
+    """The templates that recur but for their numbers, such as a dateline, or that consist of symbols."""
+
+    def __init__(self, texts: Sequence[str]) -> None:
+        super().__init__([outline(well_formed(text)) for text in texts])
+
+    def held_by(self, documents: Sequence[str]) -> Numbers:
+        return super().held_by(list(map(outline, documents)))
+
+    def stretches(self, held: Chosen) -> list[list[Span]]:
+        """Without the numbers, which training may not hold."""
+        return [
+            [found.span() for span in spans for found in _NO_NUMBER.finditer(text, *span)]
+            for text, spans in zip(self.texts, super().stretches(held), strict=True)
+        ]
+
+    def _spans(self, letters: Letters) -> list[Spans]:
+        return [np.zeros((2, 0), int), recurring_runs(letters)]
+
+
+def united(spans: Sequence[Span]) -> list[Span]:
+    """The same characters, in order and without overlaps."""
+    starts, ends = _merged(*np.array(spans, int).reshape(-1, 2).T, gap=0)
+    return list(zip(starts.tolist(), ends.tolist(), strict=True))
+
+
 def _passage_spans(letters: Letters) -> tuple[Places, Places]:
     """Sentences, both ending at line ends and running over them as wrapped text does, and short lines."""
 
@@ -201,32 +239,6 @@ def _passage_spans(letters: Letters) -> tuple[Places, Places]:
     widths = np.repeat(np.minimum(lengths, LONGEST), counts)
     starts, widths = np.divmod(np.unique((ends - widths) * 64 + widths), 64)
     return starts, starts + widths
-
-
-def _template_spans(letters: Letters) -> Iterator[Int[np.ndarray, "2 spans"]]:
-    """Boilerplate that shares its line with other text: recurring fields, and openings and ends of lines."""
-    hashes, offsets = span_hashes(letters), letters.offsets
-
-    def recurring(spans: Int[np.ndarray, "2 spans"]) -> Int[np.ndarray, "2 spans"]:
-        _, numbers = np.unique(hashes(*spans), return_inverse=True)
-        pages = spans[0] - (spans[0] - offsets[offsets.searchsorted(spans[0], "right") - 1]) % PAGE
-        counts = np.bincount(np.unique(pages * len(numbers) + numbers) % max(len(numbers), 1))
-        return spans[:, counts[numbers] >= FEWEST_PAGES]
-
-    breaks, marks = letters.breaks(*BREAKS), letters.breaks(MARK)
-    starts = np.union1d(breaks, marks)[:-1]
-    fields = np.stack([starts, breaks[breaks.searchsorted(starts, "right")]])
-    lengths = fields[1] - fields[0]
-    yield recurring(fields[:, (lengths >= SHORTEST) & (lengths < LONGEST)])
-
-    line_ends = letters.breaks(LINE_END)
-    for anchors, growth in (line_ends[:-1], [[0], [1]]), (line_ends[1:], [[-1], [0]]):
-        spans = anchors + (SHORT - 1) * np.array(growth)
-        for _ in range(SHORT, LONGEST):
-            spans = spans + growth
-            is_in_line = line_ends.searchsorted(spans[0], "right") == line_ends.searchsorted(spans[1])
-            spans = recurring(spans[:, is_in_line])
-            yield spans
 
 
 def _merged(starts: Places, ends: Places, gap: int) -> tuple[Places, Places]:

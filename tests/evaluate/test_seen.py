@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -17,12 +18,13 @@ from jaxlm.evaluate.held_out import read_held_out
 from jaxlm.evaluate.journal import Journal
 from jaxlm.evaluate.log_probs import Reach
 from jaxlm.evaluate.measure import find_seen, measure
-from jaxlm.evaluate.seen import seen_in_training
+from jaxlm.evaluate.seen import seen_in_training, stretches_of
 from jaxlm.evaluate.suite import read_suite
 from jaxlm.evaluate.tasks import task_rows
 from jaxlm.generate import GenerationConfig
 from jaxlm.intervals import compare_rows, is_contaminated
 from jaxlm.prepare import PrepareConfig, prepare
+from jaxlm.prepare.letters import without_spans
 from jaxlm.run.report_card import names_model
 from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer
 
@@ -121,6 +123,35 @@ def test_near_copies_are_one_item_but_pages_that_share_a_trained_on_menu_are_not
         [(store_of([menu], validation_fraction=0), BYTES)],
     )
     assert row["left_out"] > 0.8 and len(row["items"]["totals"]) == 12
+
+
+@pytest.mark.parametrize(
+    ("frame", "scored"),
+    [
+        ("{title} Home News Sport Weather Contact us {text}", "{title}{text}"),
+        (
+            "Posted {day}/{count} by the editor in News with {count} comments\n{text}",
+            "{day}{count}{count}{text}",
+        ),
+        ("發表於{day}日 分類 本地新聞 瀏覽{count}次 {text}", "{day}{count}{text}"),
+        ("{text} " + "★ ☆ 🔥 " * 8 + "{title}", "{text}{title}"),
+        ("{count} + {day} = {count}", "{count}+{day}={count}"),
+    ],
+)
+def test_a_template_is_left_out_wherever_it_stands_but_its_numbers_are_scored(store_of, frame, scored):
+    fields = [
+        {"title": SENTENCES[-n][:17], "day": 1 + n % 28, "count": 37 * n, "text": SENTENCES[n][:-1]}
+        for n in range(1, 73)
+    ]
+    pages = [frame.format(**each) for each in fields]
+    store = store_of(pages[12:], validation_fraction=0, deduplicate=False)
+    seen, _ = seen_in_training(pages[:12], [[(store, BYTES)]])
+    for page, each in zip(pages[:12], fields, strict=False):
+        left = "".join(without_spans(page, stretches_of(page, seen)).split())
+        own = "".join(scored.format(**each).split())
+        # Several texts may share the letter beside the template by chance.
+        assert not Counter(left) - Counter(own) and len(left) >= len(own) - 2
+        assert list(filter(str.isdigit, left)) == list(filter(str.isdigit, own))
 
 
 def test_texts_without_letters_differ_by_their_characters():

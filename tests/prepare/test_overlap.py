@@ -349,6 +349,8 @@ def test_sentences_planted_in_wikipedia_go_and_other_documents_stay(corpus_of, s
         ("میں یہاں ہوں", "مین یہان ہون"),
         ("मैं वहाँ हूँ", "मैं वहां हूं"),
         ("Ɖeviwo le aƒe me", "Deviwo le afe me"),
+        ("សេចក្ដីថ្លែងការណ៍", "សេចក្តីថ្លែងការណ៍"),
+        ("ဝန်ကြီးဌာန", "၀န်ကြီးဌာန"),
         ("Le cœur de Lætitia", "Le coeur de Laetitia"),
     ],
 )
