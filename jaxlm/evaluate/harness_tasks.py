@@ -1,5 +1,6 @@
 """Any task of lm-evaluation-harness, with jaxlm's intervals round the harness's own figures."""
 
+import copy
 import difflib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -7,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import lm_eval
 import numpy as np
@@ -28,12 +29,16 @@ SHARES = ("acc", "exact_match", "pass")  # how the names of proportions begin
 
 
 class HarnessTasks:
-    def __init__(self, names: Sequence[str], config: EvaluationConfig) -> None:
+    def __init__(
+        self, names: Sequence[str], config: EvaluationConfig, manager: TaskManager | None = None
+    ) -> None:
         self.config = config
+        self.left_out: set[tuple[str, int]] = set()
         self.names = [
             str(Path(name).expanduser()) if name.endswith((".yaml", ".yml")) else name for name in names
         ]
-        self.manager = _manager(self.names, [str(Path(each).expanduser()) for each in config.include_path])
+        folders = [str(Path(each).expanduser()) for each in config.include_path]
+        self.manager = manager or _manager(self.names, folders)
         try:
             self.loaded = self.manager.load(self.names)
         except (OSError, ValueError, KeyError) as error:
@@ -47,11 +52,34 @@ class HarnessTasks:
         return fingerprint([self.names, list(self.texts())])
 
     def texts(self) -> Iterator[str]:
-        for task in self.loaded["tasks"].values():
-            for document in islice(task.eval_docs, self.config.limit):
-                question, *answers = _parts(task, document)
-                yield from [question] if isinstance(question, str) else ()
-                yield from telling(answer for answer in answers if isinstance(answer, str))
+        for parts in self._documents.values():
+            yield from _texts(*parts)
+
+    def item_texts(self) -> list[list[str]]:
+        """The question and its right answer, either of which may be the number of a choice."""
+        return [
+            _texts(*(choices[each] if each in range(len(choices)) else each for each in (question, target)))
+            for question, target, *choices in self._documents.values()
+        ]
+
+    def keeping(self, is_kept: Sequence[bool]) -> Self:
+        kept = copy.copy(self)
+        kept.left_out = {key for key, stays in zip(self._documents, is_kept, strict=True) if not stays}
+        return kept
+
+    def parts(self) -> list[Self]:
+        if len(self.names) == 1:
+            return [self]
+        return [type(self)([name], self.config, self.manager) for name in self.names]
+
+    @cached_property
+    def _documents(self) -> dict[tuple[str, int], list[Any]]:
+        """The `_parts` of each, by its task and the harness's `doc_id`."""
+        return {
+            (name, number): _parts(task, document)
+            for name, task in self.loaded["tasks"].items()
+            for number, document in enumerate(islice(task.eval_docs, self.config.limit))
+        }
 
     def run(self, model: LanguageModel, window: int, journal: Journal) -> list[Row]:
         config, groups = self.config, self.loaded.get("groups", {})
@@ -73,10 +101,10 @@ class HarnessTasks:
             confirm_run_unsafe_code=config.run_generated_code,
             bootstrap_iters=0,
         )
-        rows = {
-            name: _task_rows(name, task, report["samples"][name], report["n-shot"].get(name))
-            for name, task in self.loaded["tasks"].items()
-        }
+        rows = {}
+        for name, task in self.loaded["tasks"].items():
+            kept = [each for each in report["samples"][name] if (name, each["doc_id"]) not in self.left_out]
+            rows[name] = _task_rows(name, task, kept, report["n-shot"].get(name))
         pooled = [row for group in groups.values() for row in _group_rows(group, groups, rows)]
         return pooled + [row for each in rows.values() for row in each]
 
@@ -103,6 +131,11 @@ def _parts(task: Any, document: Any) -> list[Any]:
     """A document's question, its target and any choices."""
     choices = task.doc_to_choice(document) if task.OUTPUT_TYPE == "multiple_choice" else []
     return [task.doc_to_text(document), task.doc_to_target(document), *choices]
+
+
+def _texts(question: Any, *answers: Any) -> list[str]:
+    asked = [question] if isinstance(question, str) else []
+    return asked + telling(answer for answer in answers if isinstance(answer, str))
 
 
 def _task_rows(name: str, task: Any, samples: Sequence[dict[str, Any]], shots: int | None) -> list[Row]:

@@ -37,6 +37,13 @@ class Itemised(Protocol):
     def keeping(self, is_kept: Sequence[bool]) -> Self: ...
 
 
+@runtime_checkable
+class Bundle(Protocol):
+    """Several tasks that were read together. Training may hold all of one and none of another."""
+
+    def parts(self) -> Sequence[Task]: ...
+
+
 def telling(answers: Iterable[str]) -> list[str]:
     """The answers that are test text without their question. A label such as `Yes` is not."""
     return [answer for answer in answers if len(answer.encode()) >= SHORT]

@@ -20,7 +20,7 @@ from jaxlm.evaluate.parallel import next_sentence, translate, true_translation
 from jaxlm.evaluate.replies import read_reply_test
 from jaxlm.evaluate.seen import MOST_LEFT_OUT, Seen, is_leaked, trained_on
 from jaxlm.evaluate.tables import read_pairs, read_questions
-from jaxlm.evaluate.task import Itemised, Row, Task
+from jaxlm.evaluate.task import Bundle, Itemised, Row, Task
 from jaxlm.evaluate.wording import read_wording
 from jaxlm.model import LanguageModel
 
@@ -89,6 +89,13 @@ def task_rows(
     model: LanguageModel, task: Task, context: int | None, journal: Journal, own: Seen, by_any: Seen
 ) -> list[Row]:
     """Run a task without the items that are seen `by_any` model, and say how many this one trained on."""
+    parts = task.parts() if isinstance(task, Bundle) else [task]
+    return [row for part in parts for row in _marked_rows(model, part, context, journal, own, by_any)]
+
+
+def _marked_rows(
+    model: LanguageModel, task: Task, context: int | None, journal: Journal, own: Seen, by_any: Seen
+) -> list[Row]:
     items = task.item_texts() if isinstance(task, Itemised) else [[text] for text in task.texts()]
 
     def leaks(seen: Seen) -> Bool[np.ndarray, " item"]:

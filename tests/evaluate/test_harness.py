@@ -9,10 +9,14 @@ import pytest
 
 from jaxlm.errors import UserError
 from jaxlm.evaluate import EvaluationConfig, read_tasks, run_task
+from jaxlm.evaluate.journal import Journal
+from jaxlm.evaluate.seen import Seen
+from jaxlm.evaluate.tasks import task_rows
 from jaxlm.generate import generate
 from jaxlm.hub import export
 from jaxlm.hub.tensors import abstract_params
 from jaxlm.model import LanguageModel, ModelConfig
+from jaxlm.storage import fingerprint
 from jaxlm.tokenizers import encode_chat, load_tokenizer
 
 lm_eval = pytest.importorskip("lm_eval", reason="needs the harness extra")
@@ -235,6 +239,15 @@ def test_tasks_and_groups_give_the_harness_figures(model, task_folder):
     assert {row["task"]: row["majority"] for row in rows}["yes"] == 1
     assert {"Two and two", "貓" * 25} <= set(tasks.texts())
     assert "五" not in set(tasks.texts()), "a bare label gives nothing away"
+
+
+@pytest.mark.slow
+def test_a_question_that_was_trained_on_is_left_out_of_its_own_task(model, task_folder):
+    (tasks,) = read_tasks(EvaluationConfig(tasks=["choose", "read"], include_path=str(task_folder)))
+    seen = Seen(stretches={}, leaked={fingerprint(DOCUMENTS[0]["question"]): True}, unchecked=False)
+    rows = task_rows(model, tasks, None, Journal(), seen, seen)
+    found = {(row["task"], row["count"], row["left_out"], row["trained_on"]) for row in rows}
+    assert found == {("choose", 1, 0.5, 0.5), ("read", 2, 0, 0)}
 
 
 def test_a_template_without_a_system_role_loses_only_that(model, with_template):
