@@ -17,6 +17,7 @@ from jaxlm.evaluate.scoring import Pair, document_start, encode_choices, prompt_
 from jaxlm.evaluate.task import Row, result_row, telling
 from jaxlm.intervals import Items
 from jaxlm.model import LanguageModel
+from jaxlm.prepare.letters import folded
 from jaxlm.storage import fingerprint
 
 _NO_SPACE_BESIDE = regex.compile(
@@ -41,8 +42,12 @@ class Question:
 
     @property
     def key(self) -> str:
-        """Questions that differ only in their wrong choices are not independent either."""
         return _squeezed(self.solved).casefold()
+
+    @property
+    def cluster(self) -> Hashable:
+        """Questions that differ only in their wrong choices or their typing are not independent."""
+        return self.article or folded(self.key) or self.key
 
 
 def without_repeats(questions: Iterable[Question]) -> list[Question]:
@@ -146,7 +151,7 @@ class ChoiceTask:
         questions = [self.questions[index] for index in kept]
         unit = "pairs" if self.is_pairs else "questions"
         items = Items([credits[i] for i in kept], [1] * len(kept), unit, self.fingerprint, is_share=True)
-        items = items.grouped((each.article or each.key for each in questions), "articles")
+        items = items.grouped((each.cluster for each in questions), "articles")
         majority = None
         if len({frozenset(each.choices) for each in questions}) == 1 and not self.is_pairs:
             majority = max(Counter(each.choices[each.answer] for each in questions).values()) / len(kept)

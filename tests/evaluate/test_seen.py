@@ -108,6 +108,8 @@ def test_a_repeated_question_or_document_counts_once(model, tmp_path):
         run_task(model, write_quiz(tmp_path / "quiz.csv", each))[0] for each in (questions, repeated)
     )
     assert (often["count"], often["value"], often["interval"]) == (12, once["value"], once["interval"])
+    retyped = [*questions, *(each.replace("a", "\u0430\u200b").replace(".", "?") for each in questions)]
+    assert len(run_task(model, write_quiz(tmp_path / "quiz.csv", retyped))[0]["items"]["totals"]) == 12
     once, often = bits_per_byte(model, {"once": questions, "often": repeated})
     assert (often.bits_per_byte, often.interval) == (once.bits_per_byte, once.interval)
 
