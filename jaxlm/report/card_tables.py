@@ -7,6 +7,7 @@ from itertools import zip_longest
 from typing import Any
 
 from jaxlm.intervals import FEWEST_ITEMS, MARGIN, is_contaminated
+from jaxlm.languages import language_name
 from jaxlm.report.blocks import Table, Text, signed
 from jaxlm.report.replies import model_headings, reply_table
 from jaxlm.report.results import Result, Row, Score
@@ -126,16 +127,18 @@ def verdicts(card: Row, results: Sequence[Result]) -> list[Text]:
     if "ranking" in card:
         best, second, *_ = card["ranking"]
         own = [row for row in card["ranking"] if row["model"] == best["model"]]
-        if seen := next((row["source"] for row in reversed(own) if is_contaminated(row)), None):
-            return [Text(f"No verdict, since {best['model']}, which ranks first, trained on {seen}.", "lead")]
-        text = f"{best['model']} has the fewest bits per byte on {best['source']}."
+        seen = [language_name(row["source"]) for row in own if is_contaminated(row)]
+        if seen:  # the pooled row comes first, and names no text
+            text = f"No verdict, since {best['model']}, which ranks first, trained on {seen[-1]}."
+            return [Text(text, "lead")]
+        text = f"{best['model']} has the fewest bits per byte on {language_name(best['source'])}."
         return [Text(f"{text} The next is {second['model']}: {second['verdict']}.", "lead")]
     if "others" in card:
         return []
     found = defaultdict(list)
     for result in results:
         if result.verdict and not result.group:
-            found[result.verdict].append(f"{result.label} ({result.metric})")
+            found[result.verdict].append(f"{_in_words(result)} ({result.metric})")
     lines: list[Text] = []
     for verdict in filter(found.__contains__, _ORDER):
         more = len(found[verdict]) - MOST_NAMED
@@ -181,11 +184,15 @@ def notes(results: Sequence[Result], models: Sequence[Row] = ()) -> list[Text]:
         note = f"In {result.name}, ↑ must beat the commonest answer's {majority:.1%}."
         remarks[note] = majority > (result.chance or 0) + 1e-9
     for model in models:
-        note = (
-            f"The token store of {model['name']} is out of reach, so text that it trained on is not marked."
-        )
-        remarks[note] = model["store_is_missing"]
+        note = f"Not all that {model['name']} trained on could be searched, so it may have seen this text."
+        remarks[note] = model["store_is_missing"] or model.get("unchecked", False)
     return [Text(remark, "note") for remark, applies in remarks.items() if applies]
+
+
+def _in_words(result: Result) -> str:
+    """The text or task, with its language by name."""
+    parts = (language_name(part) for part in (result.name, result.language) if part and part != "und")
+    return ", ".join(dict.fromkeys(parts))
 
 
 def _figures(result: Result, headings: tuple[str, str]) -> dict[str, str]:

@@ -32,6 +32,7 @@ METHOD = (
     "Bits per byte on the same text: lower is better. The interval is paired, and covers the choice of text, "
     "not of seed. Text that the run trained on is left out of both scores."
 )
+UNCHECKED = " An ancestor's training text could not be searched, and may hold some of the test text."
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,8 @@ def evidence(result: Row) -> Iterator[Block]:
     if changes:
         yield Table(list(map(_quality, changes)), labels=3)
         has_replies = any(change.text.startswith("held-out replies") for change in changes)
-        yield Text(METHOD + " A gain on replies includes learning their layout." * has_replies, "note")
+        method = METHOD + UNCHECKED * bool(result.get("unchecked"))
+        yield Text(method + " A gain on replies includes learning their layout." * has_replies, "note")
     if any(change.tokens[0] != change.tokens[1] for change in changes):
         yield Table(list(map(_cost, changes)), labels=2)
     kinds = {change.verdict for change in changes}

@@ -6,9 +6,10 @@ from typing import Any
 
 from jaxlm.evaluate.verdict import verdict
 from jaxlm.hub.card import Stage, next_card
-from jaxlm.intervals import MARGIN, Row, compare_rows, is_contaminated, left_out_share, pair_rows
+from jaxlm.intervals import MARGIN, Row, as_base, compare_rows, is_contaminated, left_out_share, pair_rows
 from jaxlm.languages import find_language, language_name
 from jaxlm.report.replies import MEASURES
+from jaxlm.report.verdict import UNCHECKED
 from jaxlm.run.folder import RunFolder, RunRecord
 from jaxlm.run.resolve import computes_as_base
 from jaxlm.storage.places import is_url
@@ -17,7 +18,6 @@ NOTE = (
     "Measured by jaxlm in float32. Lower is better for bits per byte and for losses. Held-out text was set "
     f"aside from the training data, and so resembles it. Unchanged means within {MARGIN:.0%}."
 )
-UNCHECKED = " An ancestor's training text could not be searched, and may hold some of the test text."
 _NAMES = ("corpus", "source", "task")
 
 
@@ -108,7 +108,7 @@ def _starts_as_base(result: Row, record: RunRecord) -> bool:
 
 
 def _row(scored: str, measure: str, after: Row, before: Row | None) -> dict[str, str]:
-    paired = compare_rows(after, before) if before else {}
+    paired = compare_rows(after, as_base(before)) if before else {}
     interval, left_out = paired.get("difference_interval"), left_out_share(after)
     cautions = {
         "overlaps the training text": is_contaminated(after),
@@ -121,7 +121,7 @@ def _row(scored: str, measure: str, after: Row, before: Row | None) -> dict[str,
         "Before": f"{before['value']:.3f}" if before else "",
         "After": f"{after['value']:.3f}",
         "Change, 95% interval": "{:+.3f} to {:+.3f}".format(*interval) if interval else "",
-        "Verdict": "" if is_contaminated(after) else paired.get("verdict", ""),
+        "Verdict": paired.get("verdict", ""),
         "Caution": "; ".join(words for words, applies in cautions.items() if applies),
     }
 

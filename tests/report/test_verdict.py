@@ -13,7 +13,7 @@ from jaxlm.evaluate.ranking import rank
 from jaxlm.evaluate.verdict import judge, verdict
 from jaxlm.intervals import Items, beside
 from jaxlm.progress import Terminal
-from jaxlm.report.card_tables import verdicts
+from jaxlm.report.card_tables import notes, verdicts
 from jaxlm.report.curves import save_loss_plot
 from jaxlm.report.results import Result
 from jaxlm.report.verdict import findings, write_verdict_page
@@ -94,6 +94,16 @@ def test_neither_a_comparison_nor_a_ranking_is_led_by_a_model_that_trained_on_th
     models = [{"name": name, "parameters": 1} for name in ("run", "base")]
     (line,) = verdicts({"ranking": rank(models, [[row] for row in rows], [1, 1])}, [])
     assert line.text == "No verdict, since run, which ranks first, trained on news."
+
+
+def test_a_comparison_names_languages_and_the_models_whose_training_is_unknown():
+    (line,) = verdicts({}, [Result.of(beside(text("tur_Latn", -0.1), text("tur_Latn")))])
+    assert line.text == "Better: Turkish (bits per byte)."
+    models = [
+        {"name": name, "store_is_missing": False, "unchecked": name == "export"} for name in ("run", "export")
+    ]
+    (note,) = notes([], models)
+    assert note.text.startswith("Not all that export trained on could be searched")
 
 
 def test_a_model_whose_replies_got_worse_is_not_called_better():
