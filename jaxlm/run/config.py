@@ -62,7 +62,9 @@ class RunConfig(Config):
         if self.base is None and (is_added_to or self.adapt.fit_tokens):
             raise ValueError("[replay], [synthetic] and adapt.fit_tokens need a base")
         if (self.replay.divergence or self.replay.chats) and self.replay.files:
-            raise ValueError("replay.divergence and replay.chats are for the base's own samples, not files")
+            raise ValueError(
+                "replay.divergence and replay.chats work with the base's samples, not with replay.files"
+            )
         if self.corpus_share <= 0:
             raise ValueError("replay.share and synthetic.share leave nothing for the corpus")
         if self.store and self.tokenizer and self.tokenizer.name is None:
