@@ -86,10 +86,10 @@ def show_trace(trace: "Trace", layer: int | None, head: int | None) -> None:
     lines = [(str(at), pieces[at], str(trace.ids[at]), _listed(trace.neighbours[at], ".2f")) for at in shown]
     stdout.print(table(["At", "Piece", "Id", "Neighbours, by cosine"], lines, labels=4))
 
-    if trace.attention is None:
-        _section("This model's attention sows no weights, so there are none to show")
+    layer = layers - 1 if layer is None else layer
+    if trace.attention is None or not trace.attention[layer].any():
+        _section(f"The attention of layer {layer} sows no weights, so there are none to show")
     else:
-        layer = layers - 1 if layer is None else layer
         weights = trace.attention[layer].mean(axis=0) if head is None else trace.attention[layer, head]
         _section(f"Attention in layer {layer}, {'mean of all heads' if head is None else f'head {head}'}")
         shades, most = np.array(list(SHADES))[np.digitize(weights, SHADE_FROM)], weights.argmax(axis=1)

@@ -63,7 +63,7 @@ class Trace:
     steps: list[Step]
     continuation: str
     attention: Float[np.ndarray, "layers heads time time"] | None = field(repr=False)
-    """Attention weights. None for an attention of the user's own that sows no `weights`."""
+    """Attention weights: zeros in a layer that sows no `weights`, as DeltaNet, and None if none does."""
     hidden: Float[np.ndarray, "layers+1 time width"] = field(repr=False)
     """As in transformers: each layer's input, and then the last one's output after the final norm."""
 
@@ -116,7 +116,10 @@ def _look_inside(config: ModelConfig, params: Params, ids: Int[Array, " time"], 
     weights = [
         sown.get(f"layer_{index}", {}).get("attention", {}).get("weights") for index in range(config.layers)
     ]
-    attention = jnp.stack([layer[0][0] for layer in weights]) if all(weights) else None
+    attention = None
+    if any(weights):
+        blank = jnp.zeros_like(next(filter(None, weights))[0][0])
+        attention = jnp.stack([layer[0][0] if layer else blank for layer in weights])
 
     def likeliest(state: Float[Array, "time width"], count: int = 1) -> Any:
         return jax.lax.top_k(jax.nn.softmax(logits(config, params, state)), count)

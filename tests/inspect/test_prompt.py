@@ -1,6 +1,8 @@
+import jax
 import numpy as np
 import pytest
 
+import jaxlm
 from jaxlm.errors import UserError
 from jaxlm.generate import generate
 from jaxlm.hub import load_pretrained
@@ -56,3 +58,15 @@ def test_decoding_ends_with_the_context_and_a_longer_prompt_is_refused(tiny):
     assert trace_prompt(tiny, "猫", new_tokens=500).steps[-1].cache_lengths == [64, 64]
     with pytest.raises(UserError, match="context holds 64"):
         trace_prompt(tiny, "a" * 64)
+
+
+def test_a_hybrid_model_shows_the_layers_that_have_attention_weights():
+    tokenizer = jaxlm.load_tokenizer("bytes")
+    delta = {"key_heads": 1, "value_heads": 2, "key_size": 8, "value_size": 8}
+    config = jaxlm.ModelConfig(
+        vocab_size=tokenizer.vocab_size, layers=2, width=16, heads=2, delta_net=delta, delta_layers=[0]
+    )
+    model = jaxlm.LanguageModel(config, jaxlm.init_params(config, jax.random.key(0)), tokenizer)
+    recurrent, full = trace_prompt(model, "cat", new_tokens=0).attention
+    assert not recurrent.any()
+    np.testing.assert_allclose(full.sum(axis=-1), 1, rtol=1e-5)
