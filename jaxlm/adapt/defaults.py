@@ -63,6 +63,8 @@ class DatasetStats:
     has_pairs: bool = False
     is_chat_model: bool = False
     """Whether the base is one, and keeps its template."""
+    template_tokens: int = 0
+    """What a chat model's template adds to a chat."""
     starts_as_base: bool = False
     """Whether the first weights compute what the base does."""
 
@@ -102,6 +104,7 @@ def fill_defaults(
     # The batch that a run can make use of grows with about the root of its tokens.
     step_tokens = min(LARGEST_STEP_TOKENS, max(STEP_TOKENS, 2 * math.sqrt(budget)))
     length = max(ROW_TOKENS, bucket(int(step_tokens / 64)), bucket(max(1, stats.longest_chat - 1)))
+    length = max(length, bucket(max(1, 2 * stats.template_tokens)))
     choose("data.length", min(length, config.model.context))
     rows = max(step_tokens / config.row_length, FEWEST_PAIR_ROWS * stats.has_pairs)
     choose("train.batch_size", _rows(config, rows))

@@ -20,6 +20,8 @@ PROMPT_QUANTILE, REPLY_QUANTILE = 0.5, 0.15
 """Of the sentences' lengths. These are the limits where a language takes many tokens."""
 MOST_SIMILARITY = 0.6
 """A closer sentence would teach the model to echo."""
+ROUNDS = 4
+"""Little text runs out of replies first, and new prompts for them beat reading the same pairs again."""
 
 _FULL_STOP = regex.compile(r"\p{Sentence_Terminal}$")
 
@@ -47,17 +49,20 @@ def sample_sentences(documents: TokenizedDocuments, tokenizer: Tokenizer, seed: 
 
 
 def related_sentences(sentences: Sequence[str], tokenizer: Tokenizer) -> Iterator[Exchange]:
-    """Each short sentence with its nearest by TF-IDF. No sentence is a reply twice."""
+    """Each short sentence with its nearest by TF-IDF. No sentence is a reply twice in a round."""
     stems = stem_matrix(sentences)
     vectors = stems * np.log((1 + len(sentences)) / stems.sum(axis=0))
     vectors = (vectors / np.sqrt((vectors * vectors).sum(axis=1) + 1e-9)[:, None]).tocsr()
     by_stem, sizes = vectors.T.tocsr(), np.array([len(tokenizer.encode(each)) for each in sentences])
-    is_free = sizes <= max(REPLY_TOKENS, np.quantile(sizes, REPLY_QUANTILE))
-    for index in np.flatnonzero(sizes <= max(PROMPT_TOKENS, np.quantile(sizes, PROMPT_QUANTILE))):
-        similarity = (vectors[[index]] @ by_stem).toarray()[0]
-        similarity *= is_free & (similarity < MOST_SIMILARITY)
-        nearest = int(similarity.argmax())
-        prompt, reply = sentences[index], sentences[nearest]
-        if similarity[nearest] and not echoes(reply, prompt):
-            is_free[[index, nearest]] = False
-            yield Exchange(prompt, reply)
+    is_short = sizes <= max(REPLY_TOKENS, np.quantile(sizes, REPLY_QUANTILE))
+    is_waiting = sizes <= max(PROMPT_TOKENS, np.quantile(sizes, PROMPT_QUANTILE))
+    for _ in range(ROUNDS):
+        is_free = is_short.copy()
+        for index in np.flatnonzero(is_waiting):
+            similarity = (vectors[[index]] @ by_stem).toarray()[0]
+            similarity *= is_free & (similarity < MOST_SIMILARITY)
+            nearest = int(similarity.argmax())
+            prompt, reply = sentences[index], sentences[nearest]
+            if similarity[nearest] and not echoes(reply, prompt):
+                is_free[[index, nearest]] = is_waiting[index] = False
+                yield Exchange(prompt, reply)

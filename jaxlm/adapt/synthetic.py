@@ -84,6 +84,12 @@ def write_chats(run: RunContext, test_texts: list[str]) -> dict[str, Any]:
     return {"languages": languages}
 
 
+def authors(stored: dict[str, Any] | None) -> dict[str, str]:
+    """Who wrote each language's chats in a run's `synthetic.json`, for those that got any."""
+    languages = stored["languages"] if stored else []
+    return {each["language"]: each["written_by"] for each in languages if each["chats"]}
+
+
 def corpus_sequences(
     tokenizer: Tokenizer, chats: Iterable[Exchange], random: np.random.Generator
 ) -> Iterator[Weighted]:
@@ -106,7 +112,7 @@ def _budget(run: RunContext) -> float:
 def _notes(
     run: RunContext, languages: list[dict[str, Any]], made: int, fitting: list[Weighted]
 ) -> Iterator[str]:
-    paired = [each["language"] for each in languages if each["written_by"] == CORPUS and each["chats"]]
+    paired = [name for name, author in authors({"languages": languages}).items() if author == CORPUS]
     if paired and fitting:
         yield (
             f"Note: the base is not fluent in {', '.join(map(language_name, paired))}, so its chats are "

@@ -21,10 +21,6 @@ LEAST_DOUBT = 1e-5
 class Unlikelihood(NextToken):
     """−log p for a label of positive weight, and log(1 + exp(MARGIN)·p ÷ (1 − p)) for a negative one."""
 
-    @property
-    def method(self) -> str:
-        return "next-token prediction with unlikelihood training"
-
     def loss(
         self, config: ModelConfig, params: Params, frozen: Any, batch: Batch, key: PRNGKeyArray | None
     ) -> LossResult:

@@ -14,6 +14,10 @@ MEASURES = {
     "belongs": "that fit their prompt",
     "mainland_wording": "with mainland wording",
 }
+PAIRED_SENTENCES = (
+    "The run trained on paired sentences, against the very faults that the measures of replies count. "
+    "So good measures do not mean good replies: read some."
+)
 OPEN_EXAMPLES, SCREEN_CHARACTERS = 3, 160
 
 

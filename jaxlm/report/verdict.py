@@ -10,7 +10,7 @@ from jaxlm.intervals import MARGIN, Interval
 from jaxlm.report.blocks import Block, Heading, Image, Table, Text, Widget, facts, signed
 from jaxlm.report.card_tables import BEFORE_AND_AFTER, notes, task_table
 from jaxlm.report.page import write_page
-from jaxlm.report.replies import measure_name, reply_examples, reply_table
+from jaxlm.report.replies import PAIRED_SENTENCES, measure_name, reply_examples, reply_table
 from jaxlm.report.results import Result, Row, shown_language, task_results
 
 IN_WORDS = {
@@ -93,7 +93,7 @@ def shipped_step(result: Row) -> Text:
 
 
 def conclusions(result: Row) -> list[Text]:
-    first, *rest = findings(result)
+    first, *rest = findings(result) + [PAIRED_SENTENCES] * bool(result.get("paired_sentences"))
     return [Text(first, "lead"), *map(Text, rest)]
 
 

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from jaxlm.adapt.synthetic import CORPUS, SYNTHETIC, authors
 from jaxlm.evaluate.verdict import verdict
 from jaxlm.hub.card import Stage, next_card
 from jaxlm.intervals import MARGIN, Row, as_base, compare_rows, is_contaminated, left_out_share, pair_rows
 from jaxlm.languages import find_language, language_name
-from jaxlm.report.replies import MEASURES
+from jaxlm.report.replies import MEASURES, PAIRED_SENTENCES
 from jaxlm.report.verdict import UNCHECKED
 from jaxlm.run.folder import RunFolder, RunRecord
 from jaxlm.run.resolve import computes_as_base
@@ -44,12 +45,10 @@ def run_card(folder: RunFolder, record: RunRecord, step: int, is_shipped: bool =
         data += f" ({kept:,} records)"
     if config.replay.files and config.replay.share:
         data += ", with replay of " + ", ".join(names[file] for file in config.replay.files)
-    if config.synthetic.share:
-        writer = config.synthetic.writer
-        data += (
-            f", and synthetic chats by {_short_names([writer])[writer]}"
-            if writer
-            else ", and synthetic chats made from it"
+    for author in dict.fromkeys(authors(folder.read_measurement(SYNTHETIC)).values()):
+        paired = "of its paired sentences, which train against echoes and loops and teach no answers"
+        data += ", and synthetic chats " + (
+            paired if author == CORPUS else f"by {_short_names([author])[author]}"
         )
     drawn = [source["source"] for source in result.get("sources", ()) if source["share"]]
     languages = {code: language_name(code) for code in drawn if code != "und" and find_language(code) == code}
@@ -58,6 +57,7 @@ def run_card(folder: RunFolder, record: RunRecord, step: int, is_shipped: bool =
     card = next_card(record.card, Stage(name=name, training=training, data=data, languages=languages))
     if is_shipped and result.get("shipped_step", result.get("step")) == step:
         note = NOTE + UNCHECKED * bool(result.get("unchecked"))
+        note += f" {PAIRED_SENTENCES}" * bool(result.get("paired_sentences"))
         card |= {"results": list(_results(result, record)), "results_note": note}
     return card
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jaxlm.adapt.mixing import with_added_sources
+from jaxlm.adapt.synthetic import CORPUS, SYNTHETIC, authors
 from jaxlm.evaluate.verdict import judge
 from jaxlm.progress import Timeline, stage, timeline
 from jaxlm.run.config import RunConfig
@@ -72,6 +73,8 @@ def _complete(run: Run, text: Text, stages: Timeline, on_plan: Callable[[Result]
 
     context = with_added_sources(run.context, plan.replay, lambda: text.test_texts)
     summary = summarise_plan(plan, run.trainer, context.mixture)
+    if CORPUS in authors(run.job.folder.read_measurement(SYNTHETIC)).values():
+        summary["paired_sentences"] = True
     on_plan(summary | {"premiums": run.measurer.premiums(plan.tokenizer)})
     warn_if_not_exportable(plan)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxlm.adapt.control_tokens import controls_must_learn
 from jaxlm.adapt.defaults import DatasetStats, fill_defaults, values_of
+from jaxlm.adapt.exchanges import around_prompt
 from jaxlm.adapt.synthetic import SYNTHETIC
 from jaxlm.data.mixture import Mixture
 from jaxlm.errors import UserError
@@ -201,6 +202,7 @@ def fill_plan_defaults(
 
     sources = store.train.values()
     has_new_tokens = bool(base and tokenizer.vocab_size > (base.tokenizer_size or base.model.vocab_dim))
+    is_chat_model = bool(base and base.is_chat_model and not config.chat.template)
     stats = DatasetStats(
         tokens=round(scale * sum(len(each.tokens) for each in sources)),
         epoch_steps=epoch_steps,
@@ -208,7 +210,8 @@ def fill_plan_defaults(
         has_pairs=any(each.paired for each in sources),
         has_new_tokens=has_new_tokens,
         may_untie=not (base and head_must_stay_tied(base.model)),
-        is_chat_model=bool(base and base.is_chat_model and not config.chat.template),
+        is_chat_model=is_chat_model,
+        template_tokens=sum(map(len, around_prompt(tokenizer))) if is_chat_model else 0,
         starts_as_base=not has_new_tokens and computes_as_base(config.model, base),
     )
     kept = values_of(stored.config, stored.chosen) if stored else trunk_choices(config)

@@ -108,6 +108,15 @@ def test_a_sentence_is_paired_with_another_on_its_subject(language, monkeypatch)
     assert pairs == set(map(frozenset, RELATED[language]))
 
 
+def test_scarce_replies_serve_again_but_only_after_each_has_served_once():
+    replies = ["Owls hunt at night.", "Trams are slow."]
+    prompts = [f"{start} watched two owls from a wooden bridge." for start in ("My aunt", "Every guest")]
+    prompts += ["Lisbon keeps its old yellow trams running uphill."]
+    pairs = list(related_sentences([*prompts, *replies], TOKENIZER))
+    assert [each.reply for each in pairs] == [*replies, replies[0]]
+    assert sorted(each.prompt for each in pairs) == sorted(prompts)
+
+
 def test_no_sentence_is_cut_at_the_edge_of_a_block():
     sentences = [f"Sentence number {number} ends just here." for number in range(400)]
     documents = TokenizedDocuments.from_lists([TOKENIZER.encode(" ".join(sentences))])
@@ -253,7 +262,9 @@ def test_raw_text_reaches_a_chat_model_inside_its_template_too(adapt, capsys):
     held_out = next(Path("run/prepared").glob("store-*/validation.jsonl")).read_text()
     assert not any(chat[turn] in held_out for chat in language["chats"] for turn in ("prompt", "reply"))
     assert {len(each) for each in json.loads(Path("run/replay.json").read_text())["samples"]} == {3}
-    assert "synthetic chats" in json.dumps(jaxlm.load("run").card)
+    card = jaxlm.load("run").card
+    for text in card["data"], card["results_note"], Path("run/report.html").read_text():
+        assert "paired sentences" in text
     assert adapt() == result
 
     with pytest.raises(UserError, match="base cannot write chats in Chinese"):
