@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from jaxlm.prepare import TokenStore
 from jaxlm.prepare.contamination import held_passages
 from jaxlm.prepare.letters import Span, byte_spans
-from jaxlm.prepare.overlap import Chosen, Forms, Passages, united
+from jaxlm.prepare.overlap import Chosen, Forms, Passages, ScoredPassages, united
 from jaxlm.storage import fingerprint
 from jaxlm.tokenizers import Tokenizer, well_formed
 
@@ -40,7 +40,7 @@ def seen_in_training(texts: Iterable[str], models: Sequence[Trained]) -> list[Se
     """What each model has seen of these texts, and last what any of them has."""
     stores = {each[0].fingerprint: each for trained in models for each in trained if each}
     distinct = list(dict.fromkeys(texts)) if stores else []
-    passages, forms = Passages(distinct), Forms(distinct)
+    passages, forms = ScoredPassages(distinct), Forms(distinct)
     names = list(map(_name, distinct))
 
     @cache

@@ -157,8 +157,8 @@ class Passages:
         return _stretches(documents, letters.offsets, starts[goes], ends[goes], SHORT)
 
     def _spans(self, letters: Letters) -> list[Spans]:
-        """The sentences and lines, and then the templates."""
-        return [np.stack(_passage_spans(letters)), recurring_fields(letters), recurring_runs(letters)]
+        """The sentences and lines, and then any templates."""
+        return [np.stack(_passage_spans(letters))]
 
     def _shares(self, held: Chosen, owners: Numbers, count: int) -> Float[np.ndarray, "owners"]:
         lengths = (self._ends - self._starts) * self._is_own
@@ -193,6 +193,13 @@ class Passages:
         return is_telling & ~np.where(is_wrapped, is_touched, is_covered)
 
 
+class ScoredPassages(Passages):
+    """With the templates too. They stay in training, so only scoring looks for them."""
+
+    def _spans(self, letters: Letters) -> list[Spans]:
+        return [*super()._spans(letters), recurring_fields(letters), recurring_runs(letters)]
+
+
 class Forms(Passages):
     """The templates that recur but for their numbers, such as a dateline, or that consist of symbols."""
 
@@ -215,7 +222,8 @@ class Forms(Passages):
 
 def united(spans: Sequence[Span]) -> list[Span]:
     """The same characters, in order and without overlaps."""
-    starts, ends = _merged(*np.array(spans, int).reshape(-1, 2).T, gap=0)
+    starts, ends = np.array(spans, int).reshape(-1, 2).T
+    starts, ends = _merged(starts, ends, gap=0)
     return list(zip(starts.tolist(), ends.tolist(), strict=True))
 
 

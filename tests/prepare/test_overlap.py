@@ -19,7 +19,7 @@ from jaxlm.prepare import (
     without_test_text,
 )
 from jaxlm.prepare.letters import Letters, folded, without_spans
-from jaxlm.prepare.overlap import Passages, document_texts
+from jaxlm.prepare.overlap import Passages, ScoredPassages, document_texts
 from jaxlm.prepare.search import SHORT, Patterns
 from jaxlm.tokenizers import TokenizerConfig, build_tokenizer, load_tokenizer
 
@@ -136,7 +136,7 @@ def test_a_common_phrase_stays_in_prose(monkeypatch):
 )
 def test_boilerplate_that_shares_its_line_is_held(prose, frame, as_one_text):
     pages = [frame.format(text) for text in prose]
-    passages = Passages(["\n".join(pages[:20])] if as_one_text else pages[:20])
+    passages = ScoredPassages(["\n".join(pages[:20])] if as_one_text else pages[:20])
     stretches = passages.stretches(passages.among(passages.held_by(pages[20:])))
     left = map(without_spans, passages.texts, stretches)
     assert folded("".join(left)) == folded("".join(prose[:20]))
