@@ -1,7 +1,7 @@
 """What an exported card says of its weights and their history."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from html import unescape
 
 import jax
@@ -14,6 +14,8 @@ import jaxlm
 from jaxlm.corpus import load_parallel
 from jaxlm.hub import export, load_pretrained
 from jaxlm.hub.card import Stage, bind_card, card_text, merged_card, next_card, read_card
+from jaxlm.intervals import Items
+from jaxlm.run.model_card import _row
 
 PUBLISHED = {"base": "org/base", "license": "mit", "lineage": [{"name": "org/base"}]}
 RESULTS = {"results": [{"On": "news", "Before": "2.000", "After": "1.234"}]}
@@ -101,3 +103,17 @@ def test_two_stages_and_two_test_files_of_one_name(tiny, tmp_path, monkeypatch):
         (line,) = (line for line in text.splitlines() if row["corpus"][-19:] in line)
         assert f"| bits per byte | {row['bits_per_byte']:.3f} |" in line
     assert "Measured" not in text_of(model, params=jax.tree.map(lambda leaf: leaf * 2, model.params))
+
+
+@pytest.mark.parametrize(("bits", "verdict"), [(1.0, "trained on"), (3.0, "worse")])
+def test_on_text_that_was_trained_on_a_card_shows_a_loss_but_no_gain(bits, verdict):
+    before, after = (
+        {
+            "value": each,
+            "trained_on": 1.0,
+            "items": asdict(Items([each] * 12, [1] * 12, higher_is_better=False)),
+        }
+        for each in (2.0, bits)
+    )
+    cells = _row("news", "bits per byte", after, before)
+    assert (cells["Verdict"], cells["Caution"]) == (verdict, "overlaps the training text")
