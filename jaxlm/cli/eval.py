@@ -143,6 +143,6 @@ def command(
         if "others" in card:
             brief["others"] = {name: list(map(summary, rows)) for name, rows in card["others"].items()}
         return print_json(card | brief)
-    print_card(card)
     if out:
         stdout.print(f"The page is {out / 'card.html'}", soft_wrap=True)
+    print_card(card)

@@ -86,7 +86,7 @@ class Passages:
         self.texts = list(map(well_formed, texts))
         self.fingerprint = texts_fingerprint(self.texts)
         letters = Letters.of(self.texts)
-        self._offsets = letters.offsets
+        self._letters, self._offsets = letters.data, letters.offsets
         # These have an entry for each place where a passage stands.
         spans, *templates = self._spans(letters)
         every = np.hstack([spans, *templates])
@@ -96,6 +96,8 @@ class Passages:
         self._text = self._offsets.searchsorted(self._starts, "right") - 1
         self._line = letters.breaks(LINE_END).searchsorted(self._starts, "right") - 1
         self._patterns = Patterns(letters, self._starts, self._ends)
+        self._a_start = np.zeros(len(self), int)
+        self._a_start[self._patterns.numbers] = self._starts
         self._is_own = self._find_own(letters)
         self.distinctive = self.among(self._patterns.numbers[self._is_own])
 
@@ -154,7 +156,20 @@ class Passages:
         firsts, _ = _merged(starts + shifts, ends + shifts, SHORT)
         stretch = firsts.searchsorted(starts + shifts, "right")
         goes = np.isin(stretch, stretch[chosen[numbers]])
-        return _stretches(documents, letters.offsets, starts[goes], ends[goes], SHORT)
+        spans = self._to_edges(letters, numbers[goes], starts[goes], ends[goes])
+        return _stretches(documents, letters.offsets, *spans, SHORT)
+
+    def _to_edges(
+        self, letters: Letters, numbers: Numbers, starts: Places, ends: Places
+    ) -> tuple[Places, Places]:
+        """Extend matches to their text's edge if scored text agrees: chunks are cut inside sentences."""
+        shifts, texts = self._a_start[numbers] - starts, letters.offsets.searchsorted(starts, "right")
+        for firsts, lasts in (letters.offsets[texts - 1], ends), (starts, letters.offsets[texts]):
+            for at in np.flatnonzero(lasts - firsts < 3 * LONGEST):
+                first, last, shift = firsts[at], lasts[at], shifts[at]
+                if letters.data[first:last] == self._letters[first + shift : last + shift]:
+                    starts[at], ends[at] = first, last
+        return starts, ends
 
     def _spans(self, letters: Letters) -> list[Spans]:
         """The sentences and lines, and then any templates."""

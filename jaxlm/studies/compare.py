@@ -214,6 +214,8 @@ def _against_base(members: Sequence[_Run]) -> dict[str, Difference]:
         ):
             totals = np.mean([each.totals for each in seeds], axis=0).tolist()
             found[name] = paired_difference(replace(seeds[0], totals=totals), before.items)
+            if "(trained on)" in name and found[name].interval and found[name].verdict != "worse":
+                found[name] = replace(found[name], verdict="trained on")
     return found
 
 

@@ -219,6 +219,15 @@ def test_held_out_text_is_cut_out_of_other_documents(store_of, prose, texts_of, 
     assert places[True, True] <= (0 if collections else places[True, False] / 2)
 
 
+@pytest.mark.parametrize("text", [" ".join(SENTENCES[:2] + SENTENCES[5:6]), "".join(SENTENCES[2:5])])
+def test_a_chunk_loses_the_broken_sentence_at_its_edge_only_if_that_is_scored_too(text):
+    passages, other = Passages([text]), "Nothing here is scored by anyone."
+    chunks = [f"{other} {text[:-14]}", f"{text[9:]} {other}", f"Well now. {text} So long."]
+    cuts = passages.stretches_in(chunks, passages.distinctive)
+    rest = [without_spans(*each).strip() for each in zip(chunks, cuts, strict=True)]
+    assert rest == [other, other, "Well now. So long."]
+
+
 def test_a_language_that_only_repeats_itself_is_not_used_up(store_of, prose):
     records = [
         {"text": "\n".join(prose[:2] * 9), "lang": "fr"},
