@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal, get_args, get_origin
 
 from jaxlm.config import Config
-from jaxlm.model.config import PartConfig, Parts
+from jaxlm.model.part_configs import PartConfig, Parts
 from jaxlm.run.config import RunConfig
 from jaxlm.studies.study import StudyConfig
 

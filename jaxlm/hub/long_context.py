@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxlm.hub.layer_settings import Settings, unsupported
 from jaxlm.model import ModelConfig
-from jaxlm.model.config import LongRope, Yarn
+from jaxlm.model.part_configs import LongRope, Yarn
 
 CONTEXT, ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
 

@@ -6,7 +6,7 @@ from jaxlm.kernels.masks import Mask, causal_mask, document_mask
 from jaxlm.model.attention import Attention, attention_weights
 from jaxlm.model.block import Block
 from jaxlm.model.cache import KVCache, can_rewind
-from jaxlm.model.config import ModelConfig, RopeScaling
+from jaxlm.model.config import ModelConfig
 from jaxlm.model.decoder import Decoder, Params, forward, hidden_states, init_params, logits
 from jaxlm.model.experts import Experts, balancing_loss
 from jaxlm.model.flops import flops_per_token
@@ -15,6 +15,7 @@ from jaxlm.model.language_model import LanguageModel
 from jaxlm.model.layers import MLP, Norm, Positions, Rotary, apply_rope
 from jaxlm.model.linear import dense
 from jaxlm.model.loss import cross_entropy, loss_and_metrics, token_losses
+from jaxlm.model.part_configs import RopeScaling
 from jaxlm.model.parts import Part, check_parts, make_part
 from jaxlm.model.shapes import inherit_params, new_parameters, parameter_shapes
 from jaxlm.model.slots import LayerCache, Slots

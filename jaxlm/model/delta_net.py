@@ -9,9 +9,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxlm.kernels.delta_rule import State, delta_chunks, delta_step
 from jaxlm.kernels.masks import Mask
-from jaxlm.model.config import DeltaNetConfig
 from jaxlm.model.layers import Hidden, Ids, unit_rms
 from jaxlm.model.linear import dense, dense_group
+from jaxlm.model.part_configs import DeltaNetConfig
 from jaxlm.model.parts import Part
 from jaxlm.model.randomness import normal_param
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxlm.model.config import LongRope, Yarn
+from jaxlm.model.part_configs import LongRope, Yarn
 
 Frequencies = Float[np.ndarray, " pairs"]
 Positions = Int[Array, "batch time"]

@@ -12,7 +12,8 @@ from jaxtyping import Array, Float
 
 from jaxlm.config import Config, import_object
 from jaxlm.errors import UserError
-from jaxlm.model.config import LayerConfig, ModelConfig, PartConfig, Parts
+from jaxlm.model.config import LayerConfig, ModelConfig
+from jaxlm.model.part_configs import PartConfig, Parts
 
 LOSSES, METRICS = "losses", "metrics"
 """The Flax collections that carry them out of the model."""

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from jaxlm.hub.layer_settings import unsupported
 from jaxlm.model import ModelConfig
-from jaxlm.model.config import DeltaNetConfig
+from jaxlm.model.part_configs import DeltaNetConfig
 
 # A module's name here → its tensor's whole name in llama.cpp.
 NAMES = {

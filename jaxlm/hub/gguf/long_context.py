@@ -7,7 +7,7 @@ from gguf import GGUFWriter, RopeScalingType
 
 from jaxlm.hub.long_context import as_published, yarn_magnitude
 from jaxlm.model import ModelConfig
-from jaxlm.model.config import LongRope
+from jaxlm.model.part_configs import LongRope
 
 SHORT_FACTORS, LONG_FACTORS = "rope_factors_short.weight", "rope_factors_long.weight"
 _ORIGINAL, _MAGNITUDE = "rope.scaling.original_context_length", "rope.scaling.attn_factor"
