@@ -38,8 +38,10 @@ MOST_VALIDATIONS, FEWEST_STEPS_BETWEEN = 20, 10
 """Early stopping needs steps to choose from, where `train.validate_every` would give few."""
 MOST_SAFE_EPOCHS = 1.5
 """A model that reads its text about once cannot overfit it."""
-DROPOUT, MOST_PLAIN_EPOCHS = 0.1, 5
-"""Against overfitting, dropout did better than weight decay or more replay: see experiments/repetition."""
+MOST_PLAIN_EPOCHS, REPEATED_REPLAY_SHARE = 5, 0.3
+"""Text that is read more often is regularised: see experiments/repetition."""
+DROPOUT, WIDEST_FOR_DROPOUT = 0.1, 128
+"""It serves a tiny base better than replay does, but doubles the loss of a published one."""
 SHOWN_SETTINGS = (
     *("base", "train.steps", "train.batch_size", "data.length", "optimizer.learning_rate"),
     *("optimizer.warmup_steps", "optimizer.interpolation", "replay.share", "replay.divergence"),
@@ -115,6 +117,12 @@ def fill_defaults(
     is_text = not stats.longest_chat
     budget = budget or train.steps * config.train.batch_size * config.row_length
     takes_chats = stats.is_chat_model and not stats.has_pairs and _can_add_chats(config)
+    may_stop = train.early_stopping or "early_stopping" not in train.model_fields_set
+    if is_text and may_stop and budget > MOST_PLAIN_EPOCHS * stats.tokens > 0:
+        if config.model.width <= WIDEST_FOR_DROPOUT:
+            choose("model.dropout", DROPOUT)
+        else:
+            choose("replay.share", REPEATED_REPLAY_SHARE)
     choose("replay.share", REPLAY_SHARE if is_text or takes_chats or config.replay.files else 0.0)
     if config.replay.share and not config.replay.files:
         choose("replay.chats", takes_chats)
@@ -142,8 +150,6 @@ def fill_defaults(
         if stats.starts_as_base and budget <= MOST_INTERPOLATED_TOKENS:
             choose("optimizer.interpolation", INTERPOLATION)
     epoch = choose_early_stopping()
-    if is_text and steps > MOST_PLAIN_EPOCHS * epoch:
-        choose("model.dropout", DROPOUT)
     every = min(1000, max(25, steps / VALIDATIONS), max(2, epoch))
     choose("train.validate_every", math.ceil(every))
     if "checkpoint_every" not in train.model_fields_set:

@@ -88,12 +88,15 @@ def test_a_loss_of_ones_own_changes_neither_the_replay_nor_the_rate():
     assert (theirs.replay, theirs.optimizer) == (ours.replay, ours.optimizer)
 
 
-def test_repeated_text_gets_early_stopping_and_then_dropout_unless_the_config_says_otherwise():
+def test_repeated_text_gets_early_stopping_and_then_a_regulariser_unless_the_config_says_otherwise():
     once, thrice, often = (settled(f"train.epochs={epochs}") for epochs in (1, 3, 16))
     assert [each.train.early_stopping for each in (once, thrice, often)] == [False, True, True]
-    assert [each.model.dropout for each in (once, thrice, often)] == [0, 0, 0.1]
+    assert [each.replay.share for each in (once, thrice, often)] == [0.1, 0.1, 0.3]
+    tiny = settled("train.epochs=16", "model.width=96")
+    assert (often.model.dropout, tiny.model.dropout, tiny.replay.share) == (0, 0.1, 0.1)
     assert often.train.validate_every <= math.ceil(often.train.steps / 16)
-    assert settled("train.epochs=16", "model.dropout=0").model.dropout == 0
+    assert settled("train.epochs=16", "model.width=96", "model.dropout=0").model.dropout == 0
+    assert settled("train.epochs=16", "train.early_stopping=false").replay.share == 0.1
 
 
 def test_fitting_cannot_take_the_whole_budget():
