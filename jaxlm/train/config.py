@@ -97,7 +97,7 @@ class ReplayConfig(Config):
     """Other text in each batch, so that the model keeps what its base knew."""
 
     share: float = Field(default=0.0, ge=0, lt=1)
-    """Of the tokens. If unset with a base, 0.1 for raw text, for a chat model or with `files`."""
+    """Of the tokens. With a base: 0.1 for raw text, a chat model or `files`, and 0.3 past 5 epochs."""
     files: Names = ()
     """Text to replay, read like the corpus. If empty, the base writes it."""
     divergence: NonNegativeFloat = 0.0
