@@ -58,7 +58,7 @@ def related_sentences(sentences: Sequence[str], tokenizer: Tokenizer) -> Iterato
     is_waiting = sizes <= max(PROMPT_TOKENS, np.quantile(sizes, PROMPT_QUANTILE))
     for _ in range(ROUNDS):
         is_free = is_short.copy()
-        for index in np.flatnonzero(is_waiting):
+        for index in np.flatnonzero(is_waiting).tolist():
             similarity = (vectors[[index]] @ by_stem).toarray()[0]
             similarity *= is_free & (similarity < MOST_SIMILARITY)
             nearest = int(similarity.argmax())
