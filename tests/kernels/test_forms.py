@@ -51,8 +51,9 @@ def test_one_token_goes_to_its_slot_or_past_a_full_cache_nowhere(slot, monkeypat
     ids=["one sequence", "ragged", "scanned"],
 )
 def test_every_form_gives_the_same_greedy_tokens_until_the_cache_is_full(
-    config, prompts, layer_loop, become_a_gpu
+    config, prompts, layer_loop, become_a_gpu, monkeypatch
 ):
+    monkeypatch.setattr(layout, "_copies", {})  # an earlier test's weights may not be collected yet
     model = LanguageModel(
         config.model_copy(update={"layer_loop": "unrolled"}), weights(config), load_tokenizer("bytes")
     )
