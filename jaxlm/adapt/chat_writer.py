@@ -24,9 +24,13 @@ class ChatWriter:
     deterministic: bool = False
 
     def fluency(self) -> float:
-        """The share of its replies to a few sentences that are sound."""
-        replies = self._sound_replies(self.sentences[:TRIAL_PROMPTS], REPLY_TOKENS)
-        return sum(map(bool, replies)) / len(replies)
+        """The share that is sound, of its replies in its own words to a few sentences.
+
+        A fluent model often gives a bare sentence back too, so echoes count only if they leave few replies.
+        """
+        chats = self._replies(self.sentences[:TRIAL_PROMPTS], REPLY_TOKENS)
+        own = sum(not echoes(each.reply, each.prompt) for each in chats)
+        return sum(map(bool, self._if_sound(chats))) / max(own, len(chats) / 4)
 
     def chats(self, tokens: int) -> Iterator[Exchange]:
         """It asks about each sentence, and answers. In place of an unsound question, it gets the sentence.
@@ -38,18 +42,23 @@ class ChatWriter:
         for start in range(0, len(self.sentences), at_once):
             texts = self.sentences[start : start + at_once]
             requests = [QUESTION.format(language=name, text=text) for text in texts]
-            questions = self._sound_replies(requests, QUESTION_TOKENS)
+            questions = self._if_sound(self._replies(requests, QUESTION_TOKENS))
             prompts = [
                 question.reply if question and question.ends else text
                 for question, text in zip(questions, texts, strict=True)
             ]
-            yield from filter(None, self._sound_replies(prompts, REPLY_TOKENS))
+            # Sampled, since training on greedy replies makes a model surer than it should be.
+            replies = self._replies(prompts, REPLY_TOKENS, temperature=1, seed=start)
+            yield from filter(None, self._if_sound(replies))
 
-    def _sound_replies(self, prompts: Sequence[str], most_tokens: int) -> list[Exchange | None]:
-        """Greedy replies, with None for each that is in another language, loops or echoes."""
-        chats = reply_to(
-            self.model, prompts, GenerationConfig(max_new_tokens=most_tokens), self.deterministic
-        )
+    def _replies(
+        self, prompts: Sequence[str], most_tokens: int, temperature: float = 0, seed: int = 0
+    ) -> list[Exchange]:
+        settings = GenerationConfig(max_new_tokens=most_tokens, temperature=temperature, seed=seed)
+        return reply_to(self.model, prompts, settings, self.deterministic)
+
+    def _if_sound(self, chats: Sequence[Exchange]) -> list[Exchange | None]:
+        """The chats, with None for each whose reply is in another language, loops or echoes."""
         replies = [each.reply for each in chats]
         is_right = in_language(replies, self.sentences[:KNOWN_SENTENCES], self.language, Identifier())
         return [

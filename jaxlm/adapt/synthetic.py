@@ -28,7 +28,7 @@ from jaxlm.train.context import RunContext
 SYNTHETIC = "synthetic"
 """The name of the chats in the mixture, and of their file in the run."""
 CORPUS = "the corpus"
-FLUENT_SHARE = 0.5
+FLUENT_SHARE = 2 / 3
 """A model may write a language's chats if this share of its replies in it are sound."""
 FEWEST_TOKENS = 500
 """A language that would draw fewer gets no chats, unless it is the largest."""

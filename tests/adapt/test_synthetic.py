@@ -209,8 +209,15 @@ def test_a_writers_unsound_questions_and_replies_are_left_out(monkeypatch, chat_
         ),
     )
     writer = chat_writer.ChatWriter(chat_model, "zho_Hant", sentences)
-    assert writer.fluency() == 1 / 6
+    assert writer.fluency() == 1 / 5
     assert [each.prompt for each in writer.chats(100)] == ["烏龜在哪裡？", "烏龜在哪裡？", sentences[5]]
+
+
+@pytest.mark.parametrize(("echoed", "fluency"), [(8, 1), (14, 0.5), (16, 0)])
+def test_a_writer_that_gives_some_sentences_back_is_still_fluent(monkeypatch, chat_model, echoed, fluency):
+    sentences = [f"第{number}班火車今天準時抵達了車站。" for number in range(16)]
+    fake_replies(monkeypatch, lambda prompt: prompt if prompt in sentences[:echoed] else "祝他們旅途愉快。")
+    assert chat_writer.ChatWriter(chat_model, "zho_Hant", sentences).fluency() == fluency
 
 
 def test_stored_chats_are_trained_on_without_their_base(tmp_path):
