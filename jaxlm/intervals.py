@@ -158,6 +158,11 @@ def _paired_interval(items: Items, other: Items) -> Interval:
     return [max(low, -1.0), min(high, 1.0)] if items.is_share else [low, high]
 
 
+def only_a_loss(found: Difference, loss: str = "worse") -> Difference:
+    """The difference for a model that trained on the test. Any verdict but its `loss` is `trained on`."""
+    return replace(found, verdict="trained on") if found.interval and found.verdict != loss else found
+
+
 def compare_rows(row: Row, other: Row) -> dict[str, Any]:
     """The paired difference of two stored rows of any evaluation, as JSON.
 
@@ -169,8 +174,8 @@ def compare_rows(row: Row, other: Row) -> dict[str, Any]:
     if all(each.get("items") and not each.get("lossy_documents") for each in (row, other)):
         found = paired_difference(Items(**row["items"]), Items(**other["items"]))
     for each, loss in (row, "worse"), (other, "better"):
-        if found.interval and found.verdict != loss and is_contaminated(each, MARGIN):
-            found = replace(found, verdict="trained on")
+        if is_contaminated(each, MARGIN):
+            found = only_a_loss(found, loss)
     return {
         "against": against,
         "difference": found.value,

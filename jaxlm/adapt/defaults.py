@@ -115,7 +115,7 @@ def fill_defaults(
         choose("model.remat", True)
 
     is_text = not stats.longest_chat
-    budget = budget or train.steps * config.train.batch_size * config.row_length
+    budget = budget or config.drawn_tokens
     takes_chats = stats.is_chat_model and not stats.has_pairs and _can_add_chats(config)
     may_stop = train.early_stopping or "early_stopping" not in train.model_fields_set
     if is_text and may_stop and budget > MOST_PLAIN_EPOCHS * stats.tokens > 0:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import takewhile
 from typing import NamedTuple
 
 from jaxlm.errors import UserError
 from jaxlm.evaluate.chat_form import ChatForm, reply_end_ids
 from jaxlm.generate import GenerationConfig, generate
 from jaxlm.generate.completion import Completion
+from jaxlm.generate.prefix import shared_length
 from jaxlm.model import LanguageModel
 from jaxlm.tokenizers import Tokenizer
 from jaxlm.tokenizers.chat import terminator_ids
@@ -55,10 +55,8 @@ def around_reply(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
 
 
 def _shared_edges(one: Sequence[int], other: Sequence[int]) -> tuple[list[int], list[int]]:
-    def shared(one: Iterable[int], other: Iterable[int]) -> list[int]:
-        return [id for id, _ in takewhile(lambda ids: ids[0] == ids[1], zip(one, other, strict=False))]
-
-    return shared(one, other), shared(reversed(one), reversed(other))[::-1]
+    opening, closing = shared_length(one, other), shared_length(one[::-1], other[::-1])
+    return list(one[:opening]), list(one[len(one) - closing :])
 
 
 def reply_to(

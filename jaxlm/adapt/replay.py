@@ -39,7 +39,7 @@ def replay_sources(
         return {f"{REPLAY} {name}": each for name, each in files.train.items()}
 
     def sample() -> dict[str, list[Sample]]:
-        tokens = config.replay.share * train.steps * train.batch_size * config.row_length
+        tokens = config.replay.share * config.drawn_tokens
         tokens = min(MOST_SAMPLED_TOKENS, max(1, round(tokens)))
         samples = sample_base(run.base(), tokens, train.seed, train.deterministic, config.replay.chats)
         is_test_text = holds_test_text(test_texts())

@@ -56,7 +56,7 @@ def synthetic_sources(run: RunContext, test_texts: Callable[[], list[str]]) -> d
         else:
             sequences += _written_sequences(run.tokenizer, chats)
     fitting = [each for each in sequences if len(each[0]) <= run.config.row_length + 1]
-    for note in _notes(run, stored["languages"], len(sequences), fitting):
+    for note in _notes(run, stored, len(sequences), fitting):
         console.print(note)
     if not fitting:
         return {}
@@ -105,14 +105,11 @@ def corpus_sequences(
 
 def _budget(run: RunContext) -> float:
     """The tokens of chats that the run will draw."""
-    config = run.config
-    return config.synthetic.share * config.train.steps * config.train.batch_size * config.row_length
+    return run.config.synthetic.share * run.config.drawn_tokens
 
 
-def _notes(
-    run: RunContext, languages: list[dict[str, Any]], made: int, fitting: list[Weighted]
-) -> Iterator[str]:
-    paired = [name for name, author in authors({"languages": languages}).items() if author == CORPUS]
+def _notes(run: RunContext, stored: dict[str, Any], made: int, fitting: list[Weighted]) -> Iterator[str]:
+    paired = [name for name, author in authors(stored).items() if author == CORPUS]
     if paired and fitting:
         yield (
             f"Note: the base is not fluent in {', '.join(map(language_name, paired))}, so its chats are "

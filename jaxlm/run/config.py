@@ -77,6 +77,11 @@ class RunConfig(Config):
         return self.corpus.model_dump(exclude={"files", "language", "group_by"}) if self.corpus else {}
 
     @property
+    def drawn_tokens(self) -> int:
+        """What all the steps draw, with padding, replay and synthetic chats."""
+        return self.train.steps * self.train.batch_size * self.row_length
+
+    @property
     def corpus_share(self) -> float:
         """Of the tokens that a step draws."""
         return 1 - self.replay.share - self.synthetic.share

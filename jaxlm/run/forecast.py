@@ -65,7 +65,7 @@ def forecast(config: RunConfig, trust_code: bool = False, accelerator: str | Non
     with TemporaryDirectory(prefix="jaxlm-") as scratch:
         config, data = _with_defaults(config, base, Path(scratch))
     trainer = planned_trainer(with_rate(config), imagined_mesh(config.mesh), device)
-    mesh, tokens = trainer.mesh, config.train.steps * config.train.batch_size * config.row_length
+    mesh, tokens = trainer.mesh, config.drawn_tokens
     planned = config.model_copy(update={"model": trainer.model})
     seconds = stage_seconds(planned, data.held_out, device, mesh.size)
     has_size = config.tokenizer and (config.tokenizer.name or isinstance(config.tokenizer.vocab_size, int))

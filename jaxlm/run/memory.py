@@ -105,7 +105,7 @@ def _base_stages(config: RunConfig, trainer: Trainer, state: int, device: Device
     scoring = 2 * 4 * max(TOKENS_PER_BATCH * model.vocab_dim, model.heads * config.row_length**2)
     stages = [base + extra + state + scoring, base + quantised + state]
     if config.replay.share and not config.replay.files:
-        sampled = config.replay.share * config.train.steps * config.train.batch_size * config.row_length
+        sampled = config.replay.share * config.drawn_tokens
         most = min(replay.MOST_AT_ONCE, math.ceil(sampled / 2 / replay.SAMPLE_TOKENS))
         stages.append(base + extra + quantised + cache(sampler, replay.SAMPLE_TOKENS, most))
     if config.adapt.fit_tokens:

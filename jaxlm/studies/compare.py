@@ -10,7 +10,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from jaxlm.errors import UserError
-from jaxlm.intervals import Difference, Items, is_contaminated, paired_difference
+from jaxlm.intervals import Difference, Items, is_contaminated, only_a_loss, paired_difference
 from jaxlm.report.comparison import Comparison, Group
 from jaxlm.report.seeds import Spread
 from jaxlm.run.folder import RunFolder
@@ -214,8 +214,8 @@ def _against_base(members: Sequence[_Run]) -> dict[str, Difference]:
         ):
             totals = np.mean([each.totals for each in seeds], axis=0).tolist()
             found[name] = paired_difference(replace(seeds[0], totals=totals), before.items)
-            if "(trained on)" in name and found[name].interval and found[name].verdict != "worse":
-                found[name] = replace(found[name], verdict="trained on")
+            if "(trained on)" in name:
+                found[name] = only_a_loss(found[name])
     return found
 
 
